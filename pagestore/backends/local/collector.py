@@ -1,0 +1,197 @@
+"""Mark and sweep on a local table, beside writers and readers.
+
+Collectors take turns, so nothing vanishes under a mark. Each batch of deletes runs in one short write
+transaction that first marks from every head and lease that is new. A commit therefore either lands before
+the batch, and keeps its pages, or after it, and stores again whatever it finds gone.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from pagestore.backends.local.table import (
+    DAMAGE,
+    HEAD,
+    LEASE,
+    PAGE,
+    SWEEPS_KEY,
+    TOKEN_BYTES,
+    Database,
+    Overlay,
+    Table,
+    unpack_head,
+)
+from pagestore.errors import CorruptPageError
+from pagestore.pages.backend import FormSource, GcReport, Progress
+from pagestore.pages.graph import Walk
+from pagestore.pages.page import ID_BYTES, PageId
+from pagestore.pages.reader import PageReader
+from pagestore.pages.rebase import lighter_forms
+
+_SCANNED_PER_BATCH = 8192
+_BYTES_PER_BATCH = 128 << 20
+_REENCODED_PER_BATCH = 1024
+_PAUSE_FOR_WRITERS = 0.001
+
+
+class _Marks:
+    """What the heads and the live leases keep, as of the last `update`."""
+
+    def __init__(self, database: Database, source: FormSource, progress: Progress) -> None:
+        self.walk = Walk(source)
+        self.leased: dict[PageId, int] = {}
+        self.abandoned_leases: set[bytes] = set()
+        self._database = database
+        self._progress = progress
+        self._seen_heads: dict[bytes, bytes] = {}
+        self._seen_leases: set[bytes] = set()
+
+    def catch_up(self) -> None:
+        """Mark without holding up writers, so that little is left to `update`."""
+        with self._database.read() as table:
+            roots = self._new_roots(table)
+            self._mark_leases(table)
+        for count, _ in enumerate(self.walk.visit(roots), len(self.walk.kept)):
+            if count % _SCANNED_PER_BATCH == 0:
+                self._progress("marking", count, None)
+
+    def update(self, table: Table) -> None:
+        outside, self.walk.source = self.walk.source, Overlay({}, table)
+        self.walk.add(self._new_roots(table))
+        self.walk.source = outside
+        self._mark_leases(table)
+
+    def keeps(self, page_id: PageId) -> bool:
+        return page_id in self.walk.kept or page_id in self.leased
+
+    def _new_roots(self, table: Table) -> list[PageId]:
+        roots: list[PageId] = []
+        for name, record in table.scan(HEAD):
+            if self._seen_heads.get(name) != (stored := bytes(record)):
+                self._seen_heads[name] = stored
+                roots += unpack_head(name, stored).roots
+        return roots
+
+    def _mark_leases(self, table: Table) -> None:
+        """A lease names each of its pages, whose children may still be on their way, so links are not followed."""
+        for key, record in table.scan(LEASE):
+            if key in self._seen_leases:
+                continue
+            self._seen_leases.add(key)
+            if not self._database.is_held(key[:TOKEN_BYTES]):
+                self.abandoned_leases.add(key)
+                continue
+            waiting = [bytes(record[at : at + ID_BYTES]) for at in range(0, len(record), ID_BYTES)]
+            visited = set()
+            while waiting:
+                if (page_id := waiting.pop()) not in visited:
+                    visited.add(page_id)
+                    self.leased[page_id] = 0
+                    with suppress(CorruptPageError):
+                        if header := table.header(page_id):
+                            self.leased[page_id] = header.stored_bytes
+                            waiting += header.bases
+
+
+def collect(database: Database, source: FormSource, *, dry_run: bool, compact: bool, progress: Progress) -> GcReport:
+    compact = compact and not dry_run
+    with database.collecting(alone=compact):
+        reencoded = _reencode(database, source, progress) if compact else 0
+        marks = _Marks(database, source, progress)
+        marks.catch_up()
+        if not dry_run:
+            # Before any page goes: a writer that was wrongly taken for dead must find its lease gone.
+            _tidy(database, marks)
+        deleted_pages = deleted_bytes = 0
+        for batch in _unmarked(database, marks, progress):
+            sizes = list(batch.values()) if dry_run else _sweep(database, marks, batch)
+            deleted_pages += len(sizes)
+            deleted_bytes += sum(sizes)
+        returned_bytes = database.shrink() if compact else 0
+        return GcReport(
+            live_pages=len(marks.walk.kept),
+            live_bytes=marks.walk.kept_bytes,
+            deleted_pages=deleted_pages,
+            deleted_bytes=deleted_bytes,
+            reusable_bytes=database.reusable_bytes(),
+            returned_bytes=returned_bytes,
+            pending_bytes=sum(size for page_id, size in marks.leased.items() if page_id not in marks.walk.kept),
+            reencoded_pages=reencoded,
+            dry_run=dry_run,
+        )
+
+
+def _unmarked(database: Database, marks: _Marks, progress: Progress) -> Iterator[dict[PageId, int]]:
+    """Batches of the pages that were not marked, with their sizes."""
+    start, scanned = b"", 0
+    while True:
+        batch, batch_bytes, page_id = {}, 0, None
+        with database.read() as table:
+            for page_id, form in islice(table.scan(PAGE, start), _SCANNED_PER_BATCH):
+                scanned += 1
+                if not marks.keeps(page_id):
+                    batch[page_id] = len(form)
+                    batch_bytes += len(form)
+                    if batch_bytes > _BYTES_PER_BATCH:
+                        break
+        if page_id is None:
+            return
+        progress("sweeping", scanned, None)
+        if batch:
+            yield batch
+        start = page_id + b"\0"
+
+
+def _sweep(database: Database, marks: _Marks, batch: dict[PageId, int]) -> list[int]:
+    marks.catch_up()
+    with database.write() as table:
+        marks.update(table)
+        _drop_abandoned_leases(table, marks)
+        dead = [page_id for page_id in batch if not marks.keeps(page_id)]
+        for page_id in dead:
+            table.delete(PAGE + page_id)
+        for page_id in table.damaged().intersection(dead):
+            table.delete(DAMAGE + page_id)
+        table.put(SWEEPS_KEY, (table.sweeps() + 1).to_bytes(8, "little"))
+    time.sleep(_PAUSE_FOR_WRITERS)  # The write lock is not fair.
+    return [batch[page_id] for page_id in dead]
+
+
+def _tidy(database: Database, marks: _Marks) -> None:
+    """Forget abandoned leases, and missing pages that nothing needs any more."""
+    with database.write() as table:
+        marks.update(table)
+        _drop_abandoned_leases(table, marks)
+        for page_id in table.damaged():
+            if table.form(page_id) is None:
+                table.delete(DAMAGE + page_id)
+
+
+def _drop_abandoned_leases(table: Table, marks: _Marks) -> None:
+    while marks.abandoned_leases:
+        table.delete(LEASE + marks.abandoned_leases.pop())
+
+
+def _reencode(database: Database, source: FormSource, progress: Progress) -> int:
+    walk = Walk(source)
+    with database.read() as table:
+        roots = [root for name, record in table.scan(HEAD) for root in unpack_head(name, record).roots]
+    deltas = {page_id: header for page_id, header in walk.visit(roots) if header.bases}
+    done = 0
+    waiting: dict[PageId, bytes] = {}
+    for forms in lighter_forms(PageReader(source), deltas, walk.linked):
+        waiting |= forms
+        done += len(forms)
+        progress("re-encoding", done, None)
+        if len(waiting) > _REENCODED_PER_BATCH or sum(map(len, waiting.values())) > _BYTES_PER_BATCH:
+            _replace(database, waiting)
+    _replace(database, waiting)
+    return done
+
+
+def _replace(database: Database, forms: dict[PageId, bytes]) -> None:
+    with database.write() as table:
+        while forms:
+            page_id, form = forms.popitem()
+            table.put(PAGE + page_id, form)

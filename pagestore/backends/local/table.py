@@ -1,0 +1,120 @@
+"""The table that LMDB and memory provide, and how pages, heads and leases lie in it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol, Self
+
+import msgspec
+from blake3 import blake3
+
+from pagestore.errors import FormatError
+from pagestore.pages.backend import FormView, Head
+from pagestore.pages.form import Header, parse_header
+from pagestore.pages.page import Buffer, PageId
+
+PAGE, HEAD, LEASE, DAMAGE = b"p", b"h", b"l", b"d"
+FORMAT_KEY, SWEEPS_KEY = b"format", b"sweeps"
+TOKEN_BYTES = 8
+
+_CHECKSUM_BYTES = 16
+
+
+class Table(Protocol):
+    """One transaction on the table. A write commits when its `with` block ends without an error."""
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None: ...
+
+    def get(self, key: bytes) -> Buffer | None: ...
+
+    def put(self, key: bytes, value: bytes) -> None: ...
+
+    def delete(self, key: bytes) -> None: ...
+
+    def scan(self, prefix: bytes, start: bytes = b"") -> Iterator[tuple[bytes, Buffer]]:
+        """The entries under `prefix`, in order and without it, from `start` on."""
+
+    def form(self, page_id: PageId) -> Buffer | None:
+        return self.get(PAGE + page_id)
+
+    def header(self, page_id: PageId) -> Header | None:
+        form = self.get(PAGE + page_id)
+        return None if form is None else parse_header(page_id, form)
+
+    def sweeps(self) -> int:
+        """A counter that rises whenever a page is deleted."""
+        return int.from_bytes(self.get(SWEEPS_KEY) or b"", "little")
+
+    def damaged(self) -> set[PageId]:
+        return {page_id for page_id, _ in self.scan(DAMAGE)}
+
+    def head(self, name: str) -> Head:
+        record = self.get(HEAD + name.encode())
+        return Head(name) if record is None else unpack_head(name.encode(), record, self.sweeps())
+
+
+class Overlay:
+    """A `FormSource` over an open table, with forms that wait to be stored in front of it."""
+
+    def __init__(self, forms: Mapping[PageId, bytes], table: Table) -> None:
+        self._forms = forms
+        self._table = table
+
+    def form(self, page_id: PageId) -> Buffer | None:
+        return self._forms.get(page_id) or self._table.form(page_id)
+
+    def header(self, page_id: PageId) -> Header | None:
+        form = self.form(page_id)
+        return None if form is None else parse_header(page_id, form)
+
+    def view(self) -> AbstractContextManager[FormView]:
+        return nullcontext(self)
+
+    def prefetch(self, page_ids: Sequence[PageId]) -> None:
+        """Nothing is remote."""
+
+
+class Database(Protocol):
+    """A table, and the locks that say who is using it."""
+
+    def read(self) -> Table: ...
+
+    def write(self) -> Table: ...
+
+    def hold_lease(self) -> bytes:
+        """A new token, which counts as held until it is released or this process ends."""
+
+    def release_lease(self, token: bytes) -> None: ...
+
+    def is_held(self, token: bytes) -> bool: ...
+
+    def collecting(self, *, alone: bool) -> AbstractContextManager[None]:
+        """Wait for other collectors. With `alone`, refuse if another process has the store open."""
+
+    def shrink(self) -> int:
+        """While alone, give free space back, and return how many bytes."""
+
+    def reusable_bytes(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+_head_decoder = msgspec.msgpack.Decoder(tuple[int, bytes | None, tuple[bytes, ...]])
+
+
+def pack_head(head: Head) -> bytes:
+    record = msgspec.msgpack.encode((head.revision, head.value, head.roots))
+    return _checksum(head.name.encode(), record) + record
+
+
+def unpack_head(name: bytes, stored: Buffer, sweeps: int = 0) -> Head:
+    record = bytes(stored[_CHECKSUM_BYTES:])
+    if _checksum(name, record) != stored[:_CHECKSUM_BYTES]:
+        raise FormatError(f"the head {name.decode(errors='replace')!r} fails its checksum; restore it from a copy")
+    revision, value, roots = _head_decoder.decode(record)
+    return Head(name.decode(), value, roots, revision, sweeps)
+
+
+def _checksum(name: bytes, record: bytes) -> bytes:
+    return blake3(name + b"\0" + record).digest(_CHECKSUM_BYTES)

@@ -1,0 +1,1 @@
+"""Pages: their ids, their stored forms, and the contract that backends fulfil."""

@@ -1,0 +1,137 @@
+"""The contract between the store and the places that hold its pages.
+
+A backend keeps stored forms by id, and named heads that say which pages are roots. It knows nothing of
+states or runs. The rule that makes commits safe beside the collector is in `Transaction`.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
+
+from pagestore.errors import BackendError
+from pagestore.pages.form import Header
+from pagestore.pages.page import Buffer, PageId
+
+FORMAT_VERSION = 1
+
+Progress: TypeAlias = Callable[[str, int, int | None], None]
+"""Told the phase, how much of it is done, and its total if that is known."""
+
+
+def no_progress(phase: str, done: int, total: int | None) -> None:
+    """The default `Progress`."""
+
+
+class RetryError(BackendError):
+    """Maintenance removed something that a transaction relied on. Nothing was committed: begin again."""
+
+
+class Head(NamedTuple):
+    """One version of a named head."""
+
+    name: str
+    value: bytes | None = None  # None while the head does not exist
+    roots: tuple[PageId, ...] = ()
+    revision: int = 0  # raised by users' changes only, and never used twice for one name
+    token: object = None  # the backend's own
+
+
+@dataclass(frozen=True)
+class GcReport:
+    """What a collection found and did or, in a dry run, would do."""
+
+    live_pages: int
+    live_bytes: int
+    deleted_pages: int
+    deleted_bytes: int
+    reusable_bytes: int = 0  # free for new pages, but still taken from the filesystem
+    returned_bytes: int = 0  # given back to the filesystem or the bucket
+    pending_bytes: int = 0  # held for writes under way
+    reencoded_pages: int = 0
+    dry_run: bool = False
+
+
+class FormView(Protocol):
+    """Stored forms by id, for one thread and a short while."""
+
+    def form(self, page_id: PageId) -> Buffer | None:
+        """The form, valid until the view closes, or None if there is none."""
+
+    def header(self, page_id: PageId) -> Header | None:
+        """The form's header without its payload. Raises `CorruptPageError` if it is unreadable."""
+
+
+class FormSource(Protocol):
+    def view(self) -> AbstractContextManager[FormView]: ...
+
+    def prefetch(self, page_ids: Sequence[PageId]) -> None:
+        """A hint that these pages, and so their delta bases, are about to be read in this order."""
+
+
+class Transaction(Protocol):
+    """One attempt to move a head.
+
+    Every page that the commit names, as a root, a link or a base, is reached by the head that it replaces
+    or by an adopted head, or was given to `put`, or was returned by `reuse`. The backend keeps all of those
+    from the collector, so a writer never has to ask whether a page is garbage.
+    """
+
+    @property
+    def source(self) -> FormSource:
+        """The pages of the head and of adopted heads, and those put or reused so far."""
+
+    @property
+    def damaged(self) -> Collection[PageId]:
+        """The pages that verification had found bad when the transaction began."""
+
+    def put(self, page_id: PageId, form: bytes) -> None:
+        """Make sure that the page is stored, from any thread and in bounded memory.
+
+        A sound form that is already there stays. A damaged one gives way, though only to one of no higher rank.
+        """
+
+    def reuse(self, page_ids: Iterable[PageId]) -> set[PageId]:
+        """Keep, and return, those that are stored soundly with their bases. It says nothing of their links."""
+
+    def adopt(self, other: Head) -> None:
+        """Let the commit name whatever `other` reaches. Raises `RetryError`, now or at commit, if that is gone."""
+
+    def secure(self) -> None:
+        """Pin the bases of all that was put, so that no collection can make the commit raise `RetryError`."""
+
+    def commit(self, value: bytes | None, roots: Sequence[PageId]) -> Head:
+        """Durably swap the head, or delete it if `value` is None. Raises `ConflictError` if its revision moved."""
+
+    def close(self) -> None:
+        """Let go of whatever was not committed. Harmless after a commit."""
+
+
+class Backend(Protocol):
+    @property
+    def location(self) -> str: ...
+
+    def head(self, name: str) -> Head:
+        """The newest version, whose value is None if there is no such head."""
+
+    def heads(self, prefix: str = "") -> list[Head]:
+        """The existing heads whose names start with `prefix`, sorted by name."""
+
+    def source(self, head: Head | None = None, *, cached: bool = True) -> FormSource:
+        """At least the pages that `head` reaches, or that any head does. Uncached, it trusts no local copy."""
+
+    def begin(self, head: Head) -> Transaction: ...
+
+    def damaged(self, head: Head) -> Collection[PageId]:
+        """The pages, among those that `head` can see, that were found bad and not stored again since."""
+
+    def record_damage(self, head: Head, page_ids: Collection[PageId]) -> None:
+        """Make writers treat these pages, as `head` sees them, as absent."""
+
+    def shares_pages(self) -> bool:
+        """Whether all heads see one form for each id. If not, each head's copy needs its own check."""
+
+    def collect(self, *, dry_run: bool, compact: bool, progress: Progress) -> GcReport:
+        """Delete what no head reaches, or raise and delete nothing if a reached page is missing."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,91 @@
+"""Chooses a page's stored form: whole, or a delta on which base.
+
+A page's versions are numbered by age. Most are deltas on the version before; every 16th skips back 16
+versions and every 256th skips back 256. So a read applies at most 45 deltas, and a change is stored at
+most three times, however large the page that it is in. A byte budget ends a chain once it would be
+slower to read than a few whole pages.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pagestore.pages import zstd
+from pagestore.pages.form import DICTIONARY, MAX_RANK, PATCH, RANK_STEP, Header, Recipe, pack_form
+from pagestore.pages.page import Buffer, Mask, Page, PageId, octets
+from pagestore.pages.patch import differing_words, encode_patch
+from pagestore.pages.whole import encode_whole
+
+_RADIX = 16
+_MAX_AGE = _RADIX**3 - 1
+_BUDGET_IN_WHOLE_PAGES = 2
+
+
+class Base(NamedTuple):
+    """A stored page that a new one may be a delta on."""
+
+    id: PageId
+    header: Header
+    body: Buffer
+
+
+def whole_form(page_id: PageId, page: Page, width: int = 0) -> bytes:
+    codec, payload = encode_whole(page.body, width)
+    budget = _BUDGET_IN_WHOLE_PAGES * sum(map(len, payload))
+    return pack_form(page_id, page, Recipe(codec, width, budget=budget), payload)
+
+
+def next_age(previous: Header, position: int) -> int | None:
+    """The age of the version after `previous`, or None if it should be whole."""
+    if previous.age == 0:
+        # Neighbouring pages start at different ages, so that their longer skips fall on different saves.
+        return 1 + position % (_RADIX - 1)
+    return previous.age + 1 if previous.age < _MAX_AGE else None
+
+
+def base_for_age(age: int, previous: PageId, header_of: Callable[[PageId], Header]) -> PageId:
+    """The version that one of this age skips back to."""
+    skip = 1
+    while age % (skip * _RADIX) == 0:
+        skip *= _RADIX
+    while (header := header_of(previous)).age > age - skip and len(header.bases) == 1:
+        previous = header.bases[0]
+    return previous
+
+
+def patch_form(
+    page_id: PageId, page: Page, width: int, base: Base, age: int, differing: Mask | None = None
+) -> bytes | None:
+    """A delta that keeps every word in its place, or None if that does not pay."""
+    body = octets(page.body)
+    if differing is None:
+        differing = differing_words(octets(base.body), body, width)
+    changed = np.count_nonzero(differing)
+    if changed * 2 > len(differing) or changed * 2 > base.header.budget:
+        return None
+    return _delta_form(page_id, page, PATCH, width, [base], age, encode_patch(body, width, differing))
+
+
+def dictionary_form(page_id: PageId, page: Page, width: int, bases: Sequence[Base], age: int) -> bytes | None:
+    """A delta that also finds what moved, or None if that does not pay."""
+    reference = bases[0].body if len(bases) == 1 else b"".join(base.body for base in bases)
+    return _delta_form(page_id, page, DICTIONARY, width, bases, age, [zstd.compress_against(page.body, reference)])
+
+
+def delta_form(page_id: PageId, page: Page, width: int, base: Base, age: int) -> bytes | None:
+    """A patch where the numbers stayed in place, or else a dictionary delta."""
+    form = patch_form(page_id, page, width, base, age) if width else None
+    return form or dictionary_form(page_id, page, width, [base], age)
+
+
+def _delta_form(
+    page_id: PageId, page: Page, codec: int, width: int, bases: Sequence[Base], age: int, payload: Sequence[Buffer]
+) -> bytes | None:
+    size = sum(map(len, payload))
+    rank = max(base.header.rank for base in bases) + RANK_STEP[len(bases)]
+    budget = max(base.header.budget for base in bases)
+    if rank > MAX_RANK or size * 3 > budget or size * 3 > len(page.body) * 2:
+        return None
+    recipe = Recipe(codec, width, tuple(base.id for base in bases), rank, age, budget - size)
+    return pack_form(page_id, page, recipe, payload)

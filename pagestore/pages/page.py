@@ -1,0 +1,65 @@
+"""What a page is, and how its id follows from its canonical bytes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+from blake3 import blake3
+
+from pagestore.errors import UsageError
+
+ID_BYTES = 32
+MAX_BODY_BYTES = 64 << 20
+MAX_LINKS = 1 << 20
+
+PageId: TypeAlias = bytes
+Octets: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
+Mask: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
+Buffer: TypeAlias = bytes | memoryview
+
+
+@runtime_checkable
+class StatePageProvider(Protocol):
+    """Gives pages by id."""
+
+    def get(self, page_id: str | bytes) -> bytes:
+        """The page's bytes, checked against its id. Raises `MissingPageError` or `CorruptPageError`."""
+
+    def links(self, page_id: str | bytes) -> tuple[str, ...]:
+        """The ids of the pages that this page keeps alive."""
+
+
+class Page(NamedTuple):
+    """A page's content. Only an engine's own pages have a domain."""
+
+    body: Buffer
+    links: tuple[PageId, ...] = ()
+    domain: bytes = b""
+
+
+def preamble(links: Sequence[PageId], domain: bytes = b"") -> bytes:
+    """What is hashed before the body. Our own pages have the empty domain, so they never collide with an engine's."""
+    if domain:
+        return domain + b"\0"
+    return b"\0" + len(links).to_bytes(4, "little") + b"".join(links)
+
+
+def page_id(body: Buffer, links: Sequence[PageId] = (), domain: bytes = b"") -> PageId:
+    hasher = blake3(preamble(links, domain))
+    hasher.update(body)
+    return hasher.digest()
+
+
+def parse_id(given: str | bytes) -> PageId:
+    """An id as users give it: 64 hex digits or 32 bytes."""
+    try:
+        parsed = bytes.fromhex(given) if isinstance(given, str) else given
+    except ValueError:
+        parsed = b""
+    if not isinstance(parsed, bytes) or len(parsed) != ID_BYTES:
+        raise UsageError(f"{given!r} is not a page id; give 64 hex digits or 32 bytes")
+    return parsed
+
+
+def octets(buffer: Buffer) -> Octets:
+    return np.frombuffer(buffer, np.uint8)

@@ -1,0 +1,70 @@
+"""The patch codec: the positions and new values of the words that differ from a base, then any new tail."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from pagestore.pages import zstd
+from pagestore.pages.page import Buffer, Mask, Octets, octets
+
+# Whether the rest is a zstd frame; the bytes in one gap, or 0 for runs; how many gaps or runs.
+_PREFIX = struct.Struct("<?BI")
+_RUNS = 0
+_MIN_MEAN_RUN = 48
+_WORDS: dict[int, np.dtype[Any]] = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
+
+
+def differing_words(base: Octets, body: Octets, width: int) -> Mask:
+    shared = min(len(base), len(body)) // width * width
+    differing: Mask = base[:shared].view(_WORDS[width]) != body[:shared].view(_WORDS[width])
+    return differing
+
+
+def encode_patch(body: Octets, width: int, differing: Mask) -> list[Buffer]:
+    shared = len(differing) * width
+    positions = differing.nonzero()[0]
+    values = body[:shared].view(_WORDS[width])[positions]
+    gaps = positions.copy()
+    gaps[1:] -= positions[:-1]
+    breaks = gaps != 1
+    breaks[:1] = True
+    if np.count_nonzero(breaks) * _MIN_MEAN_RUN <= len(positions):
+        firsts = breaks.nonzero()[0]
+        gap_bytes, count = _RUNS, len(firsts)
+        places = np.stack((positions[firsts], np.diff(firsts, append=len(positions))), axis=1).astype("<u4")
+    else:
+        places = gaps.astype(np.min_scalar_type(gaps.max()).newbyteorder("<"))
+        gap_bytes, count = places.itemsize, len(places)
+    plain = b"".join((places.data, values.data, body[shared:].data))
+    frame = zstd.compress(plain)
+    # A restore applies many patches, so a small gain is not worth decompressing each of them.
+    packed = len(frame) < len(plain) * 0.8
+    return [_PREFIX.pack(packed, gap_bytes, count), frame if packed else plain]
+
+
+def apply_patch(payload: Buffer, width: int, base_bytes: int, out: Octets) -> None:
+    """Turn `out`, which starts with the base, into the patched page. Raises `ValueError` or `IndexError`."""
+    packed, gap_bytes, count = _PREFIX.unpack_from(payload)
+    plain = payload[_PREFIX.size :]
+    if packed:
+        plain = memoryview(zstd.decompress(plain, 5 * len(out)))
+    shared = min(base_bytes, len(out)) // width * width
+    if gap_bytes == _RUNS:
+        at = 8 * count
+        target = out.data[:shared]
+        for start, length in struct.iter_unpack("<II", plain[:at]):
+            end = at + length * width
+            target[start * width : (start + length) * width] = plain[at:end]
+            at = end
+    elif gap_bytes in _WORDS:
+        positions = np.frombuffer(plain, _WORDS[gap_bytes], count).astype(np.intp)
+        values = np.frombuffer(plain, _WORDS[width], count, count * gap_bytes)
+        out[:shared].view(_WORDS[width])[np.add.accumulate(positions)] = values
+        at = count * (gap_bytes + width)
+    else:
+        raise ValueError("its patch has an unknown layout")
+    if len(plain) - at != len(out) - shared:
+        raise ValueError("its patch does not fit its page")
+    if shared < len(out):
+        out[shared:] = octets(plain[at:])

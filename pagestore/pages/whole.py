@@ -1,0 +1,78 @@
+"""Codecs that store a page on its own: raw, zstd, and zstd on the byte lanes of numbers.
+
+Floats hardly compress as they lie, but their sign and exponent bytes do once they stand together. The
+low bytes are usually noise, and stay together in wide lanes, which are cheaper to take apart and put back.
+"""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from pagestore.pages import zstd
+from pagestore.pages.form import LANES, RAW, ZSTD
+from pagestore.pages.page import Buffer, Octets, octets
+
+_LANE = struct.Struct("<BI")
+_MIN_COMPRESSED_BYTES = 160
+_SAMPLE_BYTES = 8192
+
+
+def encode_whole(body: Buffer, width: int) -> tuple[int, list[Buffer]]:
+    """The codec and payload for `body`, an array of `width`-byte numbers or, with a width of 0, anything."""
+    if len(body) < _MIN_COMPRESSED_BYTES:
+        return RAW, [body]
+    if width > 1 and len(body) >= _SAMPLE_BYTES:
+        lanes = _choose_lanes(octets(body), width)
+        if lanes:
+            return LANES, _encode_lanes(octets(body), width, lanes)
+    frame = zstd.compress(body)
+    return (ZSTD, [frame]) if len(frame) < len(body) else (RAW, [body])
+
+
+def decode_lanes(payload: Buffer, width: int, out: Octets) -> None:
+    count = len(out) // width
+    at = offset = 0
+    while offset < width:
+        lane_width, length = _LANE.unpack_from(payload, at)
+        at += _LANE.size
+        if lane_width not in (1, 2, 4) or offset + lane_width > width:
+            raise ValueError("its lanes do not add up")
+        stored = payload[at : at + length]
+        lane = stored if length == count * lane_width else zstd.decompress(stored, count * lane_width)
+        _lane(out, width, offset, lane_width)[:] = np.frombuffer(lane, f"<u{lane_width}", count)
+        at += length
+        offset += lane_width
+    if len(payload) - at != len(out) % width:
+        raise ValueError("its lanes do not add up")
+    out[count * width :] = octets(payload[at:])
+
+
+def _lane(data: Octets, width: int, offset: int, lane_width: int) -> np.ndarray[Any, Any]:
+    return np.ndarray(len(data) // width, f"<u{lane_width}", data, offset, (width,))
+
+
+def _choose_lanes(data: Octets, width: int) -> list[int] | None:
+    """Lane widths from a sample, or None where plain zstd does as well."""
+    start = (len(data) - _SAMPLE_BYTES) // 2 // width * width
+    sample = data[start : start + _SAMPLE_BYTES]
+    planes = np.ascontiguousarray(sample.reshape(-1, width).T)
+    sizes = [len(zstd.compress(plane.data)) for plane in planes]
+    if len(zstd.compress(sample.data)) <= sum(sizes) and np.any(sample != sample[0]):
+        return None
+    noisy = next((index for index, size in enumerate(sizes) if size < planes.shape[1]), width)
+    wide = [lane_width for lane_width in (4, 2) if min(noisy, 6) & lane_width]
+    return wide + [1] * (width - sum(wide))
+
+
+def _encode_lanes(data: Octets, width: int, lanes: list[int]) -> list[Buffer]:
+    parts: list[Buffer] = []
+    offset = 0
+    for lane_width in lanes:
+        lane = np.ascontiguousarray(_lane(data, width, offset, lane_width)).view(np.uint8).data
+        frame = zstd.compress(lane)
+        stored = frame if len(frame) < len(lane) else lane
+        parts += (_LANE.pack(lane_width, len(stored)), stored)
+        offset += lane_width
+    parts.append(data[len(data) // width * width :].data)
+    return parts
