@@ -9,12 +9,10 @@ slower to read than a few whole pages.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from pagestore.pages import zstd
 from pagestore.pages.form import DICTIONARY, MAX_RANK, PATCH, RANK_STEP, Header, Recipe, pack_form
-from pagestore.pages.page import Buffer, Mask, Page, PageId, octets
-from pagestore.pages.patch import differing_words, encode_patch
+from pagestore.pages.page import Buffer, Page, PageId, Positions, octets
+from pagestore.pages.patch import changed_words, encode_patch
 from pagestore.pages.whole import encode_whole
 
 _RADIX = 16
@@ -55,16 +53,19 @@ def base_for_age(age: int, previous: PageId, header_of: Callable[[PageId], Heade
 
 
 def patch_form(
-    page_id: PageId, page: Page, width: int, base: Base, age: int, differing: Mask | None = None
+    page_id: PageId, page: Page, width: int, base: Base, age: int, positions: Positions | None = None
 ) -> bytes | None:
-    """A delta that keeps every word in its place, or None if that does not pay."""
+    """A delta that keeps every word in its place, or None if that does not pay.
+
+    Given the `positions` that changed, it does not look at the base's body.
+    """
     body = octets(page.body)
-    if differing is None:
-        differing = differing_words(octets(base.body), body, width)
-    changed = np.count_nonzero(differing)
-    if changed * 2 > len(differing) or changed * 2 > base.header.budget:
+    if positions is None:
+        positions = changed_words(octets(base.body), body, width)
+    if positions is None or len(positions) > base.header.budget:
         return None
-    return _delta_form(page_id, page, PATCH, width, [base], age, encode_patch(body, width, differing))
+    payload = encode_patch(body, width, base.header.body_bytes, positions)
+    return _delta_form(page_id, page, PATCH, width, [base], age, payload)
 
 
 def dictionary_form(page_id: PageId, page: Page, width: int, bases: Sequence[Base], age: int) -> bytes | None:

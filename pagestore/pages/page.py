@@ -14,7 +14,7 @@ MAX_LINKS = 1 << 20
 
 PageId: TypeAlias = bytes
 Octets: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
-Mask: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
+Positions: TypeAlias = np.ndarray[Any, np.dtype[np.intp]]
 Buffer: TypeAlias = bytes | memoryview
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pagestore.pages import zstd
-from pagestore.pages.page import Buffer, Mask, Octets, octets
+from pagestore.pages.page import Buffer, Octets, Positions, octets
 
 # Whether the rest is a zstd frame; the bytes in one gap, or 0 for runs; how many gaps or runs.
 _PREFIX = struct.Struct("<?BI")
@@ -15,16 +15,23 @@ _MIN_MEAN_RUN = 48
 _WORDS: dict[int, np.dtype[Any]] = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 
 
-def differing_words(base: Octets, body: Octets, width: int) -> Mask:
-    shared = min(len(base), len(body)) // width * width
-    differing: Mask = base[:shared].view(_WORDS[width]) != body[:shared].view(_WORDS[width])
-    return differing
+def words(data: Octets, width: int) -> np.ndarray[Any, Any]:
+    return data[: len(data) // width * width].view(_WORDS[width])
 
 
-def encode_patch(body: Octets, width: int, differing: Mask) -> list[Buffer]:
-    shared = len(differing) * width
-    positions = differing.nonzero()[0]
-    values = body[:shared].view(_WORDS[width])[positions]
+def changed_words(base: Octets, body: Octets, width: int) -> Positions | None:
+    """Where the part that both have differs, or None if most of it does."""
+    shared = min(len(base), len(body))
+    differing = words(base[:shared], width) != words(body[:shared], width)
+    count = np.count_nonzero(differing)
+    if count * 2 > len(differing):
+        return None
+    return differing.nonzero()[0] if count else np.empty(0, np.intp)
+
+
+def encode_patch(body: Octets, width: int, base_bytes: int, positions: Positions) -> list[Buffer]:
+    shared = min(base_bytes, len(body)) // width * width
+    values = words(body, width)[positions]
     gaps = positions.copy()
     gaps[1:] -= positions[:-1]
     breaks = gaps != 1
@@ -60,7 +67,7 @@ def apply_patch(payload: Buffer, width: int, base_bytes: int, out: Octets) -> No
     elif gap_bytes in _WORDS:
         positions = np.frombuffer(plain, _WORDS[gap_bytes], count).astype(np.intp)
         values = np.frombuffer(plain, _WORDS[width], count, count * gap_bytes)
-        out[:shared].view(_WORDS[width])[np.add.accumulate(positions)] = values
+        words(out[:shared], width)[np.add.accumulate(positions)] = values
         at = count * (gap_bytes + width)
     else:
         raise ValueError("its patch has an unknown layout")

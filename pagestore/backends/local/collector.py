@@ -126,21 +126,23 @@ def _unmarked(database: Database, marks: _Marks, progress: Progress) -> Iterator
     """Batches of the pages that were not marked, with their sizes."""
     start, scanned = b"", 0
     while True:
-        batch, batch_bytes, page_id = {}, 0, None
+        batch: dict[PageId, int] = {}
+        batch_bytes, key = 0, None
         with database.read() as table:
-            for page_id, form in islice(table.scan(PAGE, start), _SCANNED_PER_BATCH):
+            for key in islice(table.keys(PAGE, start), _SCANNED_PER_BATCH):
                 scanned += 1
-                if not marks.keeps(page_id):
-                    batch[page_id] = len(form)
-                    batch_bytes += len(form)
+                page_id = key[len(PAGE) : len(PAGE) + ID_BYTES]
+                if not marks.keeps(page_id) and page_id not in batch:
+                    batch[page_id] = table.stored_bytes(page_id)
+                    batch_bytes += batch[page_id]
                     if batch_bytes > _BYTES_PER_BATCH:
                         break
-        if page_id is None:
+        if key is None:
             return
         progress("sweeping", scanned, None)
         if batch:
             yield batch
-        start = page_id + b"\0"
+        start = key[len(PAGE) : len(PAGE) + ID_BYTES] + b"\xff"
 
 
 def _sweep(database: Database, marks: _Marks, batch: dict[PageId, int]) -> list[int]:
@@ -150,7 +152,7 @@ def _sweep(database: Database, marks: _Marks, batch: dict[PageId, int]) -> list[
         _drop_abandoned_leases(table, marks)
         dead = [page_id for page_id in batch if not marks.keeps(page_id)]
         for page_id in dead:
-            table.delete(PAGE + page_id)
+            table.delete_form(page_id)
         for page_id in table.damaged().intersection(dead):
             table.delete(DAMAGE + page_id)
         table.put(SWEEPS_KEY, (table.sweeps() + 1).to_bytes(8, "little"))
@@ -164,7 +166,7 @@ def _tidy(database: Database, marks: _Marks) -> None:
         marks.update(table)
         _drop_abandoned_leases(table, marks)
         for page_id in table.damaged():
-            if table.form(page_id) is None:
+            if not table.has(PAGE + page_id):
                 table.delete(DAMAGE + page_id)
 
 
@@ -194,4 +196,5 @@ def _replace(database: Database, forms: dict[PageId, bytes]) -> None:
     with database.write() as table:
         while forms:
             page_id, form = forms.popitem()
-            table.put(PAGE + page_id, form)
+            table.delete_form(page_id)
+            table.put_form(page_id, form)

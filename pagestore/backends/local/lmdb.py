@@ -313,13 +313,16 @@ class _LmdbTable(Table):
     def delete(self, key: bytes) -> None:
         self._transaction.delete(key)
 
-    def scan(self, prefix: bytes, start: bytes = b"") -> Iterator[tuple[bytes, Buffer]]:
+    def has(self, key: bytes) -> bool:
+        return bool(self._transaction.cursor().set_key(key))
+
+    def keys(self, prefix: bytes, start: bytes = b"") -> Iterator[bytes]:
         cursor = self._transaction.cursor()
-        found = cursor.set_range(prefix + start)
-        # The key comes first, because fetching a value reads all of it from disk.
-        while found and (key := bytes(cursor.key())).startswith(prefix):
-            yield key[len(prefix) :], cursor.value()
-            found = cursor.next()
+        if cursor.set_range(prefix + start):
+            for key in map(bytes, cursor.iternext(values=False)):
+                if not key.startswith(prefix):
+                    return
+                yield key
 
 
 def _truncated(folder: str) -> FormatError:

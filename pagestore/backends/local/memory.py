@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from pagestore.backends.local.table import TOKEN_BYTES, Table
-from pagestore.pages.page import Buffer
 
 
 class MemoryDatabase:
@@ -73,10 +72,12 @@ class _MemoryTable(Table):
         self._undo.setdefault(key, self.get(key))
         self._set(key, None)
 
-    def scan(self, prefix: bytes, start: bytes = b"") -> Iterator[tuple[bytes, Buffer]]:
+    def has(self, key: bytes) -> bool:
+        return self.get(key) is not None
+
+    def keys(self, prefix: bytes, start: bytes = b"") -> Iterator[bytes]:
         shelf = self._shelves.get(prefix[0], {})
-        for key in sorted(key for key in shelf if key.startswith(prefix) and key >= prefix + start):
-            yield key[len(prefix) :], shelf[key]
+        return iter(sorted(key for key in shelf if key.startswith(prefix) and key >= prefix + start))
 
     def _set(self, key: bytes, value: bytes | None) -> None:
         shelf = self._shelves.setdefault(key[0], {})

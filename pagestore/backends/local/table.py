@@ -17,6 +17,8 @@ FORMAT_KEY, SWEEPS_KEY = b"format", b"sweeps"
 TOKEN_BYTES = 8
 
 _CHECKSUM_BYTES = 16
+_LARGE, _LARGE_FORM_BYTES = b"+", 32 << 10
+_STUB, _STUB_BYTES = 0xFF, 5
 
 
 class Table(Protocol):
@@ -32,22 +34,51 @@ class Table(Protocol):
 
     def delete(self, key: bytes) -> None: ...
 
-    def scan(self, prefix: bytes, start: bytes = b"") -> Iterator[tuple[bytes, Buffer]]:
-        """The entries under `prefix`, in order and without it, from `start` on."""
+    def has(self, key: bytes) -> bool: ...
+
+    def keys(self, prefix: bytes, start: bytes = b"") -> Iterator[bytes]:
+        """The keys under `prefix`, in order, from `prefix + start` on. No value is read."""
+
+    def scan(self, prefix: bytes) -> Iterator[tuple[bytes, Buffer]]:
+        """The entries under `prefix`, in order and without it."""
+        for key in self.keys(prefix):
+            yield key[len(prefix) :], self.get(key) or b""
 
     def form(self, page_id: PageId) -> Buffer | None:
-        return self.get(PAGE + page_id)
+        entry = self.get(PAGE + page_id)
+        return self.get(PAGE + page_id + _LARGE) if entry and entry[0] == _STUB else entry
 
     def header(self, page_id: PageId) -> Header | None:
-        form = self.get(PAGE + page_id)
-        return None if form is None else parse_header(page_id, form)
+        entry = self.get(PAGE + page_id)
+        if entry is None:
+            return None
+        if not entry or entry[0] != _STUB:
+            return parse_header(page_id, entry)
+        if not self.has(PAGE + page_id + _LARGE):
+            return None
+        return parse_header(page_id, entry[_STUB_BYTES:], _stored_bytes(entry))
+
+    def stored_bytes(self, page_id: PageId) -> int:
+        return _stored_bytes(self.get(PAGE + page_id) or b"")
+
+    def put_form(self, page_id: PageId, form: bytes) -> None:
+        """LMDB reads all of a value to return any of it, so a large form gets a second entry with just its header."""
+        if len(form) > _LARGE_FORM_BYTES:
+            self.put(PAGE + page_id + _LARGE, form)
+            header = form[: parse_header(page_id, form).header_bytes]
+            form = bytes([_STUB]) + len(form).to_bytes(_STUB_BYTES - 1, "little") + header
+        self.put(PAGE + page_id, form)
+
+    def delete_form(self, page_id: PageId) -> None:
+        self.delete(PAGE + page_id)
+        self.delete(PAGE + page_id + _LARGE)
 
     def sweeps(self) -> int:
         """A counter that rises whenever a page is deleted."""
         return int.from_bytes(self.get(SWEEPS_KEY) or b"", "little")
 
     def damaged(self) -> set[PageId]:
-        return {page_id for page_id, _ in self.scan(DAMAGE)}
+        return {key[len(DAMAGE) :] for key in self.keys(DAMAGE)}
 
     def head(self, name: str) -> Head:
         record = self.get(HEAD + name.encode())
@@ -65,8 +96,8 @@ class Overlay:
         return self._forms.get(page_id) or self._table.form(page_id)
 
     def header(self, page_id: PageId) -> Header | None:
-        form = self.form(page_id)
-        return None if form is None else parse_header(page_id, form)
+        form = self._forms.get(page_id)
+        return self._table.header(page_id) if form is None else parse_header(page_id, form)
 
     def view(self) -> AbstractContextManager[FormView]:
         return nullcontext(self)
@@ -118,3 +149,7 @@ def unpack_head(name: bytes, stored: Buffer, sweeps: int = 0) -> Head:
 
 def _checksum(name: bytes, record: bytes) -> bytes:
     return blake3(name + b"\0" + record).digest(_CHECKSUM_BYTES)
+
+
+def _stored_bytes(entry: Buffer) -> int:
+    return int.from_bytes(entry[1:_STUB_BYTES], "little") if entry and entry[0] == _STUB else len(entry)

@@ -58,7 +58,7 @@ class LocalTransaction:
         wanted = set(page_ids)
         waiting = wanted & self._waiting.keys()
         with self._database.read() as table:
-            present = [page_id for page_id in wanted - waiting if table.form(page_id) is not None]
+            present = [page_id for page_id in wanted - waiting if table.has(PAGE + page_id)]
         if not present:
             return waiting
         with self._flush_lock, self._database.write() as table:
@@ -126,13 +126,13 @@ class LocalTransaction:
     def _store(self, table: Table, batch: Mapping[PageId, bytes]) -> None:
         swept = table.sweeps() != self._sweeps
         for page_id, form in batch.items():
-            if page_id in self.damaged or table.form(page_id) is not None:
+            if page_id in self.damaged or table.has(PAGE + page_id):
                 if sound_rank(page_id, table.header, table.damaged() if self.damaged else ()) is None:
                     self._replace(table, page_id, form)
             else:
                 if swept:
                     self._check_bases(table, page_id, form)
-                table.put(PAGE + page_id, form)
+                table.put_form(page_id, form)
 
     def _check_bases(self, table: Table, page_id: PageId, form: bytes) -> None:
         if sound_rank(page_id, Overlay({page_id: form}, table).header, ()) is None:
@@ -144,5 +144,6 @@ class LocalTransaction:
         if header.bases:
             self._check_bases(table, page_id, form)
             form = whole_form(page_id, PageReader(Overlay({page_id: form}, table)).read(page_id), header.width)
-        table.put(PAGE + page_id, form)
+        table.delete_form(page_id)
+        table.put_form(page_id, form)
         table.delete(DAMAGE + page_id)

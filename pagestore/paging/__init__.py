@@ -1,0 +1,1 @@
+"""Cuts drafts of any size into bounded pages, and stores each against the page that it replaces."""

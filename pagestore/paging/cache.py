@@ -1,0 +1,75 @@
+"""Keeps the pages of each run's last save, so that the next save can compare with them instead of reading them."""
+
+import threading
+from functools import cache
+
+from pagestore.pages.page import Buffer, PageId
+
+
+@cache
+def default_cache_bytes() -> int:
+    import psutil
+
+    return min(psutil.virtual_memory().total // 8, 2 << 30)
+
+
+class Baseline:
+    """Page bodies by id, for one save alone. What that save does not `keep` is dropped when it ends."""
+
+    def __init__(self, before: dict[PageId, Buffer], capacity: int) -> None:
+        self.before = before
+        self.after: dict[PageId, Buffer] = {}
+        self.room = capacity - sum(map(len, before.values()))
+        self._lock = threading.Lock()
+
+    def get(self, page_id: PageId) -> Buffer | None:
+        body = self.before.get(page_id)
+        return self.after.get(page_id) if body is None else body
+
+    def take(self, page_id: PageId) -> Buffer | None:
+        """Remove a body, so that the caller may overwrite it."""
+        with self._lock:
+            body = self.before.pop(page_id, None)
+            self.room += len(body or b"")
+        return body
+
+    def keep(self, page_id: PageId, body: Buffer) -> None:
+        with self._lock:
+            self.room += len(self.before.pop(page_id, b""))
+            if page_id not in self.after and len(body) <= self.room:
+                self.room -= len(body)
+                self.after[page_id] = body
+
+
+class SaveCache:
+    """The baselines of a store's runs, within one budget. The runs that saved longest ago lose theirs first."""
+
+    def __init__(self, capacity: int | None) -> None:
+        self._capacity = capacity
+        self._runs: dict[str, tuple[dict[PageId, Buffer], int]] = {}
+        self._used = 0
+        self._lock = threading.Lock()
+
+    @property
+    def capacity(self) -> int:
+        return default_cache_bytes() if self._capacity is None else self._capacity
+
+    def check_out(self, name: str) -> Baseline:
+        with self._lock:
+            bodies, size = self._runs.pop(name, ({}, 0))
+            self._used -= size
+        return Baseline(bodies, self.capacity)
+
+    def check_in(self, name: str, baseline: Baseline, *, partial: bool = False) -> None:
+        """`partial` is for a save that did not visit the whole state, whose other pages are still current."""
+        bodies = baseline.before | baseline.after if partial else baseline.after
+        size = sum(map(len, bodies.values()))
+        with self._lock:
+            self._used += size - self._runs.pop(name, ({}, 0))[1]
+            self._runs[name] = bodies, size
+            while self._used > self.capacity:
+                self._used -= self._runs.pop(next(iter(self._runs)))[1]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._runs, self._used = {}, 0
