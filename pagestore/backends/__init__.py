@@ -12,6 +12,10 @@ MEMORY = "memory://"
 
 
 def open_backend(location: str, *, create: bool, readonly: bool, single_host: bool, client: Any) -> Backend:
+    if location.startswith("s3://"):
+        from pagestore.backends.s3.backend import S3Backend  # Here, since importing boto3 takes long.
+
+        return S3Backend(location, create=create, readonly=readonly, client=client)
     if client is not None:
         raise UsageError(f"client= is for s3:// stores, and {location!r} is not one")
     if location == MEMORY:

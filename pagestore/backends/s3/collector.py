@@ -1,0 +1,187 @@
+"""Collects a bucket beside writers, readers and other collectors, with no lock and no clock.
+
+It marks, compacts, raises the epoch, stamps every head, and deletes the packs of earlier epochs that no stamp
+holds. Killed at any point, it leaves only garbage for the next collection.
+"""
+
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from pagestore.backends.s3 import layout
+from pagestore.backends.s3.bucket import in_parallel
+from pagestore.backends.s3.catalog import Catalog
+from pagestore.backends.s3.compaction import (
+    Compaction,
+    Marked,
+    index_is_wasteful,
+    live_entries,
+    wasteful_packs,
+)
+from pagestore.backends.s3.heads import Heads, Version
+from pagestore.backends.s3.layout import Entry, Ref
+from pagestore.backends.s3.packs import PackError, Packs
+from pagestore.errors import BackendError, DamageError
+from pagestore.pages.backend import GcReport, Progress
+from pagestore.pages.page import PageId
+
+_ATTEMPTS = 8
+
+_log = logging.getLogger("pagestore")
+
+
+class _Survey(NamedTuple):
+    """What marking found."""
+
+    versions: list[Version]
+    marked: list[Marked]
+    released: dict[Entry, Ref]
+    sizes: dict[str, int]
+
+
+class Collector:
+    def __init__(self, heads: Heads, progress: Progress) -> None:
+        self._heads = heads
+        self._bucket = heads.bucket
+        self._packs = Packs(heads.bucket)  # A cache of its own, so that it sees only what the bucket holds now.
+        self._progress = progress
+
+    def collect(self, *, dry_run: bool, compact: bool) -> GcReport:
+        if not dry_run:
+            self._heads.check_writable()
+        attempt = 0
+        while True:
+            epoch = self._heads.epoch()
+            versions = self._heads.read_all()
+            try:
+                if dry_run:
+                    return self._estimate(self._survey(versions, versions), compact)
+                survey = self._survey(versions, self._stamp(versions, epoch, only_live=True))
+                compaction = Compaction(self._heads, self._packs, survey.marked, epoch, self._progress)
+                if all(head.version.record.stamp == epoch for head in survey.marked):
+                    if compact:
+                        compaction.lighten()
+                    compaction.run(survey.sizes, thorough=compact)
+                break
+            except (DamageError, PackError):
+                # A version's packs can go only once the epoch is past its stamp. Until then, a loss is real.
+                stamps = [version.record.stamp for version in versions] if dry_run else []
+                attempt += 1
+                if attempt == _ATTEMPTS or self._heads.epoch() == min([epoch, *stamps]):
+                    raise
+        dead = self._dead_packs(self._heads.raise_epoch(epoch))
+        stayed = self._delete(dead)
+        freed = sum(size for pack, size in dead.items() if pack not in stayed)
+        return _report(survey, stayed, max(freed - compaction.written_bytes, 0), compaction.reencoded_pages, False)
+
+    def _stamp(self, versions: Sequence[Version], epoch: int, *, only_live: bool = False) -> list[Version]:
+        def stamp(version: Version) -> Version:
+            return version if only_live and version.record.value is None else self._heads.stamp(version, epoch)
+
+        return in_parallel(stamp, versions)
+
+    def _survey(self, as_found: Iterable[Version], versions: list[Version]) -> _Survey:
+        marked = []
+        for done, version in enumerate(versions):
+            self._progress("marking", done, len(versions))
+            if version.record.value is not None:
+                marked.append(Marked(self._packs, version))
+        sizes = self._sizes()  # After the heads were read, so that it has every pack that they name.
+        for entry in live_entries(marked):
+            if entry.extent and entry.extent.end > sizes.get(entry.extent.pack, 0):
+                raise PackError(entry.extent.pack, "is cut short" if entry.extent.pack in sizes else None).about(
+                    entry.id
+                )
+        released = Catalog(self._packs, [tier for version in as_found for tier in version.record.released])
+        return _Survey(versions, marked, dict(released.entries()), sizes)
+
+    def _sizes(self) -> dict[str, int]:
+        return {pack: size for key, size in self._bucket.sizes(layout.PACKS) if (pack := layout.pack_of(key))}
+
+    def _dead_packs(self, epoch: int) -> dict[str, int]:
+        """The packs that no head names, or ever can again. The epoch was raised before the heads are listed."""
+        for _ in range(_ATTEMPTS):
+            versions = self._stamp(self._heads.read_all(), epoch)
+            fault = None
+            try:
+                if (kept := self._held(versions, epoch)) is not None:
+                    packs, families = kept
+                    return {
+                        pack: size
+                        for pack, size in self._sizes().items()
+                        if layout.epoch_of(pack) < epoch
+                        and pack not in packs
+                        and layout.family_of(pack) not in families
+                    }
+            except PackError as error:
+                fault = error
+            # Another collector has overtaken this one, which can go on under the newer epoch.
+            newer = self._heads.epoch()
+            if newer == epoch:
+                cause = fault or "a head's stamp is above the epoch"
+                raise BackendError(f"gc of {self._bucket.location} deleted nothing: {cause}; run `pagestore verify`")
+            epoch = newer
+        raise BackendError(
+            f"gc of {self._bucket.location} was overtaken by other collectors again and again; try later"
+        )
+
+    def _held(self, versions: Sequence[Version], epoch: int) -> tuple[set[str], set[str]] | None:
+        """The packs and families that the heads held when they were stamped with `epoch`, if that is still known."""
+        if any(version.record.stamp > epoch for version in versions):
+            return None
+        held = [version.record.held for version in versions]
+        packs = Catalog(self._packs, [tier for pack_set in held for tier in pack_set.tiers]).pack_names()
+        return packs, {family for pack_set in held for family in pack_set.families}
+
+    def _delete(self, packs: Collection[str]) -> set[str]:
+        """Return those that the server would not delete."""
+        self._progress("sweeping", 0, len(packs))
+        refused = self._bucket.delete([layout.pack_key(pack) for pack in packs])
+        self._progress("sweeping", len(packs) - len(refused), len(packs))
+        if refused:
+            reasons = ", ".join(sorted(set(refused.values())))
+            _log.warning("gc could not delete %d packs of %s (%s)", len(refused), self._bucket.location, reasons)
+        return {pack for pack in packs if layout.pack_key(pack) in refused}
+
+    def _estimate(self, survey: _Survey, compact: bool) -> GcReport:
+        """What a collection would return, but for what re-encoding gains, and the size of the new index."""
+        live = live_entries(survey.marked)
+        doomed = wasteful_packs(live, survey.sizes, thorough=compact)
+        pins = [pin for version in survey.versions for pin in version.record.pending]
+        tiers = [tier for pin in pins for tier in pin.tiers]
+        written = 0
+        if doomed or index_is_wasteful(survey.marked, live, survey.sizes):
+            moved = sum(entry.stored_bytes for entry in live if entry.extent and entry.extent.pack in doomed)
+            written = moved + sum(entry.index_bytes for entry in live)
+        else:
+            tiers += [tier for head in survey.marked for tier in head.catalog.refs]
+        kept = {entry.extent.pack for entry in live if entry.extent} - doomed
+        kept |= Catalog(self._packs, tiers).pack_names() | _pending_packs(survey)
+        freed = sum(size for pack, size in survey.sizes.items() if pack not in kept)
+        return _report(survey, (), max(freed - written, 0), 0, True)
+
+
+def _pending_packs(survey: _Survey) -> set[str]:
+    families = {pin.family for version in survey.versions for pin in version.record.pending}
+    return {pack for pack in survey.sizes if layout.family_of(pack) in families}
+
+
+def _report(survey: _Survey, stayed: Collection[str], returned_bytes: int, reencoded: int, dry_run: bool) -> GcReport:
+    live = live_entries(survey.marked)
+    live_ids = {entry.id for entry in live}
+    deleted: dict[PageId, int] = {}
+    homes: Mapping[Entry, Ref]
+    for homes in (survey.released, *(head.homes for head in survey.marked)):
+        for entry, home in homes.items():
+            if entry.id not in live_ids and (entry.extent or home.extent).pack not in stayed:
+                deleted[entry.id] = entry.stored_bytes
+    return GcReport(
+        live_pages=len(live_ids),
+        live_bytes=sum(entry.stored_bytes for entry in live),
+        deleted_pages=len(deleted),
+        deleted_bytes=sum(deleted.values()),
+        returned_bytes=returned_bytes,
+        pending_bytes=sum(survey.sizes[pack] for pack in _pending_packs(survey)),
+        reencoded_pages=reencoded,
+        dry_run=dry_run,
+    )

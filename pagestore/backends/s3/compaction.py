@@ -1,0 +1,218 @@
+"""Marks what heads reach, moves it out of wasteful packs, and swaps a smaller index into each head.
+
+Every head here was seen with the stamp that the new packs are named with, and is swapped only while it has that
+stamp. So any of them may name the new packs, and each other's.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from pagestore.backends.s3 import layout
+from pagestore.backends.s3.catalog import Catalog, preferred, store_form, write_blocks, write_tier
+from pagestore.backends.s3.heads import Heads, Version
+from pagestore.backends.s3.layout import Entry, Extent, Ref
+from pagestore.backends.s3.packs import PACK_BYTES, PackError, Packs, PackWriter, merge_ranges
+from pagestore.backends.s3.source import FixedIndex, Source
+from pagestore.pages.backend import Progress
+from pagestore.pages.graph import Walk
+from pagestore.pages.page import PageId
+from pagestore.pages.reader import PageReader
+from pagestore.pages.rebase import lighter_forms
+
+# The share of a pack that must be live for it to stay as it is.
+_LIVE_SHARE, _LIVE_SHARE_WHEN_COMPACTING = 0.75, 0.95
+_ROUNDS = 128
+_ROUNDS_BEFORE_ASKING = 2
+_PAGES_PER_CHECK = 64
+
+
+class Marked:
+    """One version of a head, and the entries that it reaches, in the order in which they were written."""
+
+    def __init__(self, packs: Packs, version: Version) -> None:
+        self.version = version
+        self.catalog = Catalog(packs, version.record.tiers)
+        self.homes = dict(self.catalog.entries())  # dead entries too
+        self._packs = packs
+        found: dict[PageId, Entry] = {}
+        for entry in self.homes:
+            found[entry.id] = preferred(found.get(entry.id), entry)
+        self.mark(found, self.catalog.find)
+
+    def mark(self, entries: Mapping[PageId, Entry], otherwise: Callable[[PageId], Entry | None]) -> None:
+        """Raises if a reached page is missing. `otherwise` is asked only so that it can say why."""
+        self.walk = Walk(Source(self._packs, FixedIndex(lambda page_id: entries.get(page_id) or otherwise(page_id))))
+        self.walk.add(self.version.record.roots)
+        self.live = {page_id: entry for page_id, entry in entries.items() if page_id in self.walk.kept}
+
+
+class Compaction:
+    def __init__(self, heads: Heads, packs: Packs, marked: Sequence[Marked], epoch: int, progress: Progress) -> None:
+        self.reencoded_pages = 0
+        self.written_bytes = 0
+        self._heads = heads
+        self._packs = packs
+        self._marked = marked
+        self._epoch = epoch
+        self._progress = progress
+        self._forms = self._new_writer()
+
+    def lighten(self) -> None:
+        """Give all heads one form of each page, and re-encode the deltas whose bases are no one's content."""
+        if any(head.version.record.damaged for head in self._marked):
+            return  # One head's sound copy must not give way to another's bad one.
+        shared: dict[PageId, Entry] = {}
+        disputed: dict[PageId, None] = {}
+        for entry in live_entries(self._marked):
+            if entry.id in shared:
+                disputed[entry.id] = None
+            shared[entry.id] = preferred(shared.get(entry.id), entry)
+        reader = PageReader(Source(self._packs, FixedIndex(dict(shared).get)))
+        to_check = list(disputed)
+        for start in range(0, len(to_check), _PAGES_PER_CHECK):
+            reader.read_many(to_check[start : start + _PAGES_PER_CHECK])  # Before the other copies go.
+        walk = Walk(reader.source)
+        roots = [root for head in self._marked for root in head.version.record.roots]
+        deltas = {page_id: header for page_id, header in walk.visit(roots) if header.bases}
+        for forms in lighter_forms(reader, deltas, walk.linked):
+            for page_id, form in forms.items():
+                shared[page_id] = store_form(self._forms, Entry(page_id, form, edition=shared[page_id].edition))
+                self._forms.send_if_full()
+            self.reencoded_pages += len(forms)
+            self._progress("re-encoding", self.reencoded_pages, None)
+        if disputed or self.reencoded_pages:
+            for head in self._marked:
+                head.mark(shared, shared.get)
+
+    def run(self, sizes: Mapping[str, int], *, thorough: bool) -> None:
+        live = live_entries(self._marked)
+        doomed = wasteful_packs(live, sizes, thorough=thorough)
+        if not (doomed or self.reencoded_pages or index_is_wasteful(self._marked, live, sizes)):
+            return
+        moved = self._repack([entry for entry in live if entry.extent and entry.extent.pack in doomed])
+        self._forms.finish()
+        # The index has packs of its own, so that its next rewrite leaves the packs of forms fully live.
+        writer = self._new_writer()
+        sealed = write_blocks(writer, [moved.get(entry, entry) for entry in live])
+        homes = dict(zip(live, sealed, strict=True))
+        tiers = []
+        for head in self._marked:
+            writer.send_if_full()
+            tiers.append((write_tier(writer, [homes[entry] for entry in head.live.values()]),) if head.live else ())
+        writer.finish()
+        self.written_bytes += self._forms.written_bytes + writer.written_bytes
+        for done, (head, tier) in enumerate(zip(self._marked, tiers, strict=True)):
+            self._progress("compacting", done, len(tiers))
+            self._install(head, tier)
+
+    def _new_writer(self) -> PackWriter:
+        return PackWriter(self._packs, layout.new_family(self._epoch))
+
+    def _repack(self, entries: Sequence[Entry]) -> dict[Entry, Entry]:
+        moved: dict[Entry, Entry] = {}
+        for batch in _batches(entries, self._packs.read_ahead_bytes // 4):
+            spans = merge_ranges(batch.values())
+            for entry, read in [(entry, self._packs.start(extent, spans[extent])) for entry, extent in batch.items()]:
+                try:
+                    moved[entry] = replace(entry, extent=self._forms.add_form(bytes(read())))
+                except PackError as fault:
+                    raise fault.about(entry.id) from None
+                self._forms.send_if_full()
+            self._progress("repacking", len(moved), len(entries))
+        return moved
+
+    def _install(self, head: Marked, tiers: tuple[Ref, ...]) -> None:
+        """Swap the tiers into the head, together with whatever its writer has come to need since the mark."""
+        version, marked = head.version, head.version.record
+        added: list[Entry] = []
+        asked = False
+        for attempt in range(_ROUNDS):
+            record = version.record
+            if not self._may_replace(head, version):
+                break
+            if record.revision != marked.revision:
+                added += self._mark_new(head, version)
+            writer = self._new_writer()
+            later = Catalog(self._packs, ()).extended(writer, added)
+            writer.finish()
+            self.written_bytes += writer.written_bytes
+            damaged = tuple(page_id for page_id in record.damaged if page_id in head.walk.kept)
+            record = replace(record, tiers=tiers + later, generation=record.generation + 1, damaged=damaged)
+            if self._heads.swap(version, record)[0]:
+                break
+            if attempt + 1 == _ROUNDS_BEFORE_ASKING:
+                self._heads.ask_for_pause(record.name)
+                asked = True
+            version = self._heads.read(record.name)
+        if asked:
+            self._heads.ask_for_pause(None)
+
+    def _may_replace(self, head: Marked, version: Version) -> bool:
+        """A newer stamp's collector may have deleted the new packs, and a newer generation voids the mark."""
+        return version.record.stamp == self._epoch and version.record.generation == head.version.record.generation
+
+    def _mark_new(self, head: Marked, version: Version) -> list[Entry]:
+        """The entries that this very version reaches and no earlier one did. They may have been garbage until now."""
+        catalog = Catalog(self._packs, version.record.tiers)
+        found: dict[PageId, Entry] = {}
+
+        def find(page_id: PageId) -> Entry | None:
+            entry = head.live.get(page_id) or catalog.find(page_id)
+            if entry:
+                found[page_id] = entry
+            return entry
+
+        head.walk.source = Source(self._packs, FixedIndex(find))
+        return [found[page_id] for page_id, _ in head.walk.visit(version.record.roots)]
+
+
+def live_entries(marked: Iterable[Marked]) -> list[Entry]:
+    return list(dict.fromkeys(entry for head in marked for entry in head.live.values()))
+
+
+def live_bytes_by_pack(live: Iterable[Entry]) -> Counter[str]:
+    used: Counter[str] = Counter()
+    for entry in live:
+        if entry.extent:
+            used[entry.extent.pack] += entry.extent.length
+    return used
+
+
+def wasteful_packs(live: Iterable[Entry], sizes: Mapping[str, int], *, thorough: bool) -> set[str]:
+    """The packs whose live forms should move: those with too much else in them, and small ones."""
+    share = _LIVE_SHARE_WHEN_COMPACTING if thorough else _LIVE_SHARE
+    used = {pack: size for pack, size in live_bytes_by_pack(live).items() if pack in sizes}
+    sparse = {pack for pack, size in used.items() if size < share * sizes[pack]}
+    small = {pack for pack in used if sizes[pack] < PACK_BYTES // 2}
+    return sparse | small if len(sparse | small) > 1 else sparse
+
+
+def index_is_wasteful(marked: Sequence[Marked], live: Sequence[Entry], sizes: Mapping[str, int]) -> bool:
+    """Whether the indexes have an unreadable part, entries that no head needs, or dead weight in their packs."""
+    if any(head.catalog.faults for head in marked):
+        return True
+    parts: dict[Ref, int] = {}
+    for head in marked:
+        for ref, tier in head.catalog.tiers.items():
+            parts[ref] = len(tier.loose)
+            parts |= {block: head.catalog.slots(block) for block in tier.blocks if block not in parts}
+    used = live_bytes_by_pack(live)
+    for ref in parts:
+        used[ref.extent.pack] += ref.extent.length
+    index_packs = {ref.extent.pack for ref in parts}
+    return sum(parts.values()) > len(live) or any(used[pack] < sizes.get(pack, 0) for pack in index_packs)
+
+
+def _batches(entries: Iterable[Entry], limit: int) -> Iterator[dict[Entry, Extent]]:
+    batch: dict[Entry, Extent] = {}
+    size = 0
+    for entry in entries:
+        if entry.extent:
+            batch[entry] = entry.extent
+            size += entry.extent.length
+        if size >= limit:
+            yield batch
+            batch, size = {}, 0
+    yield batch

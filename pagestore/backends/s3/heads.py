@@ -1,0 +1,195 @@
+"""The objects that change, all by compare-and-swap: the heads and the epoch. Also the format marker."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from pagestore.backends.s3 import layout
+from pagestore.backends.s3.bucket import Bucket, in_parallel
+from pagestore.backends.s3.layout import EPOCH_KEY, FORMAT_KEY, EpochRecord, HeadRecord, PackSet
+from pagestore.errors import BackendError, FormatError, NotFoundError, UsageError
+from pagestore.pages.backend import FORMAT_VERSION, Head
+
+MAX_SWAPS = 256
+
+_MARKER = {"format": "pagestore-s3", "version": FORMAT_VERSION}
+_WRONG_ETAG = f'"{"0" * 32}"'
+_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+
+
+class Version(NamedTuple):
+    """A head's record as it was once stored. The ETag is None if there was no such object."""
+
+    record: HeadRecord
+    etag: str | None
+
+    def as_head(self) -> Head:
+        return Head(self.record.name, self.record.value, self.record.roots, self.record.revision, self)
+
+
+def stamped(record: HeadRecord, epoch: int) -> HeadRecord:
+    """The record with a stamp of at least `epoch`. Stamping freezes what the head needs as `held`."""
+    if record.stamp >= epoch:
+        return record
+    tiers = dict.fromkeys((*record.tiers, *(tier for pin in record.pending for tier in pin.tiers)))
+    held = PackSet(tuple(tiers), tuple(pin.family for pin in record.pending))
+    return replace(record, stamp=epoch, held=held, released=())
+
+
+class Heads:
+    def __init__(self, bucket: Bucket, *, readonly: bool, on_damage: Callable[[], None]) -> None:
+        self.bucket = bucket
+        self._readonly = readonly
+        self._on_damage = on_damage
+        self._probed = False
+        self._known_epoch = 0
+        self._seen: dict[str, Version] = {}
+        self._gave_way_to: bytes | None = None
+
+    def open_store(self, *, create: bool) -> None:
+        marker = self.bucket.get(FORMAT_KEY)
+        if marker is not None:
+            self._check_marker(marker.body)
+        elif not create or self._readonly:
+            raise NotFoundError(f"there is no store at {self.bucket.location}; check the location, or create one")
+        else:
+            # The epoch first: once there is a marker, a missing epoch is damage and not a new store.
+            if self.bucket.put_if(EPOCH_KEY, layout.seal(EPOCH_KEY, EpochRecord(0, layout.nonce())), None).etag is None:
+                self._read_epoch()
+            if self.bucket.put_if(FORMAT_KEY, msgspec.json.encode(_MARKER), None).etag is None:
+                self.open_store(create=False)
+            self.check_writable()
+
+    def check_writable(self) -> None:
+        """Before a handle's first write, make sure that the server does refuse a PUT whose condition fails."""
+        if self._readonly:
+            raise UsageError(f"the store {self.bucket.location!r} is open read-only; open it again to change it")
+        if not self._probed:
+            marker = msgspec.json.encode(_MARKER)
+            swaps = in_parallel(lambda etag: self.bucket.put_if(FORMAT_KEY, marker, etag), [None, _WRONG_ETAG])
+            if any(swap.etag for swap in swaps):
+                raise BackendError(
+                    f"the server of {self.bucket.location} ignores conditional writes, so writers could overwrite "
+                    "each other; use one that honours If-Match and If-None-Match, such as AWS S3 or MinIO"
+                )
+            self._probed = True
+
+    def read(self, name: str) -> Version:
+        return self._read_key(layout.head_key(name)) or Version(HeadRecord(name), None)
+
+    def read_all(self, prefix: str = "") -> list[Version]:
+        """Every head object, those of deleted heads too, sorted by name."""
+        keys = [key for key, _ in self.bucket.sizes(layout.head_key_start(prefix)) if layout.is_head_key(key)]
+        versions = []
+        for key, version in zip(keys, in_parallel(self._read_key, keys), strict=True):
+            if version is None:
+                raise BackendError(f"{self.bucket.location}/{key} is listed but is not there; try again")
+            if version.record.name.startswith(prefix):
+                versions.append(version)
+        return sorted(versions, key=lambda version: version.record.name)
+
+    def version_of(self, head: Head) -> Version:
+        """The last version that this handle saw of the head's revision. It costs no request if the head is ours."""
+        seen = self._seen.get(head.name)
+        if seen is not None and seen.record.revision == head.revision:
+            return seen
+        return head.token if isinstance(head.token, Version) else self.read(head.name)
+
+    def swap(self, old: Version, record: HeadRecord) -> tuple[Version | None, bool]:
+        """The new version, or None if `old` is not the current one. Also whether the request was resent."""
+        record = replace(record, nonce=layout.nonce())
+        key = layout.head_key(record.name)
+        etag, resent = self.bucket.put_if(key, layout.seal(key, record), old.etag)
+        return self._note(Version(record, etag)) if etag else None, resent
+
+    def change(self, version: Version, edit: Callable[[HeadRecord], HeadRecord]) -> Version:
+        """Swap until `edit` finds nothing left to do. So it is harmless if a swap's reply is lost."""
+        for _ in range(MAX_SWAPS):
+            record = edit(version.record)
+            if record == version.record:
+                return version
+            if swapped := self.swap(version, record)[0]:
+                return swapped
+            version = self.read(record.name)
+        raise self.too_busy(version.record.name)
+
+    def stamp(self, version: Version, epoch: int) -> Version:
+        return self.change(version, lambda record: stamped(record, epoch))
+
+    def claim(self, version: Version) -> Version:
+        """Make a head that has no commit fit to be written."""
+        if version.etag is None:
+            name = version.record.name
+            version = self.swap(version, HeadRecord(name, stamp=self._known_epoch))[0] or self.read(name)
+        # Only now: a collector that raises the epoch after this read is sure to find the head in its listing.
+        return self.stamp(version, self.epoch())
+
+    def epoch(self) -> int:
+        return self._read_epoch()[0].epoch
+
+    def raise_epoch(self, above: int) -> int:
+        """Make the epoch higher than `above`, unless another collector already has, and return it."""
+        for _ in range(MAX_SWAPS):
+            record, etag = self._read_epoch()
+            if record.epoch > above:
+                return record.epoch
+            if self._swap_epoch(EpochRecord(above + 1, layout.nonce()), etag):
+                return above + 1
+        raise self.too_busy(EPOCH_KEY)
+
+    def ask_for_pause(self, name: str | None) -> None:
+        """Ask a head's writer to let a collector in. It is a courtesy, on which no page's safety depends."""
+        record, etag = self._read_epoch()
+        self._swap_epoch(EpochRecord(record.epoch, layout.nonce(), name), etag)
+
+    def give_way(self, version: Version) -> Version:
+        """What a busy writer does now and then, lest it beat a collector's every swap."""
+        request = self._read_epoch()[0]
+        name = version.record.name
+        if request.waiting_for == name and request.nonce != self._gave_way_to:
+            self._gave_way_to = request.nonce
+            for seconds in _PAUSES:
+                time.sleep(seconds)
+                if self._read_epoch()[0] != request:
+                    break
+            version = self.read(name)
+        return self.stamp(version, request.epoch)
+
+    def too_busy(self, name: str) -> BackendError:
+        return BackendError(f"{name!r} in {self.bucket.location} changed under {MAX_SWAPS} swaps in a row; try again")
+
+    def _read_key(self, key: str) -> Version | None:
+        stored = self.bucket.get(key)
+        if stored is None:
+            return None
+        return self._note(Version(layout.unseal(self.bucket.location, key, stored.body, HeadRecord), stored.etag))
+
+    def _note(self, version: Version) -> Version:
+        record = version.record
+        before = self._seen.get(record.name)
+        if record.damaged and before and not set(record.damaged) <= set(before.record.damaged):
+            self._on_damage()
+        self._seen[record.name] = version
+        self._known_epoch = max(self._known_epoch, record.stamp)
+        return version
+
+    def _read_epoch(self) -> tuple[EpochRecord, str]:
+        stored = self.bucket.get(EPOCH_KEY)
+        if stored is None:
+            raise FormatError(f"{self.bucket.location}/{EPOCH_KEY} is missing; copy the runs to a new store")
+        record = layout.unseal(self.bucket.location, EPOCH_KEY, stored.body, EpochRecord)
+        self._known_epoch = max(self._known_epoch, record.epoch)
+        return record, stored.etag
+
+    def _swap_epoch(self, record: EpochRecord, etag: str) -> bool:
+        return self.bucket.put_if(EPOCH_KEY, layout.seal(EPOCH_KEY, record), etag).etag is not None
+
+    def _check_marker(self, body: bytes) -> None:
+        if body != msgspec.json.encode(_MARKER):
+            raise FormatError(
+                f"{self.bucket.location}/{FORMAT_KEY} holds {body[:80]!r}, which does not mark a store of format "
+                f"{FORMAT_VERSION}; upgrade pagestore, or choose another prefix"
+            )

@@ -1,0 +1,234 @@
+"""`FormSource` over an index that the collector may replace at any moment."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import accumulate
+from typing import Protocol, TypeVar
+
+from pagestore.backends.s3.catalog import Catalog
+from pagestore.backends.s3.layout import Entry, Extent, Ref
+from pagestore.backends.s3.packs import PackError, Packs, merge_ranges
+from pagestore.errors import CorruptPageError
+from pagestore.pages.backend import FormView
+from pagestore.pages.form import Header
+from pagestore.pages.page import Buffer, PageId
+
+Result = TypeVar("Result")
+
+_PLANS_KEPT = 3
+
+
+class Index(Protocol):
+    def find(self, page_id: PageId) -> Entry | None:
+        """Raises `PackError` if that cannot be told."""
+
+    def expect(self, page_ids: Iterable[PageId]) -> None:
+        """A hint that these pages are about to be looked for."""
+
+    def state(self) -> object:
+        """Something that is replaced whenever a page may have moved."""
+
+    def reload(self) -> None:
+        """Catch up with the bucket, because a pack could not be read."""
+
+
+class FixedIndex:
+    """Exactly the entries that a function gives, which nothing replaces."""
+
+    def __init__(self, find: Callable[[PageId], Entry | None]) -> None:
+        self._find = find
+
+    def find(self, page_id: PageId) -> Entry | None:
+        return self._find(page_id)
+
+    def expect(self, page_ids: Iterable[PageId]) -> None:
+        pass
+
+    def state(self) -> object:
+        return self
+
+    def reload(self) -> None:
+        pass
+
+
+class FollowingIndex:
+    """Some tiers for as long as their packs last, and then those that `newest` gives."""
+
+    def __init__(self, packs: Packs, refs: Iterable[Ref] | None, newest: Callable[[], Iterable[Ref]]) -> None:
+        self._packs = packs
+        self._newest = newest
+        self._open_ended = refs is None  # It stands for all heads, so a page that it lacks may be a new one.
+        self._catalog = Catalog(packs, refs or ())
+        self._era = None if refs is None else packs.era
+
+    def find(self, page_id: PageId) -> Entry | None:
+        entry = self.state().find(page_id)
+        if entry is None and self._open_ended:
+            self.reload()
+            return self._catalog.find(page_id)
+        return entry
+
+    def expect(self, page_ids: Iterable[PageId]) -> None:
+        self.state().expect(page_ids)
+
+    def state(self) -> Catalog:
+        if self._era != self._packs.era:
+            self._catalog, self._era = Catalog(self._packs, self._newest()), self._packs.era
+        return self._catalog
+
+    def reload(self) -> None:
+        catalog = Catalog(self._packs, self._newest())
+        if catalog.refs != self._catalog.refs:
+            self._catalog = catalog
+
+
+class _Plan:
+    """The entries of some pages and of all their bases, and the requests that fetch them in the order of need."""
+
+    def __init__(self, packs: Packs, index: Index, page_ids: Sequence[PageId]) -> None:
+        self.state = index.state()
+        self.entries: dict[PageId, Entry] = {}
+        self.bases: dict[PageId, tuple[PageId, ...]] = {}
+        self._packs = packs
+        turns = self._resolve(index, page_ids)
+        extents = [entry.extent for entry in sorted(self.entries.values(), key=lambda e: turns[e.id]) if entry.extent]
+        extents = [extent for extent in extents if not packs.has(extent)]
+        self._span_of = merge_ranges(extents)
+        self._spans = list(dict.fromkeys(self._span_of[extent] for extent in extents))
+        self._ends = list(accumulate(span.length for span in self._spans))
+        self._end_of = dict(zip(self._spans, self._ends, strict=True))
+        self._started = 0
+        self._lock = threading.Lock()
+        self._read_ahead(0)
+
+    def start(self, extent: Extent) -> Callable[[], memoryview]:
+        span = self._span_of.get(extent)
+        read = self._packs.start(extent, span)
+        if span and self._started < len(self._spans):
+            self._read_ahead(self._end_of[span])
+        return read
+
+    def _read_ahead(self, position: int) -> None:
+        """Stay ahead of the reader, but not so far that the cache drops what has yet to be read."""
+        with self._lock:
+            first = self._started
+            self._started = last = max(first, bisect_right(self._ends, position + self._packs.read_ahead_bytes))
+        for span in self._spans[first:last]:
+            self._packs.start(span)
+
+    def _resolve(self, index: Index, page_ids: Sequence[PageId]) -> dict[PageId, int]:
+        """Find the chains, a level at a time. Return, for each page, the turn of the wanted page that it is for."""
+        turns = {page_id: turn for turn, page_id in enumerate(dict.fromkeys(page_ids))}
+        level = list(turns)
+        while level:
+            if len(level) > 1:
+                index.expect(level)
+            below = []
+            for page_id in level:
+                # What is wrong with a page is for the one who reads it to hear.
+                with suppress(PackError, CorruptPageError):
+                    if entry := index.find(page_id):
+                        self.bases[page_id] = entry.header.bases
+                        self.entries[page_id] = entry
+                        for base in self.bases[page_id]:
+                            if base not in turns:
+                                turns[base] = turns[page_id]
+                                below.append(base)
+            level = below
+        return turns
+
+
+class Source:
+    def __init__(self, packs: Packs, index: Index) -> None:
+        self._packs = packs
+        self._index = index
+        self._plans: tuple[_Plan, ...] = ()
+
+    def view(self) -> AbstractContextManager[FormView]:
+        self._packs.bucket.check_open()
+        return nullcontext(_View(self))
+
+    def prefetch(self, page_ids: Sequence[PageId]) -> None:
+        if page_ids:
+            self._plans = (_Plan(self._packs, self._index, page_ids), *self._plans[: _PLANS_KEPT - 1])
+
+    def header(self, page_id: PageId) -> Header | None:
+        entry = self._patiently(page_id, lambda: self._index.find(page_id))
+        return entry.header if entry else None
+
+    def chain(self, page_id: PageId) -> dict[PageId, Buffer]:
+        """The page's form, and those of its bases that can be read.
+
+        They are fetched together because a collection can re-encode the page and drop its old bases.
+        """
+        return self._patiently(page_id, lambda: self._fetch_chain(page_id))
+
+    def _fetch_chain(self, wanted: PageId) -> dict[PageId, Buffer]:
+        state = self._index.state()
+        plan = next((plan for plan in self._plans if plan.state is state and wanted in plan.entries), None)
+        if plan is None:
+            entry = self._index.find(wanted)
+            if entry is None:
+                return {}
+            if not entry.header.bases and not entry.extent:
+                return {wanted: entry.form}
+            plan = _Plan(self._packs, self._index, [wanted])
+        forms: dict[PageId, Buffer] = {}
+        reads = {}
+        waiting = [wanted]
+        while waiting:
+            page_id = waiting.pop()
+            if page_id in forms or page_id in reads:
+                continue
+            if entry := plan.entries.get(page_id) or self._base_entry(page_id, state):
+                waiting += plan.bases.get(page_id, ())
+                if entry.extent:
+                    reads[page_id] = plan.start(entry.extent)
+                else:
+                    forms[page_id] = entry.form
+        for page_id, read in reads.items():
+            try:
+                forms[page_id] = read()
+            except PackError:
+                if page_id == wanted or self._moved(state):
+                    raise
+        return forms
+
+    def _base_entry(self, page_id: PageId, state: object) -> Entry | None:
+        try:
+            return self._index.find(page_id)
+        except PackError:
+            if self._moved(state):
+                raise
+            return None
+
+    def _patiently(self, page_id: PageId, read: Callable[[], Result]) -> Result:
+        """A pack that cannot be read is damage only if the head still names it."""
+        while True:
+            state = self._index.state()
+            try:
+                return read()
+            except PackError as fault:
+                if not self._moved(state):
+                    raise fault.about(page_id) from None
+
+    def _moved(self, state: object) -> bool:
+        if self._index.state() is state:
+            self._index.reload()
+        return self._index.state() is not state
+
+
+class _View:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._chain: dict[PageId, Buffer] = {}
+
+    def header(self, page_id: PageId) -> Header | None:
+        return self._source.header(page_id)
+
+    def form(self, page_id: PageId) -> Buffer | None:
+        if page_id not in self._chain:
+            self._chain = self._source.chain(page_id)
+        return self._chain.get(page_id)

@@ -1,0 +1,296 @@
+"""A commit on S3.
+
+A small commit stays in memory, and is one PUT of a pack and one of the head. If a collector gets in between, it is
+simply laid out again. A large one first pins what it needs in the head, and then uploads packs as they fill.
+"""
+
+import threading
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from pagestore.backends.s3 import layout
+from pagestore.backends.s3.bucket import UnansweredError
+from pagestore.backends.s3.catalog import INLINE_PAYLOAD_BYTES, Catalog, store_form
+from pagestore.backends.s3.footing import Footing
+from pagestore.backends.s3.heads import MAX_SWAPS, Heads, Version
+from pagestore.backends.s3.layout import Entry, HeadRecord
+from pagestore.backends.s3.packs import PACK_BYTES, PackError, Packs, PackWriter
+from pagestore.backends.s3.source import Source
+from pagestore.errors import CommitUnknownError, CorruptPageError, DamageError, PagestoreError
+from pagestore.pages.backend import Head, RetryError
+from pagestore.pages.chains import whole_form
+from pagestore.pages.form import Header
+from pagestore.pages.graph import sound_rank
+from pagestore.pages.page import PageId
+from pagestore.pages.reader import PageReader
+
+_INLINE_COMMIT_BYTES = 32 << 10
+_COMMITS_REMEMBERED = 32
+_COMMITS_BETWEEN_LOOKS = 32
+
+
+class S3Transaction:
+    """Also the `Index` of its own source."""
+
+    def __init__(self, heads: Heads, packs: Packs, head: Head) -> None:
+        self._heads = heads
+        self._packs = packs
+        self._footing = Footing(heads, packs, head)
+        self._lock = threading.RLock()
+        self._own: dict[PageId, Entry] = {}  # the pages that the catalog lacks
+        self._waiting: list[PageId] = []  # those of them that are in no pack yet
+        self._spare: dict[PageId, bytes] = {}  # forms of pages that the catalog has, but that no pin keeps yet
+        self._borrowed: set[PageId] = set()  # pages that the pinned catalog has
+        self._repaired: set[PageId] = set()
+        self._buffered_bytes = 0
+        self._checked_against = self._footing.catalog
+        self._writer: PackWriter | None = None
+        self.source = Source(packs, self)
+
+    @property
+    def damaged(self) -> Collection[PageId]:
+        return self._footing.damaged
+
+    def put(self, page_id: PageId, form: bytes) -> None:
+        with self._lock:
+            self._sort(page_id, form)
+            if self._buffered_bytes >= PACK_BYTES:
+                writer = self._hold()
+                self._place_waiting(writer, inline_up_to=0)
+                writer.send()
+
+    def reuse(self, page_ids: Iterable[PageId]) -> set[PageId]:
+        wanted = set(page_ids)
+        with self._lock:
+            self.expect(wanted)
+            if any(self._stored(page_id) for page_id in wanted if page_id not in self._own):
+                self._hold()
+            found = {page_id for page_id in wanted if page_id in self._own or self._is_sound(page_id)}
+            self._borrowed.update(page_id for page_id in found if page_id not in self._own)
+            return found
+
+    def adopt(self, other: Head) -> None:
+        with self._lock:
+            self._footing.adopt(other)
+            if self._footing.pin:
+                self._hold()
+
+    def secure(self) -> None:
+        with self._lock:
+            self._hold()
+            self._check_bases()
+
+    def commit(self, value: bytes | None, roots: Sequence[PageId]) -> Head:
+        with self._lock:
+            footing, commit_id = self._footing, layout.nonce()
+            self._heads.check_writable()
+            if (footing.version.record.revision + 1) % _COMMITS_BETWEEN_LOOKS == 0:
+                footing.move_to(self._heads.give_way(footing.version))
+            for _ in range(MAX_SWAPS):
+                record = self._emptied() if value is None else self._upload()
+                record = replace(
+                    record,
+                    revision=record.revision + 1,
+                    commits=(*record.commits, commit_id)[-_COMMITS_REMEMBERED:],
+                    value=value,
+                    roots=tuple(roots),
+                    pending=(),
+                )
+                if version := self._swap(record):
+                    footing.committed()
+                    return version.as_head()
+            raise self._heads.too_busy(footing.version.record.name)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._writer:
+                self._writer.abandon()
+            # The head's next commit clears a pin too, so a failure here only keeps some garbage for a while.
+            with suppress(PagestoreError):
+                self._footing.release()
+
+    def find(self, page_id: PageId) -> Entry | None:
+        with self._lock:
+            return self._own.get(page_id) or self._footing.catalog.find(page_id)
+
+    def expect(self, page_ids: Iterable[PageId]) -> None:
+        self._footing.catalog.expect(page_ids)
+
+    def state(self) -> object:
+        return self._footing.catalog
+
+    def reload(self) -> None:
+        with self._lock:
+            self._footing.reload()
+            self._sort_spare()
+
+    def _stored(self, page_id: PageId) -> Entry | None:
+        """A page that cannot be found is absent, whatever the reason, and so is stored again."""
+        try:
+            return self.find(page_id)
+        except PackError:
+            return None
+
+    def _header(self, page_id: PageId) -> Header | None:
+        entry = self._stored(page_id)
+        if entry is None or (page_id in self.damaged and page_id not in self._own):
+            return None
+        return entry.header
+
+    def _is_sound(self, page_id: PageId) -> bool:
+        return sound_rank(page_id, self._header, ()) is not None
+
+    def _sort(self, page_id: PageId, form: bytes) -> None:
+        """Decide whether a page is new, a duplicate or a repair."""
+        if page_id in self._own or page_id in self._spare:
+            return
+        stored = self._stored(page_id)
+        if stored is None and page_id not in self.damaged:
+            self._add(Entry(page_id, form))
+        elif not self._is_sound(page_id):
+            self._repaired.add(page_id)
+            self._add(Entry(page_id, form, edition=stored.edition + 1 if stored else 1))
+            self._make_whole(page_id)
+        elif self._footing.pin:
+            self._borrowed.add(page_id)
+        else:
+            self._spare[page_id] = form
+            self._buffered_bytes += len(form)
+
+    def _sort_spare(self) -> None:
+        """A duplicate may have been garbage, which a compaction has dropped since."""
+        if self._footing.pin or self._checked_against is not self._footing.catalog:
+            self._checked_against = self._footing.catalog
+            spare, self._spare = self._spare, {}
+            self._buffered_bytes -= sum(map(len, spare.values()))
+            for page_id, form in spare.items():
+                self._sort(page_id, form)
+
+    def _add(self, entry: Entry) -> None:
+        self._own[entry.id] = entry
+        self._waiting.append(entry.id)
+        self._buffered_bytes += len(entry.form)
+
+    def _make_whole(self, page_id: PageId) -> None:
+        """Other deltas may stand on this page, and only a whole form is sure to rank below them all."""
+        entry = self._own[page_id]
+        if entry.header.bases:
+            try:
+                page = PageReader(Source(self._packs, self)).read(page_id)
+            except DamageError as error:
+                raise RetryError(f"a delta base was lost during this commit ({error}); commit again") from None
+            self._add(Entry(page_id, whole_form(page_id, page, entry.header.width), edition=entry.edition))
+
+    def _check_bases(self) -> None:
+        for page_id, entry in list(self._own.items()):
+            header = entry.header
+            for base in header.bases:
+                try:
+                    base_header = self._header(base)
+                except CorruptPageError:
+                    base_header = None
+                if base_header is None:
+                    raise RetryError("a delta base was collected during this commit; commit again")
+                if base_header.rank >= header.rank:  # The base's form is not the one that the writer knew.
+                    self._make_whole(page_id)
+
+    def _hold(self) -> PackWriter:
+        self._heads.check_writable()
+        pin = self._footing.hold()
+        self._writer = self._writer or PackWriter(self._packs, pin.family)
+        self._sort_spare()
+        return self._writer
+
+    def _place_waiting(self, writer: PackWriter, inline_up_to: int) -> None:
+        for page_id in dict.fromkeys(self._waiting):
+            self._own[page_id] = store_form(writer, self._own[page_id], inline_up_to)
+        self._waiting, self._buffered_bytes = [], 0
+
+    def _upload(self) -> HeadRecord:
+        """Store all that the commit adds, and return the head's record with the tiers that then cover it."""
+        footing = self._footing
+        footing.prepare()
+        self._sort_spare()
+        self._check_bases()
+        inline_up_to = _INLINE_COMMIT_BYTES if self._buffered_bytes <= _INLINE_COMMIT_BYTES else INLINE_PAYLOAD_BYTES
+        catalog = footing.catalog
+        if self._writer:
+            writer = self._writer
+            self._place_waiting(writer, inline_up_to)
+            entries = list(self._own.values())
+            if footing.tiers_to_commit != catalog.refs:
+                catalog = Catalog(self._packs, footing.tiers_to_commit)
+                entries = self._dropped_from(catalog) + entries
+        else:
+            # Named with the stamp of the very version that the swap replaces, and so made anew for each attempt.
+            writer = PackWriter(self._packs, layout.new_family(footing.version.record.stamp))
+            entries = [store_form(writer, entry, inline_up_to) for entry in self._own.values()]
+        tiers = catalog.extended(writer, entries)
+        writer.finish()
+        record = footing.version.record
+        return replace(
+            record,
+            tiers=tiers,
+            generation=record.generation + bool(self._repaired or footing.has_adopted),
+            damaged=tuple(sorted(footing.damaged - self._repaired)),
+        )
+
+    def _dropped_from(self, compacted: Catalog) -> list[Entry]:
+        """The pinned entries that the commit relies on, and that a compaction took for garbage."""
+        dropped = []
+        seen = set(self._own)
+        waiting = [*self._borrowed, *(base for entry in self._own.values() for base in entry.header.bases)]
+        while waiting:
+            page_id = waiting.pop()
+            if page_id in seen:
+                continue
+            seen.add(page_id)
+            try:
+                pinned = self._footing.catalog.find(page_id)
+            except PackError as fault:
+                raise fault.about(page_id) from None
+            kept = None
+            with suppress(PackError):  # Then there has been another compaction, and the swap will fail.
+                kept = compacted.find(page_id)
+            if pinned and (kept is None or kept.header.rank > pinned.header.rank):
+                dropped.append(pinned)
+                waiting += pinned.header.bases
+        return dropped
+
+    def _emptied(self) -> HeadRecord:
+        """A tombstone. It keeps the stamp and `held`, on which a fork that is under way may rely."""
+        self._footing.move_to(self._footing.version)
+        record = self._footing.version.record
+        return replace(record, tiers=(), generation=record.generation + 1, damaged=(), released=record.tiers)
+
+    def _swap(self, record: HeadRecord) -> Version | None:
+        """The committed version, or None if only maintenance got in the way and the footing has moved on."""
+        unanswered: PagestoreError | None = None
+        try:
+            version, resent = self._heads.swap(self._footing.version, record)
+            if version:
+                return version
+        except UnansweredError as error:
+            unanswered, resent = error, True
+        try:
+            current = self._heads.read(record.name)
+        except PagestoreError as error:
+            if resent:
+                raise _unknown(record.name, str(error)) from None
+            raise
+        behind = current.record.revision - record.revision
+        if record.commits[-1] in current.record.commits:
+            # An overtaken version's ETag is not known, but any that is out of date serves as well.
+            return current if behind == 0 else Version(record, self._footing.version.etag or '"overtaken"')
+        if unanswered and current.etag == self._footing.version.etag:
+            raise _unknown(record.name, str(unanswered))
+        if resent and behind >= len(current.record.commits):
+            raise _unknown(record.name, f"a reply was lost, and {behind} commits have followed")
+        self._footing.move_to(current)
+        return None
+
+
+def _unknown(name: str, cause: str) -> CommitUnknownError:
+    return CommitUnknownError(f"the commit to {name!r} may or may not have been applied ({cause}); refresh() and look")
