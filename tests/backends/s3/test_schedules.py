@@ -1,0 +1,309 @@
+"""Writers, forks and collectors, interleaved: nothing is lost, and each rule of the protocol is needed for that.
+
+PAGESTORE_SCHEDULES sets how many random schedules are run.
+"""
+
+import os
+from contextlib import suppress
+
+import pytest
+from msgspec.structs import replace
+
+from pagestore.backends.s3 import heads, layout
+from pagestore.backends.s3.catalog import Catalog
+from pagestore.backends.s3.collector import Collector
+from pagestore.backends.s3.compaction import Compaction
+from pagestore.backends.s3.footing import Footing
+from pagestore.backends.s3.heads import Heads, Version
+from pagestore.backends.s3.layout import HeadRecord, PackSet
+from pagestore.backends.s3.transaction import S3Transaction
+from pagestore.errors import BackendError, DamageError
+from pagestore.pages.chains import Base, delta_form
+from pagestore.pages.page import Page, page_id
+from pagestore.pages.reader import PageReader
+from tests.backends.s3.pages import changed, collect, commit, noise, restore, retain, whole
+from tests.backends.s3.scheduler import Loss, Schedule
+
+pytestmark = pytest.mark.usefixtures("small_packs")
+
+GARBAGE = whole(noise(-1, 5000))
+
+
+def save(name, seeds=(1,)):
+    """A commit of a page for each seed. Five or more make a large commit."""
+
+    def script(host):
+        head, forms = host.backend.head(name), dict(whole(noise(seed)) for seed in seeds)
+
+        def fill(transaction):
+            for form in forms.items():
+                transaction.put(*form)
+            return [*head.roots, *forms]
+
+        host.commit(head, fill)
+
+    return script
+
+
+def save_delta(name):
+    """Replace the head's roots with a new version of the last, so that its base is no longer content."""
+
+    def script(host):
+        head = host.backend.head(name)
+
+        def fill(transaction):
+            reader, old = PageReader(transaction.source), head.roots[-1]
+            base = Base(old, reader.header(old), reader.read(old).body)
+            page = Page(changed(bytes(base.body), host.random.randrange(3)))
+            transaction.put(page_id(page.body), delta_form(page_id(page.body), page, 8, base, 1) or whole(page.body)[1])
+            return [page_id(page.body)]
+
+        if head.roots:
+            try:
+                host.commit(head, fill)
+            except DamageError:  # Reads are not roots, so someone may have released the page.
+                assert host.schedule.observer.head(name).revision != head.revision
+
+    return script
+
+
+def revive(name):
+    def script(host):
+        head = host.backend.head(name)
+        host.commit(head, lambda transaction: [*head.roots, *transaction.reuse([GARBAGE[0]])])
+
+    return script
+
+
+def prune(name):
+    def script(host):
+        head = host.backend.head(name)
+        host.commit(head, lambda transaction: head.roots[-1:])
+
+    return script
+
+
+def delete(name):
+    return lambda host: host.commit(host.backend.head(name), lambda transaction: None)
+
+
+def fork(source_name, name):
+    def script(host):
+        source = host.backend.head(source_name)
+
+        def fill(transaction):
+            transaction.adopt(source)
+            transaction.put(*whole(noise(name, 64)))
+            return [whole(noise(name, 64))[0], *source.roots]
+
+        if source.value is not None:
+            host.commit(host.backend.head(name), fill)
+
+    return script
+
+
+def gc(host):
+    collect(host.backend)
+
+
+def compact(host):
+    collect(host.backend, compact=True)
+
+
+def in_turn(*scripts):
+    return lambda host: [script(host) for script in scripts]
+
+
+def random_user(host):
+    for _ in range(6):
+        name, other = host.random.sample("abc", 2)
+        seeds = host.random.sample(range(12), host.random.choice([1, 1, 2, 6]))
+        scripts = [save(name, seeds), save_delta(name), revive(name), prune(name), delete(name), fork(other, name)]
+        host.random.choices(scripts, [4, 3, 1, 2, 1, 3])[0](host)
+
+
+def play(seed, monkeypatch, scripts, garbage=False, **faults):
+    """Run the scripts on a store whose run "a" has one page, alone in a pack that no compaction need touch."""
+    schedule = Schedule(seed, monkeypatch, **faults)
+    head = commit(schedule.observer, "a", whole(noise(0, 5000)))
+    if garbage:
+        commit(schedule.observer, "a", GARBAGE)
+        retain(schedule.observer, "a", head.roots)
+    schedule.run(*scripts)
+    return schedule
+
+
+def play_at_random(seed, monkeypatch):
+    scripts = [random_user, random_user, random_user, in_turn(gc, compact, gc), in_turn(compact, gc)]
+    return play(seed, monkeypatch, scripts, garbage=True, fault_rate=0.03 * (seed % 3))
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_random_schedules_lose_nothing_and_leave_nothing_behind(monkeypatch, part):
+    for seed in range(part, int(os.environ.get("PAGESTORE_SCHEDULES", "160")), 4):
+        schedule = play_at_random(seed, monkeypatch)
+        backend = schedule.bucket.open()
+        collect(backend, compact=True)
+        for name in "abc":
+            restore(backend, name)
+            retain(backend, name, None)
+        collect(backend)
+        assert not schedule.bucket.packs(), f"seed {seed}"
+
+
+def test_a_seed_decides_the_schedule(monkeypatch):
+    first, again, other = (play_at_random(seed, monkeypatch).trace for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def read_the_epoch_before_creating(patch):
+    def claim(self, version):
+        epoch = self.epoch()
+        return self.change(version, lambda record: replace(record, stamp=epoch, nonce=record.nonce or b"new"))
+
+    patch(Heads, "claim", claim)
+
+
+def trust_the_stamp_of_a_head_with_no_commit(patch):
+    claim = Heads.claim
+    patch(Heads, "claim", lambda self, version: version if version.etag else claim(self, version))
+
+
+def keep_a_pack_from_before_the_stamp(patch):
+    upload = S3Transaction._upload
+
+    def upload_once(self):
+        self.first_tiers = getattr(self, "first_tiers", None) or upload(self).tiers
+        return replace(self._footing.version.record, tiers=self.first_tiers)
+
+    patch(S3Transaction, "_upload", upload_once)
+
+
+def adopt_without_stamping_the_source(patch):
+    def prepare(self):
+        if self.version.record.value is None:
+            self.move_to(self._heads.claim(self.version))
+
+    patch(Footing, "prepare", prepare)
+
+
+def sweep_without_stamping(patch):
+    def pretend(self, versions, epoch, only_live=False):
+        return [Version(heads.stamped(version.record, epoch), version.etag) for version in versions]
+
+    patch(Collector, "_stamp", pretend)
+
+
+def _with_each_record(patch, edit):
+    held = Collector._held
+
+    def edited(self, versions, epoch):
+        return held(self, [Version(edit(version.record, epoch), version.etag) for version in versions], epoch)
+
+    patch(Collector, "_held", edited)
+
+
+def keep_the_current_packs_instead_of_the_held(patch):
+    _with_each_record(patch, lambda record, epoch: heads.stamped(replace(record, stamp=0), record.stamp))
+
+
+def accept_a_higher_stamp(patch):
+    _with_each_record(patch, lambda record, epoch: replace(record, stamp=epoch))
+
+
+def skip_a_head_that_cannot_be_read(patch):
+    read = Heads._read_key
+
+    def read_or_skip(self, key):
+        with suppress(BackendError):
+            return read(self, key)
+        return Version(HeadRecord("skipped", stamp=self._known_epoch), None)
+
+    patch(Heads, "_read_key", read_or_skip)
+
+
+def leave_out_the_packs_that_hold_tiers(patch):
+    patch(Catalog, "pack_names", lambda self: {pack for tier in self.tiers.values() for pack in tier.packs})
+
+
+def _stamp_with_each_pin(patch, edit):
+    stamped = heads.stamped
+
+    def forgetful(record, epoch):
+        pins = tuple(map(edit, record.pending))
+        return replace(stamped(replace(record, pending=pins), epoch), pending=record.pending)
+
+    patch(heads, "stamped", forgetful)
+
+
+def hold_no_pending_uploads(patch):
+    _stamp_with_each_pin(patch, lambda pin: replace(pin, family=layout.new_family(0)))
+
+
+def hold_no_reused_packs(patch):
+    _stamp_with_each_pin(patch, lambda pin: replace(pin, tiers=()))
+
+
+def let_a_tombstone_drop_what_it_held(patch):
+    emptied = S3Transaction._emptied
+    patch(S3Transaction, "_emptied", lambda self: replace(emptied(self), held=PackSet()))
+
+
+def let_a_reused_name_drop_what_it_held(patch):
+    claim = Heads.claim
+
+    def afresh(self, version):
+        return claim(self, self.change(version, lambda record: replace(record, held=PackSet())))
+
+    patch(Heads, "claim", afresh)
+
+
+def compact_without_marking_the_version_replaced(patch):
+    patch(Compaction, "_mark_new", lambda self, head, version: [])
+
+
+def compact_under_a_newer_stamp(patch):
+    def may_replace(self, head, version):
+        return version.record.generation == head.version.record.generation
+
+    patch(Compaction, "_may_replace", may_replace)
+
+
+def stamp_and_sweep(host):
+    """The second half of a collection."""
+    collector = Collector(host.backend._heads, lambda *progress: None)
+    collector._delete(collector._dead_packs(host.backend._heads.raise_epoch(host.backend._heads.epoch())))
+
+
+FORK_BESIDE_DELETE = {"scripts": [gc, fork("a", "b"), delete("a")]}
+
+# Each way to break a rule, and a scene in which that matters.
+BREAKS = {
+    read_the_epoch_before_creating: {"scripts": [gc, save("b")]},
+    trust_the_stamp_of_a_head_with_no_commit: {"scripts": [gc, save("b"), save("b", [2])]},
+    keep_a_pack_from_before_the_stamp: {"scripts": [gc, save("a")]},
+    adopt_without_stamping_the_source: FORK_BESIDE_DELETE,
+    sweep_without_stamping: {"scripts": [gc, save("a")]},
+    keep_the_current_packs_instead_of_the_held: FORK_BESIDE_DELETE,
+    accept_a_higher_stamp: {"scripts": [gc, in_turn(fork("a", "b"), delete("a"), gc)]},
+    skip_a_head_that_cannot_be_read: {"scripts": [gc], "fault_rate": 0.05, "faults": ["outage"]},
+    leave_out_the_packs_that_hold_tiers: {"scripts": [gc, fork("a", "b")]},
+    hold_no_pending_uploads: {"scripts": [gc, save("a", range(1, 7))]},
+    hold_no_reused_packs: {"scripts": [gc, revive("a")], "garbage": True},
+    let_a_tombstone_drop_what_it_held: FORK_BESIDE_DELETE,
+    let_a_reused_name_drop_what_it_held: {"scripts": [gc, fork("a", "b"), in_turn(delete("a"), save("a"))]},
+    compact_without_marking_the_version_replaced: {"scripts": [gc, save("a")], "garbage": True},
+    compact_under_a_newer_stamp: {"scripts": [gc, stamp_and_sweep], "garbage": True},
+}
+
+
+@pytest.mark.parametrize("break_rule", BREAKS, ids=lambda break_rule: break_rule.__name__)
+def test_breaking_a_rule_loses_a_commit(monkeypatch, break_rule):
+    scene = BREAKS[break_rule]
+    with monkeypatch.context() as broken:
+        break_rule(broken.setattr)
+        with pytest.raises(Loss):
+            for seed in range(5000):
+                play(seed, monkeypatch, **scene)
+    for intact_seed in range(seed, seed + 40):
+        play(intact_seed, monkeypatch, **scene)
