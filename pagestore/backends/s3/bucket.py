@@ -14,7 +14,7 @@ from botocore import exceptions, handlers
 from botocore.config import Config
 from botocore.loaders import Loader, create_loader
 
-from pagestore.errors import BackendError, NotFoundError, PagestoreError, UsageError
+from pagestore.errors import BackendError, FormatError, NotFoundError, PagestoreError, UsageError
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -26,6 +26,7 @@ _CONNECTIONS = 16
 _ATTEMPTS = 10
 _ATTEMPTS_TO_CONNECT = 5
 _KEYS_PER_DELETE = 1000
+_MAX_RECORD_BYTES = 256 << 20
 _LOCATION = re.compile(r"s3://([A-Za-z0-9._-]+)((?:/[^/]+)*)/?")
 
 _TRY_AGAIN = {"SlowDown", "RequestTimeout", "InternalError", "ServiceUnavailable", "OperationAborted", "BadDigest"}
@@ -169,6 +170,9 @@ class Bucket:
             if _code(error) == "InvalidRange":
                 return Stored(b"", "")
             raise
+        if not options and reply["ContentLength"] > _MAX_RECORD_BYTES:
+            reply["Body"].close()
+            raise FormatError(f"{self.location}/{key} is too large to be pagestore's; choose another prefix")
         return Stored(reply["Body"].read(), reply["ETag"])
 
     def _put(self, key: str, body: bytes, **condition: Any) -> str:

@@ -6,6 +6,7 @@ holds. Killed at any point, it leaves only garbage for the next collection.
 
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pagestore.backends.s3 import layout
@@ -72,7 +73,9 @@ class Collector:
         dead = self._dead_packs(self._heads.raise_epoch(epoch))
         stayed = self._delete(dead)
         freed = sum(size for pack, size in dead.items() if pack not in stayed)
-        return _report(survey, stayed, max(freed - compaction.written_bytes, 0), compaction.reencoded_pages, False)
+        report = _report(survey, compaction.compacted, stayed)
+        returned = max(freed - compaction.written_bytes, 0)
+        return replace(report, returned_bytes=returned, reencoded_pages=compaction.reencoded_pages)
 
     def _stamp(self, versions: Sequence[Version], epoch: int, *, only_live: bool = False) -> list[Version]:
         def stamp(version: Version) -> Version:
@@ -89,9 +92,8 @@ class Collector:
         sizes = self._sizes()  # After the heads were read, so that it has every pack that they name.
         for entry in live_entries(marked):
             if entry.extent and entry.extent.end > sizes.get(entry.extent.pack, 0):
-                raise PackError(entry.extent.pack, "is cut short" if entry.extent.pack in sizes else None).about(
-                    entry.id
-                )
+                flaw = "is cut short" if entry.extent.pack in sizes else None
+                raise PackError(entry.extent.pack, flaw).about(entry.id)
         released = Catalog(self._packs, [tier for version in as_found for tier in version.record.released])
         return _Survey(versions, marked, dict(released.entries()), sizes)
 
@@ -158,7 +160,7 @@ class Collector:
         kept = {entry.extent.pack for entry in live if entry.extent} - doomed
         kept |= Catalog(self._packs, tiers).pack_names() | _pending_packs(survey)
         freed = sum(size for pack, size in survey.sizes.items() if pack not in kept)
-        return _report(survey, (), max(freed - written, 0), 0, True)
+        return replace(_report(survey, set(survey.marked), ()), returned_bytes=max(freed - written, 0), dry_run=True)
 
 
 def _pending_packs(survey: _Survey) -> set[str]:
@@ -166,22 +168,21 @@ def _pending_packs(survey: _Survey) -> set[str]:
     return {pack for pack in survey.sizes if layout.family_of(pack) in families}
 
 
-def _report(survey: _Survey, stayed: Collection[str], returned_bytes: int, reencoded: int, dry_run: bool) -> GcReport:
+def _report(survey: _Survey, compacted: Collection[Marked], stayed: Collection[str]) -> GcReport:
+    """A page counts as deleted if no index has it any more, and the server did not refuse to delete its pack."""
     live = live_entries(survey.marked)
     live_ids = {entry.id for entry in live}
+    indexed = live_ids | {entry.id for head in survey.marked if head not in compacted for entry in head.homes}
     deleted: dict[PageId, int] = {}
     homes: Mapping[Entry, Ref]
     for homes in (survey.released, *(head.homes for head in survey.marked)):
         for entry, home in homes.items():
-            if entry.id not in live_ids and (entry.extent or home.extent).pack not in stayed:
+            if entry.id not in indexed and (entry.extent or home.extent).pack not in stayed:
                 deleted[entry.id] = entry.stored_bytes
     return GcReport(
         live_pages=len(live_ids),
         live_bytes=sum(entry.stored_bytes for entry in live),
         deleted_pages=len(deleted),
         deleted_bytes=sum(deleted.values()),
-        returned_bytes=returned_bytes,
         pending_bytes=sum(survey.sizes[pack] for pack in _pending_packs(survey)),
-        reencoded_pages=reencoded,
-        dry_run=dry_run,
     )

@@ -52,6 +52,7 @@ class Compaction:
     def __init__(self, heads: Heads, packs: Packs, marked: Sequence[Marked], epoch: int, progress: Progress) -> None:
         self.reencoded_pages = 0
         self.written_bytes = 0
+        self.compacted: set[Marked] = set()
         self._heads = heads
         self._packs = packs
         self._marked = marked
@@ -140,12 +141,13 @@ class Compaction:
             self.written_bytes += writer.written_bytes
             damaged = tuple(page_id for page_id in record.damaged if page_id in head.walk.kept)
             record = replace(record, tiers=tiers + later, generation=record.generation + 1, damaged=damaged)
-            if self._heads.swap(version, record)[0]:
+            version = self._heads.swap(version, record)[0] or self._heads.read(record.name)
+            if version.record.tiers[: len(tiers)] == tiers and version.record.generation == record.generation:
+                self.compacted.add(head)
                 break
             if attempt + 1 == _ROUNDS_BEFORE_ASKING:
                 self._heads.ask_for_pause(record.name)
                 asked = True
-            version = self._heads.read(record.name)
         if asked:
             self._heads.ask_for_pause(None)
 

@@ -4,6 +4,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
 from itertools import accumulate
 from typing import Protocol, TypeVar
 
@@ -93,8 +94,9 @@ class _Plan:
         self.bases: dict[PageId, tuple[PageId, ...]] = {}
         self._packs = packs
         turns = self._resolve(index, page_ids)
-        extents = [entry.extent for entry in sorted(self.entries.values(), key=lambda e: turns[e.id]) if entry.extent]
-        extents = [extent for extent in extents if not packs.has(extent)]
+        in_turn = sorted(self.entries.values(), key=lambda entry: turns[entry.id])
+        self._extents = [entry.extent for entry in in_turn if entry.extent]
+        extents = [extent for extent in self._extents if not packs.has(extent)]
         self._span_of = merge_ranges(extents)
         self._spans = list(dict.fromkeys(self._span_of[extent] for extent in extents))
         self._ends = list(accumulate(span.length for span in self._spans))
@@ -105,10 +107,16 @@ class _Plan:
 
     def start(self, extent: Extent) -> Callable[[], memoryview]:
         span = self._span_of.get(extent)
+        if span is None:
+            return self._packs.start(extent, None if self._packs.has(extent) else self._span_if_evicted.get(extent))
         read = self._packs.start(extent, span)
-        if span and self._started < len(self._spans):
+        if self._started < len(self._spans):
             self._read_ahead(self._end_of[span])
         return read
+
+    @cached_property
+    def _span_if_evicted(self) -> dict[Extent, Extent]:
+        return merge_ranges(self._extents)
 
     def _read_ahead(self, position: int) -> None:
         """Stay ahead of the reader, but not so far that the cache drops what has yet to be read."""
@@ -206,13 +214,15 @@ class Source:
 
     def _patiently(self, page_id: PageId, read: Callable[[], Result]) -> Result:
         """A pack that cannot be read is damage only if the head still names it."""
+        failed = set()
         while True:
             state = self._index.state()
             try:
                 return read()
             except PackError as fault:
-                if not self._moved(state):
+                if fault.pack in failed or not self._moved(state):
                     raise fault.about(page_id) from None
+                failed.add(fault.pack)
 
     def _moved(self, state: object) -> bool:
         if self._index.state() is state:

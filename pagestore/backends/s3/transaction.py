@@ -5,8 +5,10 @@ simply laid out again. A large one first pins what it needs in the head, and the
 """
 
 import threading
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 
 from msgspec.structs import replace
 
@@ -47,7 +49,16 @@ class S3Transaction:
         self._buffered_bytes = 0
         self._checked_against = self._footing.catalog
         self._writer: PackWriter | None = None
-        self.source = Source(packs, self)
+        self._source: weakref.ref[Source] | None = None
+
+    @property
+    def source(self) -> Source:
+        # It refers to the transaction, and a cycle would keep the buffered forms until Python's collector runs.
+        source = self._source() if self._source else None
+        if source is None:
+            source = Source(self._packs, self)
+            self._source = weakref.ref(source)
+        return source
 
     @property
     def damaged(self) -> Collection[PageId]:
@@ -67,7 +78,8 @@ class S3Transaction:
             self.expect(wanted)
             if any(self._stored(page_id) for page_id in wanted if page_id not in self._own):
                 self._hold()
-            found = {page_id for page_id in wanted if page_id in self._own or self._is_sound(page_id)}
+            header = cache(self._header)  # The chains of a history's pages overlap.
+            found = {page_id for page_id in wanted if sound_rank(page_id, header, ()) is not None}
             self._borrowed.update(page_id for page_id in found if page_id not in self._own)
             return found
 
@@ -139,9 +151,6 @@ class S3Transaction:
             return None
         return entry.header
 
-    def _is_sound(self, page_id: PageId) -> bool:
-        return sound_rank(page_id, self._header, ()) is not None
-
     def _sort(self, page_id: PageId, form: bytes) -> None:
         """Decide whether a page is new, a duplicate or a repair."""
         if page_id in self._own or page_id in self._spare:
@@ -149,7 +158,7 @@ class S3Transaction:
         stored = self._stored(page_id)
         if stored is None and page_id not in self.damaged:
             self._add(Entry(page_id, form))
-        elif not self._is_sound(page_id):
+        elif sound_rank(page_id, self._header, ()) is None:
             self._repaired.add(page_id)
             self._add(Entry(page_id, form, edition=stored.edition + 1 if stored else 1))
             self._make_whole(page_id)

@@ -55,7 +55,7 @@ class FakeBucket:
             raise refusal(404, "NoSuchKey")
         body = self.objects[Key]
         if Range is None:
-            return {"Body": io.BytesIO(body), "ETag": _etag(body)}
+            return {"Body": io.BytesIO(body), "ETag": _etag(body), "ContentLength": len(body)}
         first, last = map(int, Range.removeprefix("bytes=").split("-"))
         if first >= len(body):
             raise refusal(416, "InvalidRange")

@@ -110,3 +110,17 @@ def test_compaction_never_trades_a_sound_copy_for_a_corrupt_one(bucket):
     with pytest.raises(CorruptPageError):
         collect(backend, compact=True)
     assert restore(backend, "run/good") == [noise(0), body]
+
+
+def test_a_lost_pack_is_reported_though_the_head_never_stands_still(bucket):
+    writer = bucket.open()
+    head = commit(writer, "run/a", *(whole(noise(seed)) for seed in range(6)))
+    del bucket.objects[min(bucket.packs())]
+
+    def hook(request, send):
+        if request.is_("GET", "heads/"):
+            assert commit(writer, "run/a", whole(b"%d" % len(bucket.objects))).revision < 50
+        return send()
+
+    with pytest.raises(MissingPageError):
+        PageReader(bucket.open(hook).source(head)).read(head.roots[0])
