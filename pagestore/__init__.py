@@ -1,0 +1,62 @@
+"""pagestore: a content-addressed, paged checkpoint store for simulations."""
+
+from pagestore.background import PendingSave
+from pagestore.checkpoint import Archive, Checkpoint
+from pagestore.commit import Commit
+from pagestore.errors import (
+    BackendError,
+    CommitUnknownError,
+    ConflictError,
+    CorruptPageError,
+    DamageError,
+    EnvironmentMismatchError,
+    FormatError,
+    LimitError,
+    MissingPageError,
+    NotFoundError,
+    PagestoreError,
+    ReplayError,
+    UnsupportedValueError,
+    UsageError,
+)
+from pagestore.history.archives import ArchiveParticipant, EnginePages, PageRoot
+from pagestore.history.environment import Environment, Plugin
+from pagestore.history.retention import Retention
+from pagestore.pages.page import StatePageProvider
+from pagestore.run import Run
+from pagestore.state.registry import register
+from pagestore.state.snapshot import state_hash
+from pagestore.store import Store, open
+
+__all__ = [
+    "Archive",
+    "ArchiveParticipant",
+    "BackendError",
+    "Checkpoint",
+    "Commit",
+    "CommitUnknownError",
+    "ConflictError",
+    "CorruptPageError",
+    "DamageError",
+    "EnginePages",
+    "Environment",
+    "EnvironmentMismatchError",
+    "FormatError",
+    "LimitError",
+    "MissingPageError",
+    "NotFoundError",
+    "PageRoot",
+    "PagestoreError",
+    "PendingSave",
+    "Plugin",
+    "ReplayError",
+    "Retention",
+    "Run",
+    "StatePageProvider",
+    "Store",
+    "UnsupportedValueError",
+    "UsageError",
+    "open",
+    "register",
+    "state_hash",
+]

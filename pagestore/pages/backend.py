@@ -7,13 +7,16 @@ states or runs. The rule that makes commits safe beside the collector is in `Tra
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
-from pagestore.errors import BackendError
+from pagestore.errors import BackendError, ConflictError
 from pagestore.pages.form import Header
 from pagestore.pages.page import Buffer, PageId
 
 FORMAT_VERSION = 1
+_ATTEMPTS = 20
+
+Result = TypeVar("Result")
 
 Progress: TypeAlias = Callable[[str, int, int | None], None]
 """Told the phase, how much of it is done, and its total if that is known."""
@@ -25,6 +28,20 @@ def no_progress(phase: str, done: int, total: int | None) -> None:
 
 class RetryError(BackendError):
     """Maintenance removed something that a transaction relied on. Nothing was committed: begin again."""
+
+
+def retrying(attempt: Callable[[], Result], before_again: Callable[[], None] = lambda: None) -> Result:
+    for _ in range(_ATTEMPTS - 1):
+        try:
+            return attempt()
+        except RetryError:
+            before_again()
+    return attempt()
+
+
+def conflict(head_name: str) -> ConflictError:
+    kind, _, name = head_name.partition("/")
+    return ConflictError(f"someone else changed {kind} {name!r} first, so nothing was committed; refresh() and retry")
 
 
 class Head(NamedTuple):

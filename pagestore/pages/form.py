@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from pagestore.errors import CorruptPageError, FormatError
+from pagestore.errors import CorruptPageError, FormatError, UsageError
 from pagestore.pages.page import ID_BYTES, MAX_BODY_BYTES, MAX_LINKS, Buffer, Page, PageId
 
 RAW, ZSTD, LANES, PATCH, DICTIONARY = range(5)
@@ -94,6 +94,12 @@ def parse_header(page_id: PageId, form: Buffer, stored_bytes: int | None = None)
         end + _CHECKSUM_BYTES,
         len(form) if stored_bytes is None else stored_bytes,
     )
+
+
+def require_same_links(page_id: PageId, stored: Header | None, links: Sequence[PageId]) -> None:
+    """An engine's id covers only the body, so two callers could claim different links for it."""
+    if stored is not None and stored.links != tuple(links):
+        raise UsageError(f"page {page_id.hex()} is already stored with other links; one page has one list of links")
 
 
 def _checksum(page_id: PageId, header: bytes) -> bytes:

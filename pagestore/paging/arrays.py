@@ -55,21 +55,11 @@ class ArrayWriter:
         self._fresh = np.empty(min(draft.array.nbytes, room) if cold else 0, np.uint8)
 
     def write(self, *, parallel: bool) -> list[Leaf]:
-        self._forms.reader.source.prefetch(self._bases_to_read())
         # One thread more than cores, because one is usually waiting for the disk.
         leaves = parallel_map(self._write_page, range(self._count), CORES + 1 if parallel else 1)
         for leaf in self._old:
             self._forms.baseline.take(leaf.id)
         return leaves
-
-    def _bases_to_read(self) -> list[PageId]:
-        """Old pages that are not in memory and have certainly changed."""
-        return [
-            leaf.id
-            for index, leaf in enumerate(self._old[: self._count])
-            if leaf.id not in self._forms.baseline.before
-            and array_leaf(self._draft.read(index * PAGE_BYTES, index * PAGE_BYTES + 8), leaf.id).mark != leaf.mark
-        ][:_READS_BEFORE_GIVING_UP]
 
     def _write_page(self, index: int) -> Leaf:
         forms = self._forms

@@ -52,4 +52,4 @@ def _candidates(data: Octets, stride: int) -> Array:
     first, second, third = (data[offset : len(data) - _WINDOW + offset : stride] for offset in (0, 1, 6))
     mixed = first - second * np.uint8(3)
     mixed += third + third
-    return ((mixed & np.uint8(31)) == 1).nonzero()[0] * stride
+    return np.flatnonzero((mixed & np.uint8(31)) == 1) * stride

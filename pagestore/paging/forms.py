@@ -61,7 +61,7 @@ class FormWriter:
             return None
         body = self.baseline.get(page_id) if cached else None
         try:
-            return Base(page_id, self.old[page_id], self.reader.read(page_id).body if body is None else body)
+            return Base(page_id, self.old[page_id], self.reader.read_many([page_id])[0].body if body is None else body)
         except DamageError:
             del self.old[page_id]
             return None

@@ -1,6 +1,7 @@
 """Gives a draft its ids and stores its new pages, walking the previous save's pages beside it to find their bases."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from pagestore.errors import DamageError, FormatError, LimitError
 from pagestore.pages.backend import Transaction
@@ -139,31 +140,30 @@ class _Matcher:
         return self._old[index].id
 
 
-def draft_id(draft: Draft) -> PageId:
-    """The id that the draft would get, without storing anything."""
-    if isinstance(draft, bytes):
-        return draft
-    if isinstance(draft, PageDraft):
-        return page_id(draft.body, [draft_id(child) for child in draft.children])
-    leaves: Iterable[Leaf]
-    if isinstance(draft, ChunksDraft):
-        leaves = (Leaf(draft_id(page), size, mark) for page, size, mark in draft.chunks)
-    elif isinstance(draft, BlobDraft):
-        leaves = (Leaf(page_id(body), len(body), mark) for body, mark in cut_blob(draft.pieces(), draft.width))
-    else:
-        leaves = parallel_map(lambda index: _hashed_leaf(draft, index), range(page_count(draft)))
-    return build_tree(list(leaves), _checked_id)
-
-
-def _hashed_leaf(draft: ArrayDraft, index: int) -> Leaf:
-    body = array_page(draft, index)
-    return array_leaf(body, page_id(body.data))
-
-
 def _checked_id(page: Page) -> PageId:
     if len(page.body) > MAX_BODY_BYTES or len(page.links) > MAX_LINKS:
         raise LimitError(f"a page may have at most {MAX_BODY_BYTES >> 20} MiB and {MAX_LINKS:,} links")
     return page_id(*page)
+
+
+def draft_id(draft: Draft, store: Callable[[Page], PageId] = _checked_id) -> PageId:
+    """The id that the draft would get. `store` is given each page, from any thread, and by default only hashes it."""
+    if isinstance(draft, bytes):
+        return draft
+    if isinstance(draft, PageDraft):
+        return store(Page(draft.body, tuple(draft_id(child, store) for child in draft.children)))
+    if isinstance(draft, ChunksDraft):
+        leaves = [Leaf(draft_id(page, store), size, mark) for page, size, mark in draft.chunks]
+    elif isinstance(draft, BlobDraft):
+        leaves = [Leaf(store(Page(body)), len(body), mark) for body, mark in cut_blob(draft.pieces(), draft.width)]
+    else:
+        leaves = parallel_map(partial(_array_leaf, draft, store), range(page_count(draft)))
+    return build_tree(leaves, store)
+
+
+def _array_leaf(draft: ArrayDraft, store: Callable[[Page], PageId], index: int) -> Leaf:
+    body = array_page(draft, index)
+    return array_leaf(body, store(Page(body.data)))
 
 
 def _labels(body: Buffer, count: int) -> Iterator[bytes]:

@@ -65,3 +65,5 @@ class LocalBackend:
         database, self._open_database = self._open_database, None
         if database is not None:
             database.close()
+
+    __del__ = close

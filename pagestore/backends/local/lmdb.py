@@ -27,7 +27,7 @@ _WRITES_PER_READER_CHECK = 64
 _SETTINGS: dict[str, Any] = {"subdir": False, "mode": 0o666, "max_readers": 1024, "meminit": False}
 
 _databases: dict[tuple[int, int], "LmdbDatabase"] = {}
-_databases_lock = threading.Lock()
+_databases_lock = threading.RLock()  # A forgotten handle can be finalised while this is held.
 
 
 def open_database(path: str, *, create: bool, single_host: bool) -> "LmdbDatabase":
@@ -42,9 +42,11 @@ def open_database(path: str, *, create: bool, single_host: bool) -> "LmdbDatabas
             status = os.stat(folder)
             identity = status.st_dev, status.st_ino
             database = _databases.get(identity) or LmdbDatabase(folder, identity)
-            database.check_unmoved()
             database.handles += 1
             _databases[identity] = database
+            if database.was_replaced():
+                database.close()
+                raise BackendError(f"the files of {folder!r} were replaced while it was open; close it first")
             return database
     except (OSError, lmdb.Error) as error:
         raise _explain(folder, error) from None
@@ -174,10 +176,8 @@ class LmdbDatabase:
         used = 2 + counts["branch_pages"] + counts["leaf_pages"] + counts["overflow_pages"]
         return max(0, os.path.getsize(self._data) - used * counts["psize"])
 
-    def check_unmoved(self) -> None:
-        """A store's files may be replaced, as by a restore from backup, only while no handle is open."""
-        if self._environment is not None and os.stat(self._data).st_ino != self._inode:
-            raise BackendError(f"the files of {self.folder!r} were replaced while it was open; close it first")
+    def was_replaced(self) -> bool:
+        return self._environment is not None and os.stat(self._data).st_ino != self._inode
 
     def close(self) -> None:
         with _databases_lock:
@@ -349,21 +349,21 @@ def _explain(folder: str, error: Exception) -> PagestoreError:
 
 def _before_fork() -> None:
     _databases_lock.acquire()
-    for database in _databases.values():
+    for database in list(_databases.values()):
         database.gate.shut()
 
 
-def _after_fork(*, child: bool) -> None:
-    for database in _databases.values():
-        if child:
-            database.forget_parent()
-        else:
-            database.gate.open()
+def _after_fork_in_parent() -> None:
+    for database in list(_databases.values()):
+        database.gate.open()
     _databases_lock.release()
 
 
-os.register_at_fork(
-    before=_before_fork,
-    after_in_parent=lambda: _after_fork(child=False),
-    after_in_child=lambda: _after_fork(child=True),
-)
+def _after_fork_in_child() -> None:
+    global _databases_lock
+    _databases_lock = threading.RLock()
+    for database in list(_databases.values()):
+        database.forget_parent()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from pagestore.backends.local.table import DAMAGE, HEAD, LEASE, PAGE, Database, Overlay, Table, pack_head
-from pagestore.errors import BackendError, ConflictError
-from pagestore.pages.backend import FormView, Head, RetryError
+from pagestore.errors import BackendError
+from pagestore.pages.backend import FormView, Head, RetryError, conflict
 from pagestore.pages.chains import whole_form
-from pagestore.pages.form import parse_header
+from pagestore.pages.form import parse_header, require_same_links
 from pagestore.pages.graph import sound_rank
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
@@ -115,7 +115,7 @@ class LocalTransaction:
 
     def _check_head(self, table: Table) -> None:
         if table.head(self._head.name).revision != self._head.revision:
-            raise ConflictError(f"{self._head.name!r} was changed by someone else; call refresh() and try again")
+            raise conflict(self._head.name)
 
     def _lease(self, table: Table, page_ids: Iterable[PageId]) -> None:
         self._token = self._token or self._database.hold_lease()
@@ -129,6 +129,8 @@ class LocalTransaction:
             if page_id in self.damaged or table.has(PAGE + page_id):
                 if sound_rank(page_id, table.header, table.damaged() if self.damaged else ()) is None:
                     self._replace(table, page_id, form)
+                else:
+                    require_same_links(page_id, table.header(page_id), parse_header(page_id, form).links)
             else:
                 if swept:
                     self._check_bases(table, page_id, form)

@@ -1,0 +1,1 @@
+"""What a run keeps besides state: its checkpoints, journal, decisions, archives, environment and effects."""

@@ -1,0 +1,75 @@
+"""Archive-retention roots: cold values, and pages in an engine's own format, that checkpoints keep alive by name."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pagestore.errors import DamageError, LimitError, MissingPageError, UsageError
+from pagestore.pages.chains import whole_form
+from pagestore.pages.form import require_same_links
+from pagestore.pages.page import MAX_BODY_BYTES, MAX_LINKS, Page, PageId, page_id, parse_id
+from pagestore.paging.forms import FormWriter
+
+_MAX_DOMAIN_BYTES = 255
+
+
+@dataclass(frozen=True)
+class PageRoot:
+    """For `commit.retain`: keep this page and all that it links to, rather than a value."""
+
+    id: str | bytes
+
+
+class EnginePages:
+    """A `StatePageProvider` that also takes pages. They are safe from the collector until its commit ends."""
+
+    def __init__(self, forms: FormWriter) -> None:
+        self._forms = forms
+        self._links: dict[PageId, tuple[PageId, ...]] = {}
+        self._whole: set[PageId] = set()
+
+    def get(self, page_id: str | bytes) -> bytes:
+        return self._forms.reader.get(page_id)
+
+    def links(self, page_id: str | bytes) -> tuple[str, ...]:
+        return self._forms.reader.links(page_id)
+
+    def put(self, domain: str, data: bytes, links: Iterable[str | bytes] = (), *, id: str | bytes | None = None) -> str:
+        """Store a page, and return its id: BLAKE3 of `domain`, a zero byte and `data`. A given `id` must match."""
+        if not isinstance(domain, str) or not domain.isprintable() or not 0 < len(domain.encode()) <= _MAX_DOMAIN_BYTES:
+            raise UsageError(f"a domain is printable text of 1 to {_MAX_DOMAIN_BYTES} bytes, not {domain!r}")
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise UsageError(f"a page is bytes, not {type(data).__name__}")
+        page = Page(bytes(data), tuple(map(parse_id, links)), domain.encode())
+        if len(page.body) > MAX_BODY_BYTES or len(page.links) > MAX_LINKS:
+            raise LimitError(f"a page may have at most {MAX_BODY_BYTES >> 20} MiB and {MAX_LINKS:,} links")
+        new_id = page_id(*page)
+        if id is not None and parse_id(id) != new_id:
+            raise UsageError(f"this page's id under the domain {domain!r} is {new_id.hex()}, not {parse_id(id).hex()}")
+        for link in page.links:
+            if link not in self._links:
+                self._forms.reader.header(link)
+        with suppress(DamageError):
+            require_same_links(new_id, self._forms.reader.header(new_id), page.links)
+        self._forms.transaction.put(new_id, whole_form(new_id, page))
+        self._links[new_id] = page.links
+        return new_id.hex()
+
+    def secure(self, root: PageId) -> None:
+        """Keep all that `root` reaches until the commit. A stored page may be garbage whose children are gone."""
+        level = {root}
+        while level := level - self._whole:
+            older = level - self._links.keys()
+            for absent in older - self._forms.transaction.reuse(older):
+                raise MissingPageError(absent, f"the root {root.hex()} needs it")
+            self._links.update((found, self._forms.reader.header(found).links) for found in older)
+            self._whole |= level
+            level = {link for parent in level for link in self._links[parent]}
+
+
+class ArchiveParticipant(Protocol):
+    """A plugin with cold data of its own."""
+
+    def archive_roots(self, pages: EnginePages) -> Mapping[str, Any]:
+        """Asked at each checkpoint for all that it still needs, by name: values, or a `PageRoot` each."""

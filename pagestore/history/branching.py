@@ -1,0 +1,60 @@
+"""Creates a fork or a tag: a new head that starts as a prefix of a run."""
+
+from contextlib import closing
+from copy import copy
+from typing import Any
+
+from pagestore.errors import MissingPageError, NotFoundError
+from pagestore.history.log import Log
+from pagestore.history.timeline import Origin, Timeline
+from pagestore.history.view import View
+from pagestore.pages.backend import RetryError, conflict, retrying
+from pagestore.pages.graph import Walk
+from pagestore.paging.writer import DraftWriter
+from pagestore.state.capture import capture
+
+
+def create_branch(
+    known: View, name: str, step: int, writer_id: bytes, *, params: Any = None, alone: bool = False
+) -> View:
+    """Raises `ConflictError` if the head exists. With `alone`, it keeps no checkpoint but the one at `step`."""
+    backend = known.backend
+    params_draft = None if params is None else capture([params], name="params").draft
+
+    def attempt() -> View:
+        head = backend.head(name)
+        if head.value is not None:
+            raise conflict(name)
+        # Only the newest version's pages are sure to be there.
+        source = known.newest()
+        with closing(backend.begin(head)) as transaction:
+            transaction.adopt(source.head)
+            try:
+                timeline = _prefix(known, source, step).branched(source.reader, Origin(known.name, step), writer_id)
+                if transaction.damaged and (newest := timeline.checkpoints.newest):
+                    for page_id, _ in Walk(source.reader.source).visit([newest.id]):
+                        if page_id in transaction.damaged:
+                            raise MissingPageError(page_id, "verify found it damaged")
+            except MissingPageError:
+                if source.newest().head.revision != source.head.revision:
+                    raise RetryError(f"{known.name!r} keeps changing and being collected; try again") from None
+                raise
+            if params_draft:
+                timeline.params = DraftWriter(transaction).write(params_draft)
+            if alone:
+                timeline.checkpoints = Log([timeline.checkpoints.levels[0][-1:]])
+            return View(backend, transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
+
+    return retrying(attempt)
+
+
+def _prefix(known: View, source: View, step: int) -> Timeline:
+    """The newest timeline, provided that up to `step` it is still the one that the caller knows."""
+    if source.head.revision != known.head.revision:
+        as_known = copy(known.timeline)
+        as_known.step = min(step, known.timeline.step or 0)
+        if source.timeline.uid != as_known.uid or not source.timeline.continues(source.reader, as_known):
+            raise NotFoundError(f"{known.name!r} was rewound or deleted since this handle read it; call refresh()")
+    if step > (known.timeline.step or 0):
+        raise NotFoundError(f"run {known.name!r} has no step {step}; its newest is {known.timeline.step}")
+    return source.timeline

@@ -1,0 +1,102 @@
+"""Reads a run's events, and replays them onto a checkpoint."""
+
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from pagestore.errors import NotFoundError, ReplayError
+from pagestore.history.log import Entry
+from pagestore.history.manifest import Manifest
+from pagestore.history.segments import Position, in_steps, read_segments
+from pagestore.history.timeline import Witness
+from pagestore.history.view import View
+from pagestore.state.snapshot import state_hash
+
+KIND = "event"
+
+Reducer = Callable[[Any, Any], Any]
+
+
+class JournalEntry(NamedTuple):
+    position: int  # how many events came before it
+    step: int
+    time: float | None
+    event: Any
+
+
+def read_journal(view: View, start: int | None = None, stop: int | None = None) -> Iterator[JournalEntry]:
+    """The events that `view` knows with `start <= step < stop`. With no `start`, from the oldest that it keeps."""
+    journal = view.timeline.journal
+
+    def entries(at: View) -> Iterator[JournalEntry]:
+        if at.timeline.journal.start > journal.start or (start is not None and start < first_whole_step(at)):
+            raise NotFoundError(f"the journal of {view.name!r} before step {first_whole_step(at)} was dropped")
+        known = takewhile(
+            lambda e: e.start < journal.end.size, in_steps(at.timeline.journal.log, at.reader, start, stop)
+        )
+        for segment in read_segments(
+            at.reader, known, KIND, Position() if start is None and not journal.start else None
+        ):
+            entry = segment.entry
+            for position, event in enumerate(segment.values(), entry.start):
+                yield JournalEntry(position, entry.step, entry.time, event)
+
+    return view.stream(entries)
+
+
+def first_whole_step(view: View) -> int | float:
+    """No event was dropped from this step on."""
+    timeline = view.timeline
+    if not timeline.journal.start:
+        return float("-inf")
+    start = timeline.journal.start
+    # The journal is cut at a checkpoint, whose own commit's events go with what is before it.
+    witness = next(timeline.witnesses.entries(view.reader), None)
+    return witness.step + 1 if witness and witness.start == start else (timeline.step or 0) + 1
+
+
+def witnesses_after(view: View, base: Entry) -> Iterator[tuple[Entry, str]]:
+    """Each later checkpoint's place and state hash, whether or not it was pruned. Pickled states have none."""
+    for entry in in_steps(view.timeline.witnesses, view.reader, base.step + 1, None):
+        if state := Witness.of(entry).state:
+            yield entry, state.hex()
+
+
+def replay(view: View, base: Entry, state: Any, apply: Reducer, step: int, time: float | None, limit: int) -> Any:
+    """Apply the events after the checkpoint `base`, up to `step` and `time`, among the journal's first `limit`."""
+
+    def within(entry: Entry) -> bool:
+        return entry.step <= step and (time is None or entry.time is None or entry.time <= time)
+
+    journal, after = view.timeline.journal, Manifest.read(view.reader, base.id).journal
+    if after.size < journal.start:
+        if base.step == step:
+            return state
+        raise NotFoundError(f"the journal of {view.name!r} after step {base.step} was dropped")
+    later = (e for e in journal.log.entries(view.reader, lambda e: e.start <= after.size) if e.start >= after.size)
+    checks = takewhile(lambda pair: within(pair[0]), witnesses_after(view, base))
+    check = next(checks, None)
+    position = after.size
+    for segment in read_segments(view.reader, takewhile(lambda e: e.start < limit and within(e), later), KIND, after):
+        while check and check[0].start <= position:
+            _require_hash(view, state, *check)
+            check = next(checks, None)
+        for event in segment.values():
+            state = apply(state, event)
+            if state is None:
+                raise ReplayError("apply returned None; it must return the state, even one that it changed in place")
+        position += segment.entry.size
+    while check and check[0].start <= position:
+        _require_hash(view, state, *check)
+        check = next(checks, None)
+    if position < limit and step == view.timeline.step and time is None:
+        raise ReplayError(f"the journal of {view.name!r} ends at event {position}, and its head records {limit}")
+    return state
+
+
+def _require_hash(view: View, state: Any, witness: Entry, expected: str) -> None:
+    if state_hash(state) != expected:
+        raise ReplayError(
+            f"replaying {view.name!r} to step {witness.step} gives another state than the one saved there and since "
+            "pruned: the state was changed outside events, or `apply` is not the function that the run used"
+        )

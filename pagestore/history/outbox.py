@@ -1,0 +1,113 @@
+"""Effects that commit with their step, and are delivered at least once afterwards.
+
+Acknowledgements have a head of their own, so that a dispatcher and the simulation never conflict.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+from blake3 import blake3
+
+from pagestore.errors import ConflictError, UsageError
+from pagestore.history.segments import Segment
+from pagestore.history.timeline import Timeline
+from pagestore.history.view import OUTBOX, View
+from pagestore.pages.backend import Backend, Head, RetryError
+from pagestore.state.nodes import Record, pack, unpack
+from pagestore.state.snapshot import state_hash
+
+KIND = "effect"
+
+
+class Effect(NamedTuple):
+    delivery_id: str
+    step: int
+    effect: Any
+    position: int
+
+
+class Acknowledged(Record):
+    uid: bytes  # of the run
+    below: int = 0  # every effect before this position
+    others: list[int] = []  # noqa: RUF012
+
+
+def delivery_id(uid: bytes, step: int, index: int, effect: Any) -> str:
+    """The id of a run's `index`-th effect of a step. It covers the effect, so another one after a rewind differs."""
+    return blake3(pack((uid, step, index, state_hash(effect)))).hexdigest(16)
+
+
+def read_acknowledged(backend: Backend, name: str, timeline: Timeline) -> tuple[Head, Acknowledged]:
+    head = backend.head(OUTBOX + name)
+    stored = None if head.value is None else unpack(head.value, Acknowledged)
+    return head, stored if stored and stored.uid == timeline.uid else Acknowledged(timeline.uid)
+
+
+class Outbox:
+    """Always reads the run's newest head, so a dispatcher needs no `refresh`."""
+
+    def __init__(self, newest: Callable[[], View], require_writable: Callable[[], None]) -> None:
+        self._newest = newest
+        self._require_writable = require_writable
+
+    def pending(self, limit: int | None = None) -> list[Effect]:
+        """The effects that are not acknowledged, oldest first."""
+
+        def read(view: View) -> list[Effect]:
+            effects: list[Effect] = []
+            for segment, indexes in _unacknowledged(view, read_acknowledged(view.backend, view.name, view.timeline)[1]):
+                keys, entry, values = segment.about.keys, segment.entry, segment.values()
+                effects += [Effect(str(keys[at]), entry.step, values[at], entry.start + at) for at in indexes]
+                if limit is not None and len(effects) >= limit:
+                    break
+            return effects[:limit]
+
+        return self._newest().read(read)
+
+    def acknowledge(self, *delivery_ids: str) -> None:
+        """Durably mark effects as delivered. An id that is not pending is ignored, so this can be repeated."""
+        self._require_writable()
+        if not all(isinstance(given, str) for given in delivery_ids):
+            raise UsageError("acknowledge takes delivery ids, such as effect.delivery_id")
+        while True:
+            with suppress(ConflictError, RetryError):
+                return self._newest().read(lambda view: _acknowledge(view, delivery_ids))
+
+    def deliver(self, send: Callable[[Effect], object]) -> int:
+        """Call `send` on each pending effect in order, acknowledge each after it returns, and count them."""
+        self._require_writable()
+        count = 0
+        while effects := self.pending(256):
+            for effect in effects:
+                send(effect)
+                self.acknowledge(effect.delivery_id)
+                count += 1
+        return count
+
+
+def _unacknowledged(view: View, done: Acknowledged) -> Iterator[tuple[Segment, list[int]]]:
+    others = set(done.others)
+    for entry in view.timeline.effects.log.entries(view.reader, lambda entry: entry.start <= done.below):
+        indexes = [at for at in range(max(done.below - entry.start, 0), entry.size) if entry.start + at not in others]
+        if indexes:
+            yield Segment.read(view.reader, entry, KIND), indexes
+
+
+def _acknowledge(view: View, delivery_ids: Iterable[str]) -> None:
+    head, done = read_acknowledged(view.backend, view.name, view.timeline)
+    wanted, others = set(delivery_ids), set(done.others)
+    below = None
+    for segment, indexes in _unacknowledged(view, done):
+        for index in indexes:
+            if (key := segment.about.keys[index]) in wanted:
+                wanted.remove(str(key))
+                others.add(segment.entry.start + index)
+            elif below is None:
+                below = segment.entry.start + index
+        if below is not None and not wanted:
+            break
+    if len(others) > len(done.others):
+        below = max(others) + 1 if below is None else below
+        with closing(view.backend.begin(head)) as transaction:
+            transaction.commit(pack(Acknowledged(done.uid, below, sorted(at for at in others if at >= below))), ())

@@ -1,0 +1,75 @@
+"""Releases checkpoints from a timeline, and with them whatever only they needed."""
+
+import time
+from collections.abc import Collection
+from copy import copy
+from dataclasses import dataclass
+
+from pagestore.history.log import Log
+from pagestore.history.outbox import read_acknowledged
+from pagestore.history.retention import Retention
+from pagestore.history.timeline import MIGRATION, Timeline, flags_of
+from pagestore.history.view import TAG, View
+from pagestore.pages.graph import Walk
+from pagestore.pages.reader import PageReader
+from pagestore.paging.writer import DraftWriter
+
+# A standing policy runs again when a run has grown by this share, so that its cost per commit stays constant.
+_SLACK = 32
+
+
+@dataclass(frozen=True)
+class PruneReport:
+    """The steps of the checkpoints that went and stayed. Their pages are freed by the next `gc`."""
+
+    released: list[int]
+    kept: list[int]
+    dropped_events: int = 0
+    dry_run: bool = False
+
+
+def plan_prune(view: View, timeline: Timeline, reader: PageReader, policy: Retention) -> PruneReport:
+    entries = list(timeline.checkpoints.entries(reader))
+    walk = Walk(reader.source)
+    kept = policy.steps_to_keep(entries, timeline.journal.end.size, time.time(), lambda entry: walk.add([entry.id]))
+    start = timeline.journal.start
+    if policy.drop_journal:
+        start = max(start, min((entry.start for entry in entries if entry.step in kept), default=0))
+    if entries and start < timeline.journal.end.size:
+        base = next((entry for entry in reversed(entries) if entry.start <= start), entries[0])
+        # Replay cannot pass a migration, so it has to start again from each.
+        kept.update(e.step for e in entries if e is base or (e.step > base.step and flags_of(e) & MIGRATION))
+    if len(kept) < len(entries):
+        newest = (Timeline.from_bytes(head.value).checkpoints.newest for head in view.backend.heads(TAG))
+        tagged = {entry.id for entry in newest if entry}
+        kept.update(entry.step for entry in entries if entry.id in tagged)
+    released = [entry.step for entry in entries if entry.step not in kept]
+    return PruneReport(released, sorted(kept), start - timeline.journal.start)
+
+
+def pruned(view: View, timeline: Timeline, writer: DraftWriter, released: Collection[int], events: int = 0) -> Timeline:
+    """The timeline without the checkpoints at these steps, its oldest `events`, and its acknowledged effects."""
+    reader, write = writer.forms.reader, writer.write_page
+    result = copy(timeline)
+    if released:
+        gone = set(released)
+        entries = [entry for entry in timeline.checkpoints.entries(reader) if entry.step not in gone]
+        kept = {entry.id for entry in entries} | {b""}
+        result.checkpoints = Log.of(entries, write)
+        result.contexts = Log.of((entry for entry in timeline.contexts.entries(reader) if entry.note in kept), write)
+    if events:
+        result.journal = timeline.journal.since(reader, writer, timeline.journal.start + events)
+        start = result.journal.start
+        result.witnesses = Log.of(
+            (entry for entry in timeline.witnesses.entries(reader) if entry.start >= start), write
+        )
+    if newest := timeline.effects.log.newest:
+        # The newest step's effects stay, since the ids of that step's next effects count them.
+        recent = timeline.effects.log.last(reader, lambda entry: entry.step < newest.step)
+        done = min(
+            read_acknowledged(view.backend, view.name, timeline)[1].below, recent.start + recent.size if recent else 0
+        )
+        result.effects = timeline.effects.since(reader, writer, done)
+    size = result.checkpoints.size
+    result.prune_at = size + 1 + size // _SLACK
+    return result

@@ -1,0 +1,202 @@
+"""The value of a run's head: all that the run retains, as the right edges of its logs."""
+
+import os
+from copy import copy
+from typing import NamedTuple, Self
+
+import msgspec
+
+from pagestore.errors import NotFoundError
+from pagestore.history.key_index import KeyIndex
+from pagestore.history.log import Entry, Log
+from pagestore.history.manifest import Manifest
+from pagestore.history.retention import Retention
+from pagestore.history.segments import Chain, Position
+from pagestore.pages.page import ID_BYTES, PageId
+from pagestore.pages.reader import PageReader
+from pagestore.state.nodes import Record, pack, unpack
+
+PICKLED, MIGRATION = 1, 2
+_REMEMBERED = 24
+
+
+class Origin(NamedTuple):
+    """The run and the step that a fork or a tag was made from."""
+
+    run: str
+    step: int
+
+
+def state_of(checkpoint: Entry) -> PageId:
+    """A checkpoint's entry has the journal's size as its start, and its state's id and its flags as its note."""
+    return checkpoint.note[:ID_BYTES]
+
+
+def flags_of(checkpoint: Entry) -> int:
+    return checkpoint.note[ID_BYTES]
+
+
+class Witness(NamedTuple):
+    """What a commit between or with events left, which outlives a pruned checkpoint and links to nothing."""
+
+    state: PageId  # empty if it saved none, or one whose id proves nothing
+    context: PageId
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Witness":
+        return cls(*unpack(entry.note, tuple[bytes, bytes]))
+
+
+class Timeline(Record):
+    """Change only a copy of your own."""
+
+    uid: bytes = b""  # tells this run from its forks, and from an earlier run of the same name
+    step: int | None = None
+    time: float | None = None  # the latest that any commit gave
+    checkpoints: Log = msgspec.field(default_factory=Log)
+    journal: Chain = msgspec.field(default_factory=Chain)
+    witnesses: Log = msgspec.field(default_factory=Log)
+    decisions: Chain = msgspec.field(default_factory=Chain)
+    key_index: KeyIndex = msgspec.field(default_factory=KeyIndex)
+    effects: Chain = msgspec.field(default_factory=Chain)
+    context: PageId = b""
+    contexts: Log = msgspec.field(default_factory=Log)  # those set between checkpoints; the note is the one before
+    params: PageId = b""
+    origin: Origin | None = None
+    retention: Retention | None = None
+    prune_at: int = 0  # how many checkpoints make the standing policy run again
+    version: int = 0  # counts commits and rewinds
+    writers: dict[bytes, int] = {}  # noqa: RUF012  The last version that each recent open store wrote, oldest first.
+    rewinds: list[tuple[int, int]] = []  # noqa: RUF012  Version and step, with the steps rising.
+
+    @classmethod
+    def from_bytes(cls, value: bytes | None) -> "Timeline":
+        return cls() if value is None else unpack(value, cls)
+
+    def to_bytes(self) -> bytes:
+        return pack(self)
+
+    def roots(self) -> list[PageId]:
+        roots = [root for root in (self.context, self.params) if root] + [tier.root for tier in self.key_index.tiers]
+        for log in self.logs().values():
+            if log.levels:
+                roots += log.roots()
+        return roots
+
+    def logs(self) -> dict[str, Log]:
+        return {
+            "checkpoints": self.checkpoints,
+            "journal": self.journal.log,
+            "witnesses": self.witnesses,
+            "decisions": self.decisions.log,
+            "effects": self.effects.log,
+            "contexts": self.contexts,
+        }
+
+    def next_version(self, writer: bytes) -> Self:
+        changed = copy(self)
+        changed.uid = self.uid or os.urandom(12)
+        changed.version += 1
+        others = [pair for pair in self.writers.items() if pair[0] != writer]
+        changed.writers = dict([*others[-_REMEMBERED:], (writer, changed.version)])
+        return changed
+
+    def continues(self, reader: PageReader, older: "Timeline") -> bool:
+        """Whether this is `older` after more commits or prunes, and no rewind into it. False if it cannot be told."""
+        if older.step is None:
+            return True
+        if older.uid == self.uid and self.writers.get(next(reversed(older.writers), b""), -1) >= older.version:
+            return not any(version > older.version and step < older.step for version, step in self.rewinds)
+        # A checkpoint's id covers all the history before it.
+        newest = older.checkpoints.newest
+        if newest is None or newest.step != older.step or not self.holds(reader, newest):
+            return False
+        manifest = Manifest.read(reader, newest.id)
+        nothing_after = (manifest.journal, manifest.decisions) == (older.journal.end, older.decisions.end)
+        same_effects = older.uid == self.uid or not older.effects.end.size
+        return nothing_after and same_effects and (manifest.context, self.params) == (older.context, older.params)
+
+    def holds(self, reader: PageReader, checkpoint: Entry) -> bool:
+        found = self.checkpoint_before(reader, checkpoint.step)
+        return found is not None and found.id == checkpoint.id
+
+    def checkpoint_before(self, reader: PageReader, step: int) -> Entry | None:
+        """The last one at or before `step`."""
+        return self.checkpoints.last(reader, lambda entry: entry.step <= step)
+
+    def journal_base(self, reader: PageReader) -> Entry | None:
+        """The checkpoint that the kept journal starts from, or None if no journal is kept."""
+        if self.journal.log.newest is None:
+            return None
+        start = self.journal.start
+        base = self.checkpoints.last(reader, lambda entry: entry.start <= start)
+        return base or next(self.checkpoints.entries(reader), None)
+
+    def base_for(self, reader: PageReader, step: int) -> Entry:
+        """The checkpoint from which the state at `step` follows, with the journal if it is not at that very step."""
+        if self.step is None or step > self.step:
+            raise NotFoundError(f"there is no step {step}; the newest is {self.step}")
+        base = self.checkpoint_before(reader, step)
+        if base is None:
+            raise NotFoundError(f"there is no checkpoint at or before step {step}")
+        if base.step != step and base != self.checkpoints.newest:
+            # From the journal's base on, every checkpoint left a witness. Before it, one may be gone without a trace.
+            first = self.journal_base(reader)
+            if first is None or base.step < first.step or base.start < self.journal.start:
+                raise NotFoundError(
+                    f"step {step} has no checkpoint, and no kept journal leads to it; the one before is {base.step}"
+                )
+        return base
+
+    def through_step(self, reader: PageReader, step: int) -> Self:
+        """The run as it was at the end of `step`. It writes nothing."""
+        base = self.base_for(reader, step)
+        manifest = Manifest.read(reader, base.id)
+        cut = copy(self)
+        cut.step = step
+        cut.checkpoints, cut.witnesses, cut.contexts = (
+            log.through(reader, lambda entry: entry.step <= step)
+            for log in (self.checkpoints, self.witnesses, self.contexts)
+        )
+        if base.start < self.journal.start:  # A tag kept this checkpoint when the journal around it was dropped.
+            cut.journal = Chain(Log(), manifest.journal)
+        else:
+            cut.journal = self.journal.through_step(reader, step, manifest.journal)
+        cut.decisions = self.decisions.through_step(reader, step, Position())
+        cut.key_index = self.key_index.before(cut.decisions.end.size)
+        # Effects keep their positions, so that an acknowledgement never comes to mean another one.
+        cut.effects = Chain(self.effects.through_step(reader, step, Position()).log, self.effects.end)
+        timed = [log.last(reader, lambda entry: entry.time is not None) for log in cut.logs().values() if log.levels]
+        cut.time = max((entry.time for entry in timed if entry and entry.time is not None), default=None)
+        cut.context = self._context_at(reader, cut, manifest)
+        cut.prune_at = 0
+        return cut
+
+    def rewound(self, reader: PageReader, step: int, writer: bytes) -> Self:
+        cut = self.through_step(reader, step).next_version(writer)
+        rewinds = [*(pair for pair in self.rewinds if pair[1] < step), (cut.version, step)]
+        if len(rewinds) > _REMEMBERED:
+            rewinds[:2] = [(rewinds[1][0], rewinds[0][1])]
+        cut.rewinds = rewinds
+        return cut
+
+    def branched(self, reader: PageReader, origin: Origin, writer: bytes) -> Self:
+        """A new run with this one's past. Its effects are left behind, or they would be sent again."""
+        cut = self.through_step(reader, origin.step)
+        cut.uid, cut.origin, cut.effects, cut.writers, cut.rewinds = b"", origin, Chain(), {}, []
+        return cut.next_version(writer)
+
+    def _context_at(self, reader: PageReader, cut: "Timeline", base: Manifest) -> PageId:
+        witness = cut.witnesses.newest
+        if witness is None or witness.step < base.step:
+            return base.context
+        wanted, change = Witness.of(witness).context, cut.contexts.newest
+        if wanted in (base.context, self.context, change and change.id):
+            return wanted
+        later = (
+            entry for entry in self.checkpoints.entries(reader, lambda e: e.step <= base.step) if entry.step > base.step
+        )
+        following = next(later, None)
+        if following is None or Manifest.read(reader, following.id).context != wanted:
+            raise NotFoundError(f"the archives of step {cut.step} were pruned; the checkpoint before is {base.step}")
+        return wanted

@@ -1,0 +1,67 @@
+"""A run as of one version of its head, and how reads on it outlive a collection."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import islice
+from typing import TypeVar
+
+from pagestore.errors import MissingPageError, NotFoundError
+from pagestore.history.manifest import Context
+from pagestore.history.timeline import Timeline
+from pagestore.pages.backend import Backend, Head
+from pagestore.pages.reader import PageReader
+
+RUN, TAG, OUTBOX = "run/", "tag/", "outbox/"
+
+Result = TypeVar("Result")
+
+
+class View:
+    def __init__(self, backend: Backend, head: Head, timeline: Timeline | None = None) -> None:
+        self.backend = backend
+        self.head = head
+        self.name = head.name.partition("/")[2]
+        self.timeline = timeline or Timeline.from_bytes(head.value)
+
+    @cached_property
+    def reader(self) -> PageReader:
+        return PageReader(self.backend.source(self.head))
+
+    @cached_property
+    def context(self) -> Context:
+        return Context.read(self.reader, self.timeline.context) if self.timeline.context else Context()
+
+    def read(self, action: Callable[["View"], Result]) -> Result:
+        """Reads are not roots. If a page is gone, it is damage only if the head has not moved since."""
+        view = self
+        while True:
+            try:
+                return action(view)
+            except MissingPageError as error:
+                view = self._after(view, error)
+
+    def stream(self, items: Callable[["View"], Iterator[Result]]) -> Iterator[Result]:
+        """Like `read`, for a lazy sequence that every later view of the same history gives alike, or refuses."""
+        view, done = self, 0
+        while True:
+            try:
+                for item in islice(items(view), done, None):
+                    done += 1
+                    yield item
+                return
+            except MissingPageError as error:
+                view = self._after(view, error)
+
+    def newest(self) -> "View":
+        return View(self.backend, self.backend.head(self.head.name))
+
+    def _after(self, tried: "View", error: MissingPageError) -> "View":
+        newest = self.newest()
+        if newest.head.revision == tried.head.revision:
+            raise error
+        # `continues` may read the very pages that are gone, so only the newest view's reader is used.
+        if not newest.read(lambda at: at.timeline.continues(at.reader, self.timeline)):
+            raise NotFoundError(
+                f"{self.name!r} was rewound or deleted, and what was being read has been collected; call refresh()"
+            ) from None
+        return newest

@@ -1,0 +1,368 @@
+"""A handle on a named timeline: the calls that change it. `run_reader` has those that read it."""
+
+import random
+import threading
+import time as clock
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from copy import copy
+from dataclasses import replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+
+from pagestore.background import PendingSave, Saver
+from pagestore.checkpoint import Checkpoint
+from pagestore.commit import Author, Commit, capture_meta, next_step
+from pagestore.errors import ConflictError, MissingPageError, NotFoundError, UsageError
+from pagestore.history.archives import ArchiveParticipant
+from pagestore.history.branching import create_branch
+from pagestore.history.environment import Environment, require_environment
+from pagestore.history.journal import Reducer
+from pagestore.history.outbox import Outbox
+from pagestore.history.params import require_params
+from pagestore.history.pruning import PruneReport, plan_prune, pruned
+from pagestore.history.retention import Retention
+from pagestore.history.timeline import Timeline, state_of
+from pagestore.history.view import RUN, TAG, View
+from pagestore.names import checked_name, checked_step, checked_time
+from pagestore.pages.backend import conflict, retrying
+from pagestore.paging.writer import DraftWriter
+from pagestore.run_reader import RunReader
+from pagestore.state.capture import capture
+from pagestore.state.edit import edited
+from pagestore.state.paths import as_path
+from pagestore.state.snapshot import private_copy
+
+if TYPE_CHECKING:
+    from pagestore.store import Store
+
+Result = TypeVar("Result")
+
+_jitter = random.SystemRandom()  # The simulation may depend on the shared generator's state.
+
+
+class Run(RunReader):
+    """Its view of the run moves only with its own commits and `refresh`. Get one from `store.run(name)`."""
+
+    def __init__(self, store: "Store", view: View, environment: Environment | None) -> None:
+        self.store = store
+        self.name = view.name
+        self.declared_environment = environment
+        self._view = view
+        self._author = Author(store.writer_id, store.cache, environment)
+        self._lock = threading.RLock()
+        self._committing = False
+        self._saver: Saver | None = None
+
+    @property
+    def view(self) -> View:
+        self.wait()
+        return self._view
+
+    @property
+    def step(self) -> int | None:
+        """The newest step, counting background saves that are under way; None in a new run."""
+        self._settle(self.store.background_queue)
+        queued = self._saver.newest_step if self._saver else None
+        return self._view.timeline.step if queued is None else queued
+
+    @property
+    def outbox(self) -> Outbox:
+        return Outbox(lambda: self.view.newest(), self.store.require_writable)
+
+    def refresh(self) -> None:
+        """Catch up with what others have committed."""
+        with self._lock:
+            self._view = self.view.newest()
+
+    def wait(self) -> None:
+        """Wait for this handle's background saves, and raise the error of one that failed."""
+        self._settle(0)
+
+    @overload
+    def save(
+        self,
+        state: Any,
+        step: int | None = None,
+        *,
+        time: float | None = None,
+        meta: Any = None,
+        allow_pickle: bool = False,
+        background: Literal[False] = False,
+    ) -> Checkpoint: ...
+
+    @overload
+    def save(
+        self,
+        state: Any,
+        step: int | None = None,
+        *,
+        time: float | None = None,
+        meta: Any = None,
+        allow_pickle: bool = False,
+        background: Literal[True],
+    ) -> PendingSave: ...
+
+    def save(
+        self,
+        state: Any,
+        step: int | None = None,
+        *,
+        time: float | None = None,
+        meta: Any = None,
+        allow_pickle: bool = False,
+        background: bool = False,
+    ) -> Checkpoint | PendingSave:
+        """Commit a checkpoint, durably. With `background`, return as soon as the state is copied."""
+        with self._changing(self.store.background_queue - 1 if background else 0):
+            if background and self._author.participants:
+                raise UsageError("archive participants must be asked in step with the state; save in the foreground")
+            at = next_step(self.name, self.step, step)
+            when = None if time is None else checked_time(time)
+            captured, meta_draft = self._author.capture(state, allow_pickle), capture_meta(meta)
+
+            def store() -> Checkpoint:
+                return self._checkpoint(at, when, lambda commit: commit.save_captured(captured, meta_draft))
+
+            if not background:
+                return store()
+            self._saver = self._saver or Saver()
+            self.store.watch(self._saver)
+            return self._saver.submit(at, filter(None, (captured.draft, meta_draft)), store)
+
+    @contextmanager
+    def commit(self, step: int | None = None, *, time: float | None = None) -> Iterator[Commit]:
+        """All that the `with` block does lands together when it ends, or none of it does."""
+        with self._changing(), closing(Commit(self._view, self._author, step, time)) as commit:
+            yield commit
+            self._view = commit.land()
+
+    def append(self, event: Any, step: int | None = None, *, time: float | None = None) -> None:
+        """Commit one event."""
+        with self._changing():
+            self._commit(step, time, lambda commit: commit.append(event))
+
+    def update(
+        self,
+        changes: Mapping[Any, Any] | None = None,
+        delete: Iterable[Any] = (),
+        *,
+        step: int | None = None,
+        time: float | None = None,
+        meta: Any = None,
+        allow_pickle: bool = False,
+    ) -> Checkpoint:
+        """Save the newest state with these paths set and then those deleted, reading only the pages that they touch."""
+        assignments = [(as_path(path), value) for path, value in (changes or {}).items()]
+        deletions = [as_path(path) for path in delete]
+
+        def build(commit: Commit) -> None:
+            newest = self.checkpoint()
+            self._require_no_events_after(newest)
+            # Pages that are passed over unread could be among the damaged.
+            whole = bool(self._view.backend.damaged(self._view.head))
+            root = state_of(newest._entry)
+            captured = newest.read(
+                lambda reader: edited(reader, root, assignments, deletions, whole=whole, allow_pickle=allow_pickle)
+            )
+            commit.save_captured(captured, capture_meta(meta), partial=True)
+
+        with self._changing():
+            return self._checkpoint(step, time, build)
+
+    def resume(
+        self, init: Callable[[], Any], params: Any = None, *, apply: Reducer | None = None, allow_pickle: bool = False
+    ) -> tuple[Any, int]:
+        """The newest state and its step. A new run gets `init()`, saved as step 0 along with `params`."""
+        view = self.view
+        if view.timeline.step is not None:
+            require_environment(self.environment, self.declared_environment, f"run {self.name!r}")
+            if params is not None:
+                require_params(view, params)
+            return self.load(apply=apply, allow_pickle=allow_pickle), view.timeline.step
+        self.store.require_writable()
+        params_draft = None if params is None else capture([private_copy(params, name="params")]).draft
+        state = init()
+
+        def build(commit: Commit) -> None:
+            commit.save(state, allow_pickle=allow_pickle)
+            if params_draft:
+                commit.set_params(params_draft)
+
+        with self._changing():
+            return state, self._checkpoint(0, None, build).step
+
+    def migrate(
+        self, function: Callable[[Any], Any], *, apply: Reducer | None = None, allow_pickle: bool = False
+    ) -> Checkpoint:
+        """Move on to this handle's declared environment, by saving `function(newest state)` as the next step."""
+        if self.declared_environment is None:
+            raise UsageError("declare the environment to move on to, with store.run(name, environment=...)")
+        old = Run(self.store, self.view, self.environment)
+        state = function(old.load(apply=apply, allow_pickle=allow_pickle))
+        if state is None:
+            raise UsageError("the migration returned None; it must return the new state")
+        with self._changing():
+            return self._checkpoint(None, None, lambda c: c.save(state, allow_pickle=allow_pickle), migrating=True)
+
+    def retry(self, change: Callable[["Run"], Result], *, attempts: int = 100) -> Result:
+        """Call `change(run)`, which reads and commits, again on a refreshed view after each `ConflictError`."""
+        for attempt in range(attempts - 1):
+            self.refresh()
+            try:
+                return change(self)
+            except ConflictError:
+                clock.sleep(_jitter.uniform(0, 0.001 * 2 ** min(attempt, 8)))
+        self.refresh()
+        return change(self)
+
+    def add_participant(self, name: str, participant: ArchiveParticipant) -> None:
+        """Ask `participant` for its roots at each checkpoint of this handle, and keep them as `name/root`."""
+        self.wait()
+        self._author.participants[checked_name(name, "a participant")] = participant
+
+    def fork(self, name: str, step: int | None = None, *, params: Any = None, exist_ok: bool = False) -> "Run":
+        """A new run with this one's history up to `step`. It copies no state.
+
+        With `exist_ok`, an earlier fork of this run at that step, with the same `params`, is returned as it is now.
+        """
+        self.store.require_writable()
+        head = RUN + checked_name(name, "a run")
+        try:
+            view = create_branch(self.view, head, self._step_or_newest(step), self.store.writer_id, params=params)
+        except ConflictError:
+            view = View(self.store.backend, self.store.backend.head(head))
+            origin = view.timeline.origin
+            if not exist_ok or origin is None or origin.run != self.name or step not in (None, origin.step):
+                why = f"as a fork of {origin.run!r} at step {origin.step}" if origin else "and is not a fork"
+                raise ConflictError(f"run {name!r} already exists, {why}; choose another name, or delete it") from None
+            if params is not None:
+                require_params(view, params)
+        return Run(self.store, view, self.declared_environment)
+
+    def tag(self, name: str, step: int | None = None) -> Checkpoint:
+        """Pin a checkpoint under a name, against `prune`, `rewind` and `delete_run`. See `store.tags()`."""
+        self.store.require_writable()
+        checkpoint = self.checkpoint(step)
+        try:
+            create_branch(
+                self.view, TAG + checked_name(name, "a tag"), checkpoint.step, self.store.writer_id, alone=True
+            )
+        except ConflictError:
+            if self.store.tagged(name) != checkpoint:
+                raise ConflictError(f"the tag {name!r} already names another checkpoint; delete it first") from None
+        return checkpoint
+
+    def rewind(self, step: int) -> None:
+        """Drop all that came after `step`."""
+        at = checked_step(step)
+        self.rewrite(lambda timeline, writer: timeline.rewound(writer.forms.reader, at, self.store.writer_id))
+
+    def prune(self, *, dry_run: bool = False, **rules: Any) -> PruneReport:
+        """Release the checkpoints that the rules of `Retention`, or with none the standing policy, do not keep."""
+        policy = self.retention if not rules and self.retention else _retention(rules)
+        view = self.view
+        plan = self._retrying(lambda: plan_prune(view, view.timeline, view.reader, policy))
+        if not dry_run and view.head.value is not None:
+            self.rewrite(lambda timeline, writer: pruned(view, timeline, writer, plan.released, plan.dropped_events))
+        return replace(plan, dry_run=dry_run)
+
+    def set_retention(self, **rules: Any) -> None:
+        """Prune by these rules as part of later checkpoints' commits. With none, keep everything again."""
+        policy = _retention(rules) if rules else None
+
+        view = self.view
+        changed = copy(view.timeline)
+        changed.retention, changed.prune_at = policy, 0
+        if view.head.value is None:  # It is stored with the run's first commit.
+            self._view = View(view.backend, view.head, changed)
+        else:
+            self.rewrite(lambda timeline, writer: changed)
+
+    def rewrite(self, change: Callable[[Timeline, DraftWriter], Timeline]) -> None:
+        """Swap the head for a changed timeline. For pagestore's own layers."""
+
+        def attempt() -> None:
+            view = self._view
+            with closing(view.backend.begin(view.head)) as transaction:
+                timeline = change(view.timeline, DraftWriter(transaction))
+                self._view = View(view.backend, transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
+
+        with self._changing():
+            self._retrying(attempt)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.wait()
+        return _reopen, (self.store, self.name, self.declared_environment)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name!r} at step {self._view.timeline.step}>"
+
+    def _settle(self, at_most: int) -> None:
+        if self._saver is not None:
+            with self._lock:
+                self._saver.settle(at_most)
+
+    @contextmanager
+    def _changing(self, saves_under_way: int = 0) -> Iterator[None]:
+        self.store.require_writable()
+        with self._lock:
+            if self._committing:
+                raise UsageError(f"a commit on {self.name!r} is open; use that commit's own methods until it ends")
+            self._settle(saves_under_way)
+            self._committing = True
+            try:
+                yield
+            finally:
+                self._committing = False
+
+    def _commit(
+        self, step: int | None, time: float | None, build: Callable[[Commit], None], *, migrating: bool = False
+    ) -> Commit:
+        def attempt() -> Commit:
+            with closing(Commit(self._view, self._author, step, time, migrating)) as commit:
+                build(commit)
+                self._view = commit.land()
+            return commit
+
+        return self._retrying(attempt)
+
+    def _checkpoint(
+        self, step: int | None, time: float | None, build: Callable[[Commit], None], *, migrating: bool = False
+    ) -> Checkpoint:
+        checkpoint = self._commit(step, time, build, migrating=migrating).checkpoint
+        assert checkpoint is not None
+        return checkpoint
+
+    def _retrying(self, attempt: Callable[[], Result]) -> Result:
+        try:
+            return retrying(attempt, before_again=self._catch_up_with_maintenance)
+        except (MissingPageError, NotFoundError):
+            self._catch_up_with_maintenance()  # For a stale writer, the conflict is the real cause.
+            raise
+
+    def _catch_up_with_maintenance(self) -> None:
+        head = self._view.backend.head(self._view.head.name)
+        if head.revision != self._view.head.revision:
+            raise conflict(head.name)
+        self._view = View(self._view.backend, head, self._view.timeline)
+
+    def _step_or_newest(self, step: int | None) -> int:
+        newest = self.view.timeline.step
+        if newest is None:
+            raise NotFoundError(f"run {self.name!r} has no commit yet")
+        return newest if step is None else checked_step(step)
+
+
+def _retention(rules: dict[str, Any]) -> Retention:
+    unknown = rules.keys() - set(Retention.__struct_fields__)
+    if unknown:
+        raise UsageError(f"{min(unknown)} is not a retention rule; use {', '.join(Retention.__struct_fields__)}")
+    plain: dict[str, Any] = {
+        name: value.total_seconds() if isinstance(value, timedelta) else value for name, value in rules.items()
+    }
+    return Retention(**plain)
+
+
+def _reopen(store: "Store", name: str, environment: Environment | None) -> Run:
+    return store.run(name, environment=environment)

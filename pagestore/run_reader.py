@@ -1,0 +1,206 @@
+"""The half of a run's handle that only reads."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from pagestore.checkpoint import Checkpoint
+from pagestore.errors import NotFoundError, ReplayError, UsageError
+from pagestore.history.decisions import Decisions
+from pagestore.history.environment import Environment
+from pagestore.history.journal import JournalEntry, Reducer, read_journal, replay
+from pagestore.history.log import Entry
+from pagestore.history.params import read_params
+from pagestore.history.retention import Retention
+from pagestore.history.segments import in_steps
+from pagestore.history.timeline import Origin, state_of
+from pagestore.history.view import View
+from pagestore.names import checked_step, checked_time
+from pagestore.state.cursor import Cursor
+from pagestore.state.paths import as_path, follow, no_such_path
+
+_SERIES_READ_AHEAD = 256
+
+
+class RunReader:
+    name: str
+    declared_environment: Environment | None
+
+    @property
+    def view(self) -> View:
+        """The run as this handle knows it. For pagestore's own layers."""
+        raise NotImplementedError
+
+    @property
+    def time(self) -> float | None:
+        """The latest simulated time that a commit gave."""
+        return self.view.timeline.time
+
+    @property
+    def origin(self) -> Origin | None:
+        """The run and the step that this one was forked from."""
+        return self.view.timeline.origin
+
+    @property
+    def params(self) -> Any:
+        return read_params(self.view)
+
+    @property
+    def environment(self) -> Environment | None:
+        """The environment of the newest commit."""
+        return self.view.read(lambda view: view.context.environment)
+
+    @property
+    def retention(self) -> Retention | None:
+        return self.view.timeline.retention
+
+    @property
+    def decisions(self) -> Decisions:
+        view = self.view
+        return Decisions(view, view.timeline.decisions.end.size)
+
+    def checkpoint(self, step: int | None = None, *, time: float | None = None) -> Checkpoint:
+        """The checkpoint at exactly `step`, or the last one at or before `time`, or the newest."""
+        step, time = _checked_point(step, time)
+        known = self.view
+        if known.timeline.checkpoints.newest is None:
+            raise NotFoundError(f"run {self.name!r} has no checkpoint yet")
+        newest = known.timeline.checkpoints.newest
+
+        def find(view: View) -> Checkpoint:
+            entry = view.timeline.checkpoints.last(
+                view.reader,
+                lambda e: e.step <= min(newest.step, newest.step if step is None else step) and _by(e, time),
+            )
+            if entry is None or step not in (None, entry.step):
+                point = f"step {step}" if time is None else f"or before time {time}"
+                hint = f"; the one before is at step {entry.step}" if entry else ""
+                raise NotFoundError(f"run {self.name!r} has no checkpoint at {point}{hint}")
+            return Checkpoint(view, entry)
+
+        return known.read(find)
+
+    def checkpoints(
+        self, start: int | None = None, stop: int | None = None, *, last: int | None = None
+    ) -> list[Checkpoint]:
+        """The checkpoints with `start <= step < stop`, oldest first; with `last`, only so many of the newest."""
+        known = self.view
+        end = (
+            min(checked_step(stop), (known.timeline.step or 0) + 1)
+            if stop is not None
+            else (known.timeline.step or 0) + 1
+        )
+        first = None if start is None else checked_step(start)
+
+        def list_them(view: View) -> list[Checkpoint]:
+            log = view.timeline.checkpoints
+            if last is None:
+                return [Checkpoint(view, entry) for entry in in_steps(log, view.reader, first, end)]
+            newest = islice(
+                log.through(view.reader, lambda entry: entry.step < end).backwards(view.reader), max(last, 0)
+            )
+            return [Checkpoint(view, entry) for entry in newest if first is None or entry.step >= first][::-1]
+
+        return known.read(list_them)
+
+    def load(
+        self,
+        step: int | None = None,
+        *,
+        time: float | None = None,
+        path: Any = (),
+        apply: Reducer | None = None,
+        allow_pickle: bool = False,
+    ) -> Any:
+        """The newest state, or the one at `step` or `time`, or only the part of it at `path`.
+
+        With `apply`, the nearest checkpoint is loaded and `state = apply(state, event)` runs on the events after it.
+        Without it, a state that needs events is an error.
+        """
+        step, time = _checked_point(step, time)
+        known = self.view
+        if apply is not None:
+            return follow(
+                known.read(lambda view: self._replayed(known, view, step, time, apply, allow_pickle)), as_path(path)
+            )
+        try:
+            checkpoint = self.checkpoint(step, time=time)
+        except NotFoundError as error:
+            if step is not None and known.timeline.journal.log.newest:
+                with suppress(NotFoundError):
+                    base = known.read(lambda view: view.timeline.base_for(view.reader, step))
+                    raise NotFoundError(f"{error}. Pass apply= to replay the journal from step {base.step}") from None
+            raise
+        if step is None:
+            self._require_no_events_after(checkpoint, time)
+        return checkpoint.load(path, allow_pickle=allow_pickle)
+
+    def series(
+        self, path: Any, start: int | None = None, stop: int | None = None, *, allow_pickle: bool = False
+    ) -> dict[int, Any]:
+        """The value at `path` by step, for `pandas.Series`. Steps whose state has no such path are left out."""
+        keys, values = as_path(path), {}
+        checkpoints = self.checkpoints(start, stop)
+        for index, checkpoint in enumerate(checkpoints):
+            if index % _SERIES_READ_AHEAD == 0:
+                ahead = checkpoints[index : index + _SERIES_READ_AHEAD]
+                checkpoint._view.reader.source.prefetch([state_of(later._entry) for later in ahead])
+
+            def read(reader: Any, checkpoint: Checkpoint = checkpoint) -> None:
+                root = Cursor.at_root(reader, state_of(checkpoint._entry), allow_pickle=allow_pickle)
+                with suppress(NotFoundError):
+                    values[checkpoint.step] = root.load(keys)
+
+            checkpoint.read(read)
+        if checkpoints and not values:
+            raise NotFoundError(f"{no_such_path(keys)} in any checkpoint of run {self.name!r}")
+        return values
+
+    def journal(self, start: int | None = None, stop: int | None = None) -> Iterator[JournalEntry]:
+        """The kept events with `start <= step < stop`, oldest first, read as they are needed."""
+        return read_journal(self.view, *(None if step is None else checked_step(step) for step in (start, stop)))
+
+    def _require_no_events_after(self, checkpoint: Checkpoint, time: float | None = None) -> None:
+        known = self.view
+        end = known.timeline.journal.end.size
+        if time is not None and end > checkpoint.journal_position:
+            last = known.read(lambda view: view.timeline.journal.log.last(view.reader, lambda entry: _by(entry, time)))
+            end = min(end, last.start + last.size) if last else 0
+        if end > checkpoint.journal_position:
+            raise ReplayError(
+                f"run {self.name!r} has {end - checkpoint.journal_position} events after its checkpoint at step "
+                f"{checkpoint.step}; pass apply= to replay them, or load(step={checkpoint.step}) to leave them out"
+            )
+
+    def _replayed(
+        self, known: View, view: View, step: int | None, time: float | None, apply: Reducer, allow_pickle: bool
+    ) -> Any:
+        newest = known.timeline.step
+        if newest is None or (step is not None and step > newest):
+            raise NotFoundError(f"run {self.name!r} has no step {step or 0}; its newest is {newest}")
+        timeline = view.timeline
+        if time is not None:
+            logs = timeline.checkpoints, timeline.journal.log, timeline.witnesses
+            steps = [entry.step for log in logs if (entry := log.last(view.reader, lambda entry: _by(entry, time)))]
+            if not steps:
+                raise NotFoundError(f"run {self.name!r} has nothing at or before time {time}")
+            newest = min(newest, max(steps))
+        target = newest if step is None else step
+        base = timeline.base_for(view.reader, target)
+        if time is not None and base.time is not None and base.time > time:
+            base = timeline.base_for(view.reader, base.step - 1)
+        checkpoint = Checkpoint(view, base)
+        checkpoint.check_environment(self.declared_environment)
+        state = checkpoint.load(allow_pickle=allow_pickle)
+        return replay(view, base, state, apply, target, time, known.timeline.journal.end.size)
+
+
+def _by(entry: Entry, time: float | None) -> bool:
+    return time is None or (entry.time is not None and entry.time <= time)
+
+
+def _checked_point(step: int | None, time: float | None) -> tuple[int | None, float | None]:
+    if step is not None and time is not None:
+        raise UsageError("give a step or a time, not both")
+    return None if step is None else checked_step(step), None if time is None else checked_time(time)

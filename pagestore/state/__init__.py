@@ -1,0 +1,1 @@
+"""Python values to drafts of pages, and back."""

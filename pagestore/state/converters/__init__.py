@@ -1,0 +1,1 @@
+"""Converters for well-known types, one module a library, each imported only when it is needed."""

@@ -1,0 +1,77 @@
+"""NumPy dtypes as plain data, and which of their bytes carry a value."""
+
+from typing import Any
+
+import numpy as np
+
+from pagestore.pages.page import Octets
+
+_X87_BYTES = 10
+
+
+def describe(dtype: np.dtype[Any]) -> Any:
+    """Raises `TypeError` for a dtype that cannot be rebuilt exactly."""
+    if dtype.metadata:
+        raise TypeError("its dtype carries metadata")
+    if dtype.subdtype:
+        return [describe(dtype.subdtype[0]), list(dtype.subdtype[1])]
+    if dtype.fields is None or dtype.names is None:
+        if dtype.isbuiltin == 2 or dtype.kind not in "biufcmMSUVO":
+            raise TypeError(f"its dtype {dtype} is not one of NumPy's own")
+        return dtype.str if np.dtype(dtype.str).type is dtype.type else dtype.byteorder + dtype.char
+    fields: list[Any] = [(name, *dtype.fields[name]) for name in dtype.names]
+    if dtype.type is not np.void or any(not isinstance(title, str) for field in fields for title in field[3:]):
+        raise TypeError("its dtype is a record type, or has titles that are not text")
+    return {
+        "fields": [[name, describe(inner), *rest] for name, inner, *rest in fields],
+        "itemsize": dtype.itemsize,
+        "aligned": dtype.isalignedstruct,
+    }
+
+
+def rebuild(description: Any, *, objects: bool = False) -> np.dtype[Any]:
+    """Stored bytes must never be read as pointers, so a dtype with objects is refused unless asked for."""
+    dtype: np.dtype[Any]
+    if isinstance(description, str):
+        dtype = np.dtype(description)
+    elif isinstance(description, list):
+        dtype = np.dtype((rebuild(description[0], objects=objects), tuple(description[1])))
+    else:
+        fields = description["fields"]
+        layout: Any = {
+            "names": [field[0] for field in fields],
+            "formats": [rebuild(field[1], objects=objects) for field in fields],
+            "offsets": [field[2] for field in fields],
+            "titles": [field[3] if len(field) > 3 else None for field in fields],
+            "itemsize": description["itemsize"],
+        }
+        dtype = np.dtype(layout, align=bool(description["aligned"]))
+    if dtype.hasobject and not objects:
+        raise ValueError("an array of bytes claims to hold objects")
+    return dtype
+
+
+def word_bytes(dtype: np.dtype[Any]) -> int:
+    """The size of the numbers that an item is made of, for comparing and compressing."""
+    size = {"c": dtype.itemsize // 2, "U": 4}.get(dtype.kind, dtype.itemsize)
+    return next(width for width in (8, 4, 2, 1) if size % width == 0)
+
+
+def significant_bytes(dtype: np.dtype[Any]) -> Octets | None:
+    """A mask over one item that is 0 at its padding, or None if it has none."""
+    if dtype.fields is None and dtype.char not in "gG":
+        return None
+    mask = _mask(dtype)
+    return None if mask.all() else mask
+
+
+def _mask(dtype: np.dtype[Any]) -> Octets:
+    if dtype.subdtype:
+        return np.resize(_mask(dtype.subdtype[0]), dtype.itemsize)
+    mask = np.full(dtype.itemsize, 0xFF if dtype.fields is None else 0, np.uint8)
+    for inner, offset, *_ in (dtype.fields or {}).values():
+        mask[offset : offset + inner.itemsize] |= _mask(inner)
+    if dtype.char in "gG" and np.finfo(np.longdouble).nmant == 63:
+        numbers = mask.reshape(-1, np.dtype(np.longdouble).itemsize)
+        (numbers if dtype.isnative else numbers[:, ::-1])[:, _X87_BYTES:] = 0
+    return mask
