@@ -12,7 +12,7 @@ from pagestore.history.decisions import Decisions
 from pagestore.history.environment import Environment, require_environment
 from pagestore.history.log import Entry
 from pagestore.history.manifest import ArchiveRoot, Context, Manifest
-from pagestore.history.timeline import PICKLED, flags_of, state_of
+from pagestore.history.timeline import DISCONTINUITY, PICKLED, flags_of, state_of
 from pagestore.history.view import View
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
@@ -53,6 +53,11 @@ class Checkpoint:
     @property
     def pickled(self) -> bool:
         return bool(flags_of(self._entry) & PICKLED)
+
+    @property
+    def discontinuity(self) -> bool:
+        """Whether its state does not follow from the events before it, as after a migration or a correction."""
+        return bool(flags_of(self._entry) & DISCONTINUITY)
 
     @property
     def journal_position(self) -> int:

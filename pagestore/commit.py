@@ -17,7 +17,7 @@ from pagestore.history.key_index import TierCache
 from pagestore.history.log import Entry
 from pagestore.history.manifest import ArchiveRoot, Context, Manifest
 from pagestore.history.pruning import plan_prune, pruned
-from pagestore.history.timeline import MIGRATION, PICKLED, Timeline, Witness, state_of
+from pagestore.history.timeline import DISCONTINUITY, PICKLED, Timeline, Witness, state_of
 from pagestore.history.view import View
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.pages.page import PageId, parse_id
@@ -25,7 +25,9 @@ from pagestore.paging.cache import SaveCache
 from pagestore.paging.drafts import PageDraft
 from pagestore.paging.writer import DraftWriter
 from pagestore.state.capture import Capture, capture
+from pagestore.state.edit import edited
 from pagestore.state.nodes import pack
+from pagestore.state.paths import as_path
 from pagestore.state.sharing import Plan
 from pagestore.state.snapshot import private_copy
 
@@ -82,6 +84,7 @@ class Commit:
         self._effects: dict[str, Any] = {}
         self._saved: tuple[PageId, PageId, bool] | None = None
         self._partial = False
+        self._discontinuity = migrating
         self._unusable: str | None = None
         self._transaction = view.backend.begin(view.head)
         self._writer = DraftWriter(self._transaction)
@@ -91,6 +94,32 @@ class Commit:
         self._require_free_step()
         self.save_captured(self._author.capture(state, allow_pickle), capture_meta(meta))
         self._secure()
+
+    def update(
+        self,
+        changes: Mapping[Any, Any] | None = None,
+        delete: Iterable[Any] = (),
+        *,
+        meta: Any = None,
+        allow_pickle: bool = False,
+    ) -> None:
+        """Like `save` of the newest state with these paths set, in order, and then those deleted."""
+        self._require_free_step()
+        newest = self._view.timeline.checkpoints.newest
+        if newest is None:
+            raise NotFoundError(f"run {self._view.name!r} has no checkpoint to update; save a whole state first")
+        journal.require_no_events_after(self._view, newest)
+        assignments = [(as_path(path), value) for path, value in (changes or {}).items()]
+        deletions = [as_path(path) for path in delete]
+        whole = bool(self._transaction.damaged)  # Pages that are passed over unread could be among the damaged.
+        reader = self._writer.forms.reader
+        captured = edited(reader, state_of(newest), assignments, deletions, whole=whole, allow_pickle=allow_pickle)
+        self.save_captured(captured, capture_meta(meta), partial=True)
+        self._secure()
+
+    def mark_discontinuity(self) -> None:
+        """Say that this commit's state does not follow from its events. Replay then always starts again from it."""
+        self._discontinuity = True
 
     def append(self, event: Any) -> None:
         """Add an event to the journal."""
@@ -251,7 +280,7 @@ class Commit:
             state, meta, pickled = self._saved
             positions = timeline.journal.end, timeline.decisions.end
             manifest = Manifest(state, meta, timeline.context, parent, step, time, *positions, self._migrated_from)
-            note = state + bytes([pickled * PICKLED | bool(self._migrated_from) * MIGRATION])
+            note = state + bytes([pickled * PICKLED | self._discontinuity * DISCONTINUITY])
             entry = Entry(writer.write_page(manifest.page()), events, 1, step, time, clock.time(), note)
             timeline.checkpoints = timeline.checkpoints.appended(entry, writer.write_page)
             witnessed = b"" if pickled else state

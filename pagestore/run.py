@@ -22,15 +22,13 @@ from pagestore.history.outbox import Outbox
 from pagestore.history.params import require_params
 from pagestore.history.pruning import PruneReport, plan_prune, pruned
 from pagestore.history.retention import Retention
-from pagestore.history.timeline import Timeline, state_of
+from pagestore.history.timeline import Timeline
 from pagestore.history.view import RUN, TAG, View
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.pages.backend import conflict, retrying
 from pagestore.paging.writer import DraftWriter
 from pagestore.run_reader import RunReader
 from pagestore.state.capture import capture
-from pagestore.state.edit import edited
-from pagestore.state.paths import as_path
 from pagestore.state.snapshot import private_copy
 
 if TYPE_CHECKING:
@@ -153,22 +151,11 @@ class Run(RunReader):
         allow_pickle: bool = False,
     ) -> Checkpoint:
         """Save the newest state with these paths set and then those deleted, reading only the pages that they touch."""
-        assignments = [(as_path(path), value) for path, value in (changes or {}).items()]
-        deletions = [as_path(path) for path in delete]
-
-        def build(commit: Commit) -> None:
-            newest = self.checkpoint()
-            self._require_no_events_after(newest)
-            # Pages that are passed over unread could be among the damaged.
-            whole = bool(self._view.backend.damaged(self._view.head))
-            root = state_of(newest._entry)
-            captured = newest.read(
-                lambda reader: edited(reader, root, assignments, deletions, whole=whole, allow_pickle=allow_pickle)
-            )
-            commit.save_captured(captured, capture_meta(meta), partial=True)
-
+        deletions = list(delete)
         with self._changing():
-            return self._checkpoint(step, time, build)
+            return self._checkpoint(
+                step, time, lambda commit: commit.update(changes, deletions, meta=meta, allow_pickle=allow_pickle)
+            )
 
     def resume(
         self, init: Callable[[], Any], params: Any = None, *, apply: Reducer | None = None, allow_pickle: bool = False

@@ -6,11 +6,10 @@ from itertools import islice
 from typing import Any
 
 from pagestore.checkpoint import Checkpoint
-from pagestore.errors import NotFoundError, ReplayError, UsageError
+from pagestore.errors import NotFoundError, UsageError
 from pagestore.history.decisions import Decisions
 from pagestore.history.environment import Environment
-from pagestore.history.journal import JournalEntry, Reducer, read_journal, replay
-from pagestore.history.log import Entry
+from pagestore.history.journal import JournalEntry, Reducer, read_journal, replay, require_no_events_after
 from pagestore.history.params import read_params
 from pagestore.history.retention import Retention
 from pagestore.history.segments import in_steps
@@ -71,7 +70,7 @@ class RunReader:
         def find(view: View) -> Checkpoint:
             entry = view.timeline.checkpoints.last(
                 view.reader,
-                lambda e: e.step <= min(newest.step, newest.step if step is None else step) and _by(e, time),
+                lambda e: e.step <= min(newest.step, newest.step if step is None else step) and e.is_by(time),
             )
             if entry is None or step not in (None, entry.step):
                 point = f"step {step}" if time is None else f"or before time {time}"
@@ -133,7 +132,7 @@ class RunReader:
                     raise NotFoundError(f"{error}. Pass apply= to replay the journal from step {base.step}") from None
             raise
         if step is None:
-            self._require_no_events_after(checkpoint, time)
+            require_no_events_after(known, checkpoint._entry, time)
         return checkpoint.load(path, allow_pickle=allow_pickle)
 
     def series(
@@ -161,18 +160,6 @@ class RunReader:
         """The kept events with `start <= step < stop`, oldest first, read as they are needed."""
         return read_journal(self.view, *(None if step is None else checked_step(step) for step in (start, stop)))
 
-    def _require_no_events_after(self, checkpoint: Checkpoint, time: float | None = None) -> None:
-        known = self.view
-        end = known.timeline.journal.end.size
-        if time is not None and end > checkpoint.journal_position:
-            last = known.read(lambda view: view.timeline.journal.log.last(view.reader, lambda entry: _by(entry, time)))
-            end = min(end, last.start + last.size) if last else 0
-        if end > checkpoint.journal_position:
-            raise ReplayError(
-                f"run {self.name!r} has {end - checkpoint.journal_position} events after its checkpoint at step "
-                f"{checkpoint.step}; pass apply= to replay them, or load(step={checkpoint.step}) to leave them out"
-            )
-
     def _replayed(
         self, known: View, view: View, step: int | None, time: float | None, apply: Reducer, allow_pickle: bool
     ) -> Any:
@@ -182,7 +169,7 @@ class RunReader:
         timeline = view.timeline
         if time is not None:
             logs = timeline.checkpoints, timeline.journal.log, timeline.witnesses
-            steps = [entry.step for log in logs if (entry := log.last(view.reader, lambda entry: _by(entry, time)))]
+            steps = [entry.step for log in logs if (entry := log.last(view.reader, lambda entry: entry.is_by(time)))]
             if not steps:
                 raise NotFoundError(f"run {self.name!r} has nothing at or before time {time}")
             newest = min(newest, max(steps))
@@ -194,10 +181,6 @@ class RunReader:
         checkpoint.check_environment(self.declared_environment)
         state = checkpoint.load(allow_pickle=allow_pickle)
         return replay(view, base, state, apply, target, time, known.timeline.journal.end.size)
-
-
-def _by(entry: Entry, time: float | None) -> bool:
-    return time is None or (entry.time is not None and entry.time <= time)
 
 
 def _checked_point(step: int | None, time: float | None) -> tuple[int | None, float | None]:

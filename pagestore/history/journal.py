@@ -55,6 +55,19 @@ def first_whole_step(view: View) -> int | float:
     return witness.step + 1 if witness and witness.start == start else (timeline.step or 0) + 1
 
 
+def require_no_events_after(view: View, checkpoint: Entry, time: float | None = None) -> None:
+    """Committed work is never dropped silently."""
+    end = view.timeline.journal.end.size
+    if time is not None and end > checkpoint.start:
+        last = view.read(lambda at: at.timeline.journal.log.last(at.reader, lambda entry: entry.is_by(time)))
+        end = min(end, last.start + last.size) if last else 0
+    if end > checkpoint.start:
+        raise ReplayError(
+            f"run {view.name!r} has {end - checkpoint.start} events after its checkpoint at step {checkpoint.step}; "
+            f"pass apply= to replay them, or load(step={checkpoint.step}) to leave them out"
+        )
+
+
 def witnesses_after(view: View, base: Entry) -> Iterator[tuple[Entry, str]]:
     """Each later checkpoint's place and state hash, whether or not it was pruned. Pickled states have none."""
     for entry in in_steps(view.timeline.witnesses, view.reader, base.step + 1, None):

@@ -27,6 +27,10 @@ class Entry(Record):
     created: float = 0.0
     note: bytes = b""
 
+    def is_by(self, time: float | None) -> bool:
+        """Whether it has a time, and that is no later than `time`. Everything is by None."""
+        return time is None or (self.time is not None and self.time <= time)
+
 
 Test: TypeAlias = Callable[[Entry], bool]
 """Must hold for a summary exactly when it holds for some leaf under it."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pagestore.history.log import Log
 from pagestore.history.outbox import read_acknowledged
 from pagestore.history.retention import Retention
-from pagestore.history.timeline import MIGRATION, Timeline, flags_of
+from pagestore.history.timeline import DISCONTINUITY, Timeline, flags_of
 from pagestore.history.view import TAG, View
 from pagestore.pages.graph import Walk
 from pagestore.pages.reader import PageReader
@@ -37,8 +37,8 @@ def plan_prune(view: View, timeline: Timeline, reader: PageReader, policy: Reten
         start = max(start, min((entry.start for entry in entries if entry.step in kept), default=0))
     if entries and start < timeline.journal.end.size:
         base = next((entry for entry in reversed(entries) if entry.start <= start), entries[0])
-        # Replay cannot pass a migration, so it has to start again from each.
-        kept.update(e.step for e in entries if e is base or (e.step > base.step and flags_of(e) & MIGRATION))
+        # Replay cannot pass a migration or a correction, so it has to start again from each.
+        kept.update(e.step for e in entries if e is base or (e.step > base.step and flags_of(e) & DISCONTINUITY))
     if len(kept) < len(entries):
         newest = (Timeline.from_bytes(head.value).checkpoints.newest for head in view.backend.heads(TAG))
         tagged = {entry.id for entry in newest if entry}

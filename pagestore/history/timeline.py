@@ -16,7 +16,7 @@ from pagestore.pages.page import ID_BYTES, PageId
 from pagestore.pages.reader import PageReader
 from pagestore.state.nodes import Record, pack, unpack
 
-PICKLED, MIGRATION = 1, 2
+PICKLED, DISCONTINUITY = 1, 2
 _REMEMBERED = 24
 
 
