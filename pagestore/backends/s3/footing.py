@@ -11,8 +11,7 @@ from pagestore.backends.s3.catalog import Catalog
 from pagestore.backends.s3.heads import MAX_SWAPS, Heads, Version
 from pagestore.backends.s3.layout import Pin, Ref
 from pagestore.backends.s3.packs import Packs
-from pagestore.errors import ConflictError
-from pagestore.pages.backend import Head, RetryError
+from pagestore.pages.backend import Head, RetryError, conflict
 
 
 class Footing:
@@ -63,7 +62,7 @@ class Footing:
     def move_to(self, version: Version) -> None:
         """Go on from another version, which a stamp, a compaction or a pin has made."""
         if version.record.revision != self._revision:
-            raise ConflictError(f"{self._name!r} was changed by someone else; call refresh() and try again")
+            raise conflict(self._name)
         self._check_damage(version)
         self.version = version
         self._update_catalog()

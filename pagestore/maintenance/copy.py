@@ -1,0 +1,163 @@
+"""Copies runs, with their tags and outboxes, between any two stores. Each head goes over in one commit."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from pagestore.errors import ConflictError, NotFoundError, UsageError
+from pagestore.history.outbox import Acknowledged, read_acknowledged
+from pagestore.history.view import RUN, TAG, View
+from pagestore.maintenance.transfer import transfer
+from pagestore.names import checked_name
+from pagestore.pages.backend import Backend, Head, Progress, no_progress, retrying
+from pagestore.state.nodes import pack
+
+
+@dataclass
+class CopyReport:
+    runs: list[str] = field(default_factory=list)  # created or brought up to date
+    tags: list[str] = field(default_factory=list)
+    up_to_date: list[str] = field(default_factory=list)  # runs that the target has as they are, or gone further
+    sent_pages: int = 0
+    sent_bytes: int = 0
+    reused_pages: int = 0
+
+
+def copy_runs(
+    source: Backend, target: Backend, names: Iterable[str] | None = None, progress: Progress = no_progress
+) -> CopyReport:
+    """Copy the named runs, or all runs and tags. Raises `ConflictError`, after the rest, for any that diverged."""
+    tags = [View(source, head) for head in source.heads(TAG)]
+    if names is None:
+        runs = [View(source, head) for head in source.heads(RUN)]
+    else:
+        runs = [_named(source, name) for name in _checked(names)]
+        chosen = {run.name for run in runs}
+        tags = [tag for tag in tags if _parent(tag) in chosen]
+    copier = _Copier(target, progress)
+    for run in _parents_first(runs):
+        copier.copy_run(run)
+    for tag in tags:
+        copier.copy_tag(tag)
+    if copier.diverged:
+        raise ConflictError(
+            f"{', '.join(copier.diverged)} in {target.location!r} diverged from {source.location!r} and stayed as it "
+            "was; all else was copied. To replace it, delete it there, after a fork if its history is to be kept"
+        )
+    return copier.report
+
+
+class _Copier:
+    def __init__(self, target: Backend, progress: Progress) -> None:
+        self.report = CopyReport()
+        self.diverged: list[str] = []
+        self._target = target
+        self._progress = progress
+        self._branches: dict[str | None, str] | None = None  # by a run's name, a head of the target made from it
+
+    def copy_run(self, run: View) -> None:
+        # Before the head, so that no acknowledgement is for an effect that the copy lacks.
+        done = read_acknowledged(run.backend, run.name, run.timeline)[1]
+        run = run.newest()
+        if run.head.value is None:
+            return  # It was deleted while other runs were copied.
+        there = retrying(lambda: run.read(self._bring_up_to_date))
+        if there is None:
+            self.diverged.append(f"run {run.name!r}")
+        elif there.timeline.uid == done.uid:
+            retrying(lambda: self._acknowledge(there, done))
+
+    def copy_tag(self, tag: View) -> None:
+        def attempt() -> None:
+            there = View(self._target, self._target.head(tag.head.name))
+            if there.head.value is None:
+                self._send(tag, there.head)
+                self.report.tags.append(tag.name)
+            elif there.timeline.checkpoints.newest != tag.timeline.checkpoints.newest:
+                self.diverged.append(f"tag {tag.name!r}")
+
+        retrying(lambda: tag.read(lambda _: attempt()))
+
+    def _bring_up_to_date(self, run: View) -> View | None:
+        """The target's run afterwards, or None if it has diverged."""
+        there = View(self._target, self._target.head(run.head.name))
+        if there.head.value != run.head.value:
+            ahead = there.head.value is not None and there.read(
+                lambda at: at.timeline.continues(at.reader, run.timeline)
+            )
+            behind = run.timeline.continues(run.reader, there.timeline)
+            # Two that continue each other are at one point, and differ only in what they still retain.
+            if behind and not (ahead and there.timeline.version >= run.timeline.version):
+                there = View(self._target, self._send(run, there.head))
+                self.report.runs.append(run.name)
+                return there
+            if not ahead:
+                return None
+        self.report.up_to_date.append(run.name)
+        return there
+
+    def _send(self, view: View, replaced: Head) -> Head:
+        with closing(self._target.begin(replaced)) as transaction:
+            if replaced.value is None and (relative := self._relative(view)):
+                transaction.adopt(relative)
+            sent = transfer(view.reader.source, transaction, view.head.roots, self._progress)
+            head = transaction.commit(view.head.value, view.head.roots)
+        if self._branches is not None:
+            self._branches[_parent(view)] = head.name
+        self.report.sent_pages += sent.sent_pages
+        self.report.sent_bytes += sent.sent_bytes
+        self.report.reused_pages += sent.reused_pages
+        return head
+
+    def _relative(self, view: View) -> Head | None:
+        """Where each head has pages of its own, one that is likely to have these: a parent, a sibling or a child."""
+        if self._target.shares_pages():
+            return None
+        if self._branches is None:
+            heads = [*self._target.heads(TAG), *self._target.heads(RUN)]
+            self._branches = {_parent(View(self._target, head)): head.name for head in heads}
+        parent = _parent(view)
+        names = [RUN + parent, self._branches.get(parent)] if parent else []
+        if view.head.name.startswith(RUN):
+            names.append(self._branches.get(view.name))
+        return next((head for head in map(self._target.head, filter(None, names)) if head.value is not None), None)
+
+    def _acknowledge(self, there: View, done: Acknowledged) -> None:
+        """An effect that was delivered from either store is not delivered again."""
+        if done.below or done.others:
+            head, theirs = read_acknowledged(self._target, there.name, there.timeline)
+            below = max(done.below, theirs.below)
+            both = Acknowledged(done.uid, below, sorted(at for at in {*done.others, *theirs.others} if at >= below))
+            if both != theirs:
+                with closing(self._target.begin(head)) as transaction:
+                    transaction.commit(pack(both), ())
+
+
+def _checked(names: Iterable[str]) -> list[str]:
+    if isinstance(names, str):
+        raise UsageError(f"give the runs to copy as a list, such as [{names!r}]")
+    return list(dict.fromkeys(checked_name(name, "a run") for name in names))
+
+
+def _named(source: Backend, name: str) -> View:
+    head = source.head(RUN + name)
+    if head.value is None:
+        raise NotFoundError(f"the store {source.location!r} has no run {name!r}")
+    return View(source, head)
+
+
+def _parent(view: View) -> str | None:
+    return view.timeline.origin.run if view.timeline.origin else None
+
+
+def _parents_first(runs: list[View]) -> list[View]:
+    waiting = {run.name: run for run in runs}
+    ordered: list[View] = []
+    for run in runs:
+        line = []
+        name: str | None = run.name
+        while name in waiting:
+            line.append(waiting.pop(name))
+            name = _parent(line[-1])
+        ordered += reversed(line)
+    return ordered
