@@ -2,7 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -42,13 +43,11 @@ class S3Backend:
         return [version.as_head() for version in self._heads.read_all(prefix) if version.record.value is not None]
 
     def source(self, head: Head | None = None, *, cached: bool = True) -> Source:
-        def newest() -> list[Ref]:
-            versions = self._heads.read_all() if head is None else [self._heads.read(head.name)]
-            return [tier for version in versions for tier in version.record.tiers]
+        return self._source(self._packs if cached else Packs(self._bucket), head)
 
-        packs = self._packs if cached else Packs(self._bucket)
-        tiers = None if head is None else self._heads.version_of(head).record.tiers
-        return Source(packs, FollowingIndex(packs, tiers, newest))
+    def fresh_sources(self) -> Callable[[Head], Source]:
+        """Makes sources that trust nothing read before this call, but share what they read after it."""
+        return partial(self._source, Packs(self._bucket))
 
     def begin(self, head: Head) -> S3Transaction:
         self._bucket.check_open()
@@ -82,6 +81,14 @@ class S3Backend:
         _open_backends.discard(self)
         self._bucket.close()
         self._packs.forget()
+
+    def _source(self, packs: Packs, head: Head | None) -> Source:
+        def newest() -> list[Ref]:
+            versions = self._heads.read_all() if head is None else [self._heads.read(head.name)]
+            return [tier for version in versions for tier in version.record.tiers]
+
+        tiers = None if head is None else self._heads.version_of(head).record.tiers
+        return Source(packs, FollowingIndex(packs, tiers, newest))
 
     def _after_fork(self) -> None:
         self._bucket.drop_connections()

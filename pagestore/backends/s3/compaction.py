@@ -4,7 +4,7 @@ Every head here was seen with the stamp that the new packs are named with, and i
 stamp. So any of them may name the new packs, and each other's.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -26,6 +26,8 @@ _LIVE_SHARE, _LIVE_SHARE_WHEN_COMPACTING = 0.75, 0.95
 _ROUNDS = 128
 _ROUNDS_BEFORE_ASKING = 2
 _PAGES_PER_CHECK = 64
+_SHARED_TIERS = 12  # for one head; each costs a cold reader a request
+_ENTRIES_WORTH_SHARING = 16
 
 
 class Marked:
@@ -98,15 +100,17 @@ class Compaction:
         writer = self._new_writer()
         sealed = write_blocks(writer, [moved.get(entry, entry) for entry in live])
         homes = dict(zip(live, sealed, strict=True))
-        tiers = []
-        for head in self._marked:
+        tiers: dict[Marked, list[Ref]] = {head: [] for head in self._marked if head.catalog.refs}
+        for owners, entries in _tier_contents(self._marked):
             writer.send_if_full()
-            tiers.append((write_tier(writer, [homes[entry] for entry in head.live.values()]),) if head.live else ())
+            tier = write_tier(writer, [homes[entry] for entry in entries])
+            for head in owners:
+                tiers[head].append(tier)
         writer.finish()
         self.written_bytes += self._forms.written_bytes + writer.written_bytes
-        for done, (head, tier) in enumerate(zip(self._marked, tiers, strict=True)):
+        for done, (head, refs) in enumerate(tiers.items()):
             self._progress("compacting", done, len(tiers))
-            self._install(head, tier)
+            self._install(head, tuple(sorted(refs, key=lambda ref: -ref.size)))
 
     def _new_writer(self) -> PackWriter:
         return PackWriter(self._packs, layout.new_family(self._epoch))
@@ -205,6 +209,28 @@ def index_is_wasteful(marked: Sequence[Marked], live: Sequence[Entry], sizes: Ma
         used[ref.extent.pack] += ref.extent.length
     index_packs = {ref.extent.pack for ref in parts}
     return sum(parts.values()) > len(live) or any(used[pack] < sizes.get(pack, 0) for pack in index_packs)
+
+
+def _tier_contents(marked: Sequence[Marked]) -> Iterator[tuple[Sequence[Marked], list[Entry]]]:
+    """Tiers, and the heads that get each. What forks have in common is listed once, in as few tiers as pays."""
+    owners_of: dict[Entry, list[Marked]] = defaultdict(list)
+    for head in marked:
+        for entry in head.live.values():
+            owners_of[entry].append(head)
+    groups: dict[tuple[Marked, ...], list[Entry]] = defaultdict(list)
+    for entry, heads in owners_of.items():
+        groups[tuple(heads)].append(entry)
+    shared_tiers: Counter[Marked] = Counter()
+    own: dict[Marked, list[Entry]] = defaultdict(list)
+    for owners, entries in sorted(groups.items(), key=lambda group: -len(group[1]) * (len(group[0]) - 1)):
+        sharers = {head: None for head in owners if shared_tiers[head] < _SHARED_TIERS}
+        if len(sharers) > 1 and len(entries) >= _ENTRIES_WORTH_SHARING:
+            shared_tiers.update(sharers.keys())
+            yield list(sharers), entries
+            owners = tuple(head for head in owners if head not in sharers)
+        for head in owners:
+            own[head] += entries
+    yield from (([head], entries) for head, entries in own.items())
 
 
 def _batches(entries: Iterable[Entry], limit: int) -> Iterator[dict[Entry, Extent]]:

@@ -8,8 +8,10 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Protocol, TypeVar
 
+import msgspec
+
 from pagestore.backends.s3.catalog import Catalog
-from pagestore.backends.s3.layout import Entry, Extent, Ref
+from pagestore.backends.s3.layout import Entry, Extent, Ref, digest
 from pagestore.backends.s3.packs import PackError, Packs, merge_ranges
 from pagestore.errors import CorruptPageError
 from pagestore.pages.backend import FormView
@@ -165,6 +167,11 @@ class Source:
     def header(self, page_id: PageId) -> Header | None:
         entry = self._patiently(page_id, lambda: self._index.find(page_id))
         return entry.header if entry else None
+
+    def place(self, page_id: PageId) -> bytes:
+        """Equal for two heads exactly when they read the same stored bytes for the page. Empty if there are none."""
+        entry = self._patiently(page_id, lambda: self._index.find(page_id))
+        return digest(msgspec.msgpack.encode(entry)) if entry else b""
 
     def chain(self, page_id: PageId) -> dict[PageId, Buffer]:
         """The page's form, and those of its bases that can be read.

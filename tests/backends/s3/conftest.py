@@ -21,5 +21,7 @@ def small_packs(monkeypatch):
     for module in (packs, transaction, compaction):
         monkeypatch.setattr(module, "PACK_BYTES", 8192)
     monkeypatch.setattr(transaction, "_INLINE_COMMIT_BYTES", 512)
+    monkeypatch.setattr(compaction, "_ENTRIES_WORTH_SHARING", 1)
+    monkeypatch.setattr(compaction, "_SHARED_TIERS", 1)
     monkeypatch.setattr(catalog, "BLOCK_BYTES", 1024)
     monkeypatch.setattr(catalog, "_SMALLEST_TIER_BYTES", 0)

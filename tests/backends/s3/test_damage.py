@@ -124,3 +124,31 @@ def test_a_lost_pack_is_reported_though_the_head_never_stands_still(bucket):
 
     with pytest.raises(MissingPageError):
         PageReader(bucket.open(hook).source(head)).read(head.roots[0])
+
+
+def test_fresh_sources_read_what_forks_share_once_and_tell_copies_apart(bucket):
+    backend = bucket.open()
+    parent = commit(backend, "run/a", whole(noise(0)))
+    heads = [parent, fork(backend, parent, "run/b"), commit(backend, "run/c", whole(noise(0)))]
+    sources = list(map(backend.fresh_sources(), heads))
+    places = [source.place(parent.roots[0]) for source in sources]
+    assert places[0] == places[1] != places[2]
+    for source, requests in zip(sources, (1, 0, 1), strict=True):
+        backend.client.counts()
+        PageReader(source).read(parent.roots[0])
+        assert backend.client.counts().total() == requests
+
+
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize("harm", HARMS)
+def test_gc_works_again_once_nothing_reaches_the_damage(bucket, harm, compact):
+    backend = bucket.open()
+    commit(backend, "run/a", *(whole(noise(seed)) for seed in range(14)))
+    spoiled = {key: HARMS[harm][0](body) for key, body in bucket.packs().items()}
+    bucket.objects = {key: body for key, body in (bucket.objects | spoiled).items() if body}
+    backend = bucket.open()
+    commit(backend, "run/a", whole(noise(20)), keep=False)
+    assert collect(backend, dry_run=True, compact=compact).live_pages == 1
+    collect(backend, compact=compact)
+    assert spoiled.keys().isdisjoint(bucket.packs())
+    assert restore(backend, "run/a") == [noise(20)]
