@@ -126,11 +126,9 @@ class RunReader:
         try:
             checkpoint = self.checkpoint(step, time=time)
         except NotFoundError as error:
-            if step is not None and known.timeline.journal.log.newest:
-                with suppress(NotFoundError):
-                    base = known.read(lambda view: view.timeline.base_for(view.reader, step))
-                    raise NotFoundError(f"{error}. Pass apply= to replay the journal from step {base.step}") from None
-            raise
+            if step is None or known.timeline.journal.log.newest is None:
+                raise
+            raise NotFoundError(f"{error}; pass apply= to replay the journal up to that step") from None
         if step is None:
             require_no_events_after(known, checkpoint._entry, time)
         return checkpoint.load(path, allow_pickle=allow_pickle)

@@ -83,7 +83,7 @@ class Log(Record):
                     if height == 0:
                         levels[0] = level[: last + 1]
                         return type(self)(levels)
-                    levels[height], level = level[:last], _children(reader, level[last], height)
+                    levels[height], level = level[:last], children_of(reader, level[last], height)
                     height -= 1
         return type(self)()
 
@@ -101,7 +101,7 @@ class Log(Record):
                 yield entry
                 continue
             try:
-                children = _children(reader, entry, height)
+                children = children_of(reader, entry, height)
             except DamageError:
                 if not skip_damaged:
                     raise
@@ -117,7 +117,7 @@ class Log(Record):
             if height == 0:
                 yield entry
             else:
-                waiting += [(child, height - 1) for child in _children(reader, entry, height)]
+                waiting += [(child, height - 1) for child in children_of(reader, entry, height)]
 
 
 def _seal(entries: list[Entry], height: int, write: WritePage) -> Entry:
@@ -127,7 +127,7 @@ def _seal(entries: list[Entry], height: int, write: WritePage) -> Entry:
     return Entry(node, entries[0].start, sum([entry.size for entry in entries]), entries[0].step, time)
 
 
-def _children(reader: PageReader, summary: Entry, height: int) -> list[Entry]:
+def children_of(reader: PageReader, summary: Entry, height: int) -> list[Entry]:
     body, links, _ = reader.read(summary.id)
     stored_height, rows = unpack(body, tuple[int, list[_Row]])
     if stored_height != height - 1 or not rows or len(links) not in (0, len(rows)):

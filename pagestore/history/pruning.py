@@ -54,7 +54,7 @@ def pruned(view: View, timeline: Timeline, writer: DraftWriter, released: Collec
     if released:
         gone = set(released)
         entries = [entry for entry in timeline.checkpoints.entries(reader) if entry.step not in gone]
-        kept = {entry.id for entry in entries} | {b""}
+        kept = {entry.id for entry in entries}
         result.checkpoints = Log.of(entries, write)
         result.contexts = Log.of((entry for entry in timeline.contexts.entries(reader) if entry.note in kept), write)
     if events:

@@ -150,8 +150,8 @@ class ArrayWriter:
         if index < len(self._old) and array_leaf(body, b"").mark == self._old[index].mark:
             return [index]
         found = self._find(body, self._old_starts)
-        if found is None:
-            return []
+        if found is None:  # A short last page can lie wholly inside the old one.
+            return [len(self._old) - 1] if index == self._count - 1 else []
         source, offset = found
         if source == 0 or offset * _NEGLIGIBLE_SHARE < len(body):
             return [source]

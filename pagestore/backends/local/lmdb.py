@@ -235,7 +235,7 @@ class LmdbDatabase:
         if os.path.getsize(self._data) < expected:
             from lmdb.verify import VerifyError, verify
 
-            with environment.begin(write=not environment.readonly):  # Writers must hold still.
+            with environment.begin(write=not environment.flags()["readonly"]):  # Writers must hold still.
                 try:
                     problems = verify(self._data, subdir=False)  # type: ignore[no-untyped-call]
                 except VerifyError as error:

@@ -1,0 +1,87 @@
+"""Saves, restores and disk on the five workloads, beside every peer."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+from tools.bench.measure import digest, mb, ms, print_table, require, timed, times
+from tools.bench.peers import Icechunk, Pagestore, Peer, Pickle, PickleZstd, Restic, Sqlite
+from tools.bench.workloads import WORKLOADS
+
+RATIOS = ["First save", "Save", "Restore, median", "Restore, worst", "Disk a checkpoint"]
+_OTHER_PEERS_STEPS = 5
+_RIVAL_RESTORES = 20
+
+
+@dataclass
+class Result:
+    peer: Peer
+    saves: list[float] = field(default_factory=list)
+    restores: list[float] = field(default_factory=list)
+
+    def figures(self) -> list[float]:
+        saves, restores = self.saves, self.restores
+        return [saves[0], mean(saves[1:]), median(restores), max(restores), self.peer.size() / len(saves)]
+
+
+def race(states: Iterator[Any], steps: int, peers: Sequence[type[Peer]], root: Path) -> list[Result]:
+    """The peers take turns at each step, so that they meet the same machine. Every restore is checked."""
+    results = [Result(peer(Path(tempfile.mkdtemp(dir=root)))) for peer in peers]
+    stride = max(steps // _RIVAL_RESTORES, 1)
+    digests = []
+    for step, state in zip(range(steps), states, strict=False):
+        digests.append(digest(state))
+        for result in results:
+            result.saves.append(timed(result.peer.save, step, state)[0])
+            if step % stride:
+                result.peer.forget(step)
+    del state
+    for result in results:
+        result.peer.close()
+    for step in range(steps):
+        for result in results:
+            if isinstance(result.peer, Pagestore) or step % stride == 0:
+                seconds, restored = timed(result.peer.load, step)
+                require(digest(restored) == digests[step], f"{result.peer.name} restored step {step} wrongly")
+                result.restores.append(seconds)
+                del restored
+    return results
+
+
+def beside(ours: Result, rival: Result) -> list[str]:
+    """Each of our figures, and how many times better it is. Our worst restore meets the rival's median."""
+    theirs = rival.figures()
+    theirs[3] = theirs[2]
+    formats = [ms, ms, ms, ms, mb]
+    return [f"{show(a)} ({times(b / a)})" for show, a, b in zip(formats, ours.figures(), theirs, strict=True)]
+
+
+def run(scale: float, *only: str) -> None:
+    peer_rows = []
+
+    def rows() -> Iterator[list[str]]:
+        for name in only or WORKLOADS:
+            rival = Sqlite if name == "tiny" else PickleZstd
+            with tempfile.TemporaryDirectory() as root:
+                ours, theirs = race(
+                    WORKLOADS[name](scale), 10 if name == "dense" else 100, [Pagestore, rival], Path(root)
+                )
+                yield [f"`{name}`", rival.name, *beside(ours, theirs)]
+                states = WORKLOADS[name](scale)
+                first = next(states)
+                others = [
+                    p for p in (Pickle, PickleZstd, Sqlite, Icechunk, Restic) if p is not rival and p.handles(first)
+                ]
+                rest = [] if only else race(chain([first], states), _OTHER_PEERS_STEPS, others, Path(root))
+                for result in (theirs, *rest):
+                    _, save, restore, _, size = result.figures()
+                    peer_rows.append(
+                        [f"`{name}`", result.peer.name, len(result.saves), ms(save), ms(restore), mb(size)]
+                    )
+
+    print_table(["Workload", "Beside", *RATIOS], rows())
+    print_table(["Workload", "Peer", "Checkpoints", "Save", "Restore", "Disk a checkpoint"], peer_rows)
