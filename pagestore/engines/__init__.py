@@ -1,5 +1,25 @@
 """What plugs pagestore in under a simulation engine."""
 
+from pagestore.engines.context import Context, SourceError
+from pagestore.engines.divergence import Divergence, DivergenceError, find_divergence
+from pagestore.engines.driver import Driver
+from pagestore.engines.ensemble import Ensemble, EnsembleError, table
+from pagestore.engines.evidence import Input, recorded_inputs
 from pagestore.engines.policy import CheckpointPolicy
+from pagestore.engines.scenario import Choice
 
-__all__ = ["CheckpointPolicy"]
+__all__ = [
+    "CheckpointPolicy",
+    "Choice",
+    "Context",
+    "Divergence",
+    "DivergenceError",
+    "Driver",
+    "Ensemble",
+    "EnsembleError",
+    "Input",
+    "SourceError",
+    "find_divergence",
+    "recorded_inputs",
+    "table",
+]

@@ -33,6 +33,15 @@ class CheckpointPolicy:
         self._previous_handlers: dict[Signals, Any] | None = None
         self._start()
 
+    def _start(self) -> None:
+        self.stop_signal: Signals | None = None
+        self._stopping = False
+        self._asked = False
+        self._saved_step: int | None = None
+        self._counted_from: int | None = None
+        self._saved_at = monotonic()
+        self._process = os.getpid()
+
     @property
     def stopping(self) -> bool:
         """Whether to leave the loop. Only `due` and `saved` turn it on, so a late signal cannot skip the last save."""
@@ -80,14 +89,6 @@ class CheckpointPolicy:
         for number, handler in (self._previous_handlers or {}).items():
             signal(number, handler)
         self._previous_handlers = None
-
-    def _start(self) -> None:
-        self.stop_signal: Signals | None = None
-        self._stopping = self._asked = False
-        self._saved_step: int | None = None
-        self._counted_from: int | None = None
-        self._saved_at = monotonic()
-        self._process = os.getpid()
 
     def _on_signal(self, number: int, frame: object) -> None:
         if os.getpid() != self._process:  # A forked worker inherits the handler, and has no loop that would heed it.

@@ -1,0 +1,149 @@
+"""Where two histories part: a replay from its recording, or one run from another."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile, zip_longest
+from typing import Any, NamedTuple
+
+from pagestore.checkpoint import Checkpoint
+from pagestore.compare import compare
+from pagestore.engines.evidence import Input, digest, notes_of, recorded_inputs
+from pagestore.errors import NotFoundError, ReplayError
+from pagestore.history.journal import first_whole_step, witnesses_after
+from pagestore.run import Run
+from pagestore.state.diff import Difference
+
+_INPUTS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """In each pair, and as `before` in each difference, the recording or the first run comes first."""
+
+    step: int  # the first at which it can be seen
+    reason: str
+    agreed_at: int | None = None  # the last earlier step at which the states are known to be equal
+    differences: Sequence[Difference] = ()
+    differences_at: int | None = None  # the first step from `step` on at which both states are at hand
+    inputs: Sequence[Input] = ()  # the last ones after `agreed_at`, up to and including `step`
+    other_inputs: Sequence[Input] = ()  # those of the second run
+
+    def __str__(self) -> str:
+        agreed = "" if self.agreed_at is None else f" (the states were equal at step {self.agreed_at})"
+        lines = [f"diverged at step {self.step}: {self.reason}{agreed}"]
+        for title, items in [
+            (f"differences at step {self.differences_at}", self.differences),
+            ("inputs", self.inputs),
+            ("inputs of the other run", self.other_inputs),
+        ]:
+            if items:
+                lines += [f"{title}:", *(f"  {item}" for item in items)]
+        return "\n".join(lines)
+
+
+class DivergenceError(ReplayError):
+    """A replay did not do what was recorded. `divergence` has the details."""
+
+    def __init__(self, name: str, divergence: Divergence) -> None:
+        super().__init__(name, divergence)
+        self.name, self.divergence = name, divergence
+
+    def __str__(self) -> str:
+        return (
+            f"the replay of run {self.name!r} {self.divergence}\n"
+            "Use the code that recorded it, and read all that can vary through the context"
+        )
+
+
+class Mark(NamedTuple):
+    """A step at which a state was saved."""
+
+    position: int  # how many events that state includes
+    state_hash: str | None  # None if it was pickled, since equal objects can give other bytes
+    checkpoint: Checkpoint | None  # None if it was pruned
+
+
+def marks_from(run: Run, first: Checkpoint, last: int) -> dict[int, Mark]:
+    witnesses = run.view.read(
+        lambda view: list(takewhile(lambda pair: pair[0].step <= last, witnesses_after(view, first._entry)))
+    )
+    marks = {entry.step: Mark(entry.start, state, None) for entry, state in witnesses}
+    for kept in run.checkpoints(first.step, last + 1):
+        marks[kept.step] = Mark(kept.journal_position, None if kept.pickled else kept.state_hash, kept)
+    return marks
+
+
+def inputs_before(run: Run, agreed_at: int | None, step: int) -> list[Input]:
+    return list(deque(recorded_inputs(run, None if agreed_at is None else agreed_at + 1, step + 1), _INPUTS_SHOWN))
+
+
+def find_divergence(run: Run, other: Run) -> Divergence | None:
+    """The first difference in states, inputs, decisions or effects, over the steps that both runs have and keep."""
+    last = min(run.step or 0, other.step or 0)
+    ours, theirs = (marks_from(each, _oldest_checkpoint(each), last) for each in (run, other))
+    pairs = {step: (ours[step], theirs[step]) for step in sorted(ours.keys() & theirs.keys())}
+    equal = {step: a.state_hash == b.state_hash for step, (a, b) in pairs.items() if a.state_hash and b.state_hash}
+    kept = {step: (a.checkpoint, b.checkpoint) for step, (a, b) in pairs.items() if a.checkpoint and b.checkpoint}
+
+    def differs(step: int) -> bool:
+        return not equal[step] if step in equal else step in kept and bool(compare(*kept[step], limit=1))
+
+    unequal = next(filter(differs, pairs), None)
+    # A checkpoint's id covers all the history before it, so the journal that a fork shares is not read.
+    shared = max((step for step, (a, b) in kept.items() if a == b), default=None)
+    found = _journal_difference(run, other, shared, last if unequal is None else unequal)
+    if found is None and unequal is None:
+        if not (equal or kept or _both_journal(run, other)):
+            raise NotFoundError(
+                f"runs {run.name!r} and {other.name!r} cannot be compared: they share no saved step, "
+                "and do not both keep a journal"
+            )
+        return None
+    step, reason = found or (unequal or 0, "the states differ")
+    agreed_at = max((at for at, same in equal.items() if same and at < step), default=None)
+    shown_at = next((at for at in kept if at >= step), None)
+    return Divergence(
+        step,
+        reason,
+        agreed_at,
+        () if shown_at is None else compare(*kept[shown_at]),
+        shown_at,
+        inputs_before(run, agreed_at, step),
+        inputs_before(other, agreed_at, step),
+    )
+
+
+def _oldest_checkpoint(run: Run) -> Checkpoint:
+    oldest = run.view.timeline.checkpoints.oldest
+    return run.checkpoint(oldest.step if oldest else None)
+
+
+def _both_journal(run: Run, other: Run) -> bool:
+    return all(each.view.timeline.journal.log.newest for each in (run, other))
+
+
+def _journal_difference(run: Run, other: Run, start: int | None, last: int) -> tuple[int, str] | None:
+    if not _both_journal(run, other):
+        return None
+    whole = max(each.view.read(first_whole_step) for each in (run, other))
+    if whole > (float("-inf") if start is None else start):
+        start = int(whole)
+    for pair in zip_longest(_happenings(run, start, last), _happenings(other, start, last)):
+        if None in pair or pair[0][:2] != pair[1][:2]:
+            step = min(each[0] for each in pair if each)
+            ours, theirs = (each[2] if each and each[0] == step else "nothing more" for each in pair)
+            if ours == theirs:
+                return step, f"the runs differ in {ours}"
+            return step, f"{run.name!r} has {ours} where {other.name!r} has {theirs}"
+    return None
+
+
+def _happenings(run: Run, start: int | None, last: int) -> Iterator[tuple[int, Any, str]]:
+    """Each one's step, identity and description. Delivery ids are left out, since every run has its own."""
+    for entry in run.journal(start, last + 1):
+        notes = notes_of(entry.event)
+        if notes is None:
+            yield entry.step, digest(entry.event), "an event"
+        for note in notes or ():
+            yield entry.step, (note.kind, note.call, digest(note.value)), str(note)

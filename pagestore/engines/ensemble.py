@@ -1,0 +1,172 @@
+"""Many runs from one warm-up: forks them, hands them to an executor, and reads them as one table."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from functools import partial
+from signal import SIGTERM, raise_signal
+from typing import Any
+
+from pagestore.checkpoint import Checkpoint
+from pagestore.errors import NotFoundError, PagestoreError, UsageError
+from pagestore.names import checked_name, checked_step
+from pagestore.pages.page import parse_id
+from pagestore.pages.reader import PageReader
+from pagestore.run import Run
+from pagestore.state.cursor import Cursor
+from pagestore.state.paths import as_path, no_such_path
+from pagestore.state.snapshot import private_copy
+
+Work = Callable[[Run, int], object]
+Columns = Mapping[str, Any] | Iterable[str]
+
+
+class EnsembleError(PagestoreError):
+    """Some members did not get to the end. `failures` has each one's exception."""
+
+    def __init__(self, failures: dict[str, BaseException]) -> None:
+        super().__init__(failures)
+        self.failures = failures
+
+    def __str__(self) -> str:
+        shown = "; ".join(f"{name!r}: {error!r}" for name, error in list(self.failures.items())[:3])
+        return (
+            f"{len(self.failures)} of the ensemble's runs failed ({shown}). "
+            "All that was committed is kept, so advance it again to go on"
+        )
+
+
+class Ensemble(Mapping[str, Run]):
+    """Forks of `warm_up` at `step`, from a mapping of run names to parameters. Those that exist are kept as they are.
+
+    As a mapping, it gives an up-to-date handle on each.
+    """
+
+    def __init__(self, warm_up: Run, members: Mapping[str, Any], step: int | None = None) -> None:
+        if not isinstance(members, Mapping) or not members:
+            raise UsageError("an ensemble's members are a mapping of one or more run names to their parameters")
+        for name, params in members.items():
+            private_copy(params, name=f"params of {checked_name(name, 'a run')!r}")
+        self._warm_up = warm_up
+        self._names = dict.fromkeys(members)
+        existing = {name: run for name in members if (run := self[name]).step is not None}
+        if step is None:  # The warm-up may have gone on since the first launch.
+            step = next((run.origin.step for run in existing.values() if run.origin), warm_up.step)
+        # Those that exist come first, so that a clash is refused before any run is made.
+        for name in sorted(members, key=lambda name: name not in existing):
+            warm_up.fork(name, step, params=members[name], exist_ok=True)
+
+    def unfinished(self, until: int) -> list[str]:
+        """The members that have no checkpoint at or after step `until`."""
+        return [name for name, run in self.items() if run.checkpoint().step < checked_step(until)]
+
+    def advance(self, work: Work, until: int, executor: Executor | None = None) -> None:
+        """Call `work(run, until)`, such as a driver's `record`, on each unfinished member, and wait for them all.
+
+        With no executor they run here, one by one. A member that fails does not stop the others.
+        """
+        if not callable(work):
+            raise UsageError("work is a function of a run and a step, such as driver.record")
+        writer_id = self._warm_up.store.writer_id
+        tasks = {name: partial(_advance, work, self[name], until, writer_id) for name in self.unfinished(until)}
+        futures: dict[str, Future[None]] = {}
+        failures: dict[str, BaseException] = {}
+        try:
+            for name, task in tasks.items():
+                try:
+                    if executor is None:
+                        task()
+                    else:
+                        futures[name] = executor.submit(task)
+                except Exception as error:
+                    failures[name] = error
+            for name, future in futures.items():
+                if failure := future.exception():
+                    failures[name] = failure
+        finally:
+            for future in futures.values():
+                future.cancel()
+        if failures:
+            raise EnsembleError(failures) from next(iter(failures.values()))
+
+    def table(
+        self, columns: Columns, start: int | None = None, stop: int | None = None, *, allow_pickle: bool = False
+    ) -> dict[str, list[Any]]:
+        """`table` of the members, by default from the step at which they were forked."""
+        runs = list(self.values())
+        if start is None and (origin := runs[0].origin):
+            start = origin.step
+        return table(runs, columns, start, stop, allow_pickle=allow_pickle)
+
+    def __getitem__(self, name: str) -> Run:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._warm_up.store.run(name, environment=self._warm_up.declared_environment)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<Ensemble of {len(self)} forks of {self._warm_up.name!r}>"
+
+
+def table(
+    runs: Iterable[Run],
+    columns: Columns,
+    start: int | None = None,
+    stop: int | None = None,
+    *,
+    allow_pickle: bool = False,
+) -> dict[str, list[Any]]:
+    """Columns for `pandas.DataFrame`, with a row for each run's checkpoints with `start <= step < stop`.
+
+    They are "run", "step", the parameters, and `columns`: keys of the state, or a mapping of titles to paths.
+    A value that a state lacks is None.
+    """
+    names = [columns] if isinstance(columns, str) else columns
+    paths = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
+    if clash := paths.keys() & {"run", "step"}:
+        raise UsageError(f"the table has its own column {min(clash)!r}; give yours a title, as in {{'title': path}}")
+    rows: list[tuple[dict[str, Any], dict[str, Any]]] = []
+    found: set[str] = set()
+    for run in runs:
+        params = _params_columns(run.params, {"run", "step", *paths})
+        for checkpoint in run.checkpoints(start, stop):
+            values = checkpoint.read(partial(_values, checkpoint, paths, allow_pickle))
+            rows.append(({"run": run.name, "step": checkpoint.step, **params}, values))
+            found |= values.keys()
+    if rows and (absent := [title for title in paths if title not in found]):
+        raise NotFoundError(f"{no_such_path(as_path(paths[absent[0]]))} in any checkpoint of these runs")
+    titles = dict.fromkeys(["run", "step", *(title for about, _ in rows for title in about)])
+    described = {title: [about.get(title) for about, _ in rows] for title in titles}
+    return described | {title: [values.get(title) for _, values in rows] for title in paths}
+
+
+def _values(checkpoint: Checkpoint, paths: dict[str, Any], allow_pickle: bool, reader: PageReader) -> dict[str, Any]:
+    root, values = Cursor.at_root(reader, parse_id(checkpoint.state_hash), allow_pickle=allow_pickle), {}
+    for title, path in paths.items():
+        with suppress(NotFoundError):
+            values[title] = root.load(as_path(path))
+    return values
+
+
+def _params_columns(params: Any, taken: set[str]) -> dict[str, Any]:
+    named = params if isinstance(params, Mapping) else {} if params is None else {"params": params}
+    return {f"params.{key}" if key in taken else key: value for key, value in named.items()}
+
+
+def _advance(work: Work, run: Run, until: int, launcher_id: bytes) -> None:
+    """It returns nothing, so that no state travels back from a worker."""
+    if run.store.writer_id == launcher_id:
+        work(run, until)
+        return
+    try:
+        with run.store:  # Unpickling opened it for this task alone.
+            work(run, until)
+    except SystemExit as stop:
+        if stop.code == 128 + SIGTERM:  # A pool would catch this and wait for ever for the worker that it told to end.
+            raise_signal(SIGTERM)
+        raise

@@ -1,0 +1,137 @@
+"""What the driver keeps in a run: one journal event of notes for a step, and the parameters that each step had.
+
+A step that noted nothing needs no event. The journal's hash chain shows that none is lost, and a replayed step that
+asks for anything where there is no event fails.
+"""
+
+import reprlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal, NamedTuple, Self
+
+from pagestore.commit import Commit
+from pagestore.history.journal import JournalEntry, first_whole_step
+from pagestore.paging.writer import draft_id
+from pagestore.run import Run
+from pagestore.state.capture import capture
+from pagestore.state.decoder import load_values
+
+_EVENT_KEY = "pagestore.step"
+_PARAMS_ARCHIVE = "pagestore.params"
+
+
+class Note(NamedTuple):
+    """One call on a step's context.
+
+    kind      name          digest            value
+    input     its name      of the arguments  what the source returned
+    failure   its name      of the arguments  the type and message of what the source raised
+    decision  its key       of the record     None, since the decision archive has it
+    effect    delivery id   of the effect     the effect, since the outbox lets go of it
+    """
+
+    kind: Literal["input", "failure", "decision", "effect"]
+    name: Any
+    digest: str
+    value: Any = None
+
+    @property
+    def is_input(self) -> bool:
+        return self.kind in ("input", "failure")
+
+    @property
+    def call(self) -> tuple[Any, ...]:
+        """The part that the step function chooses, and so must choose again."""
+        return "input" if self.is_input else self.kind, None if self.kind == "effect" else self.name, self.digest
+
+    def __str__(self) -> str:
+        what = self.value if self.kind == "effect" else self.name
+        return f"{self.call[0]} {reprlib.repr(what)}"
+
+
+@dataclass(frozen=True)
+class Input:
+    """A recorded input. If its source `failed`, the value is the type and the message of the exception."""
+
+    step: int
+    name: str
+    occurrence: int  # how many inputs of this name came before it in its step
+    value: Any
+    failed: bool = False
+
+    def __str__(self) -> str:
+        outcome = f"raised {': '.join(self.value)}" if self.failed else f"= {reprlib.repr(self.value)}"
+        return f"step {self.step}: {self.name!r} {outcome}"
+
+
+def digest(value: Any, name: str = "value") -> str:
+    return draft_id(capture([value], name=name).draft)[:16].hex()
+
+
+def as_event(notes: Iterable[Note]) -> dict[str, Any]:
+    return {_EVENT_KEY: [tuple(note) for note in notes]}
+
+
+def notes_of(event: Any) -> list[Note] | None:
+    """None for an event that is not the driver's."""
+    if type(event) is dict and event.keys() == {_EVENT_KEY}:
+        return [Note(*note) for note in event[_EVENT_KEY]]
+    return None
+
+
+def inputs_of(step: int, notes: Iterable[Note]) -> Iterator[Input]:
+    counts: dict[str, int] = {}
+    for note in notes:
+        if note.is_input:
+            counts[note.name] = counts.get(note.name, -1) + 1
+            yield Input(step, note.name, counts[note.name], note.value, note.kind == "failure")
+
+
+def kept_journal(run: Run, start: int | None, stop: int | None) -> Iterator[JournalEntry]:
+    """Like `run.journal`, but from the oldest kept event if some at `start` or later were dropped."""
+    return run.journal(None if start is None or start < run.view.read(first_whole_step) else start, stop)
+
+
+def recorded_inputs(run: Run, start: int | None = None, stop: int | None = None) -> Iterator[Input]:
+    """The inputs that `run` keeps with `start <= step < stop`, oldest first."""
+    for entry in kept_journal(run, start, stop):
+        yield from inputs_of(entry.step, notes_of(entry.event) or ())
+
+
+def by_step(entries: Iterable[JournalEntry], steps: range) -> Iterator[tuple[int, list[JournalEntry]]]:
+    """Every step with its events, which may be none. No event is before the first step."""
+    groups = groupby(entries, lambda entry: entry.step)
+    upcoming = next(groups, None)
+    for step in steps:
+        if upcoming and upcoming[0] == step:
+            yield step, list(upcoming[1])
+            upcoming = next(groups, None)
+        else:
+            yield step, []
+
+
+def archived(run: Run, name: str) -> Any:
+    """An archive as of the newest commit, which need not be a checkpoint. None if there is none."""
+    root = run.view.read(lambda view: view.context.archives.get(name))
+    return run.view.read(lambda view: load_values(view.reader, root.page)[0]) if root else None
+
+
+@dataclass(frozen=True)
+class ParamsHistory:
+    """Parameters by the first step that had them. A fork replays the steps that it inherits with its parent's."""
+
+    changes: dict[int, Any]
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        return cls(archived(run, _PARAMS_ARCHIVE) or {})
+
+    def at(self, step: int) -> Any:
+        return next((params for first, params in reversed(self.changes.items()) if first <= step), None)
+
+    def continued(self, step: int, params: Any) -> Self:
+        return self if digest(self.at(step)) == digest(params) else type(self)(self.changes | {step: params})
+
+    def keep(self, commit: Commit) -> None:
+        commit.retain(_PARAMS_ARCHIVE, {first: value for first, value in self.changes.items() if first <= commit.step})

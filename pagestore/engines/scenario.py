@@ -1,0 +1,130 @@
+"""What-if runs: checks the chosen inputs against a recording, and answers a step from both."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+from pagestore.engines.evidence import Note, by_step, digest, inputs_of, notes_of
+from pagestore.errors import ReplayError, UsageError
+from pagestore.names import checked_name, checked_step
+from pagestore.run import Run
+from pagestore.state.snapshot import private_copy
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Another value for one recorded input. Give `step`, and then `occurrence` from 0, as far as needed to name one."""
+
+    name: str
+    value: Any
+    _: KW_ONLY
+    step: int | None = None
+    occurrence: int | None = None
+
+    def __post_init__(self) -> None:
+        checked_name(self.name, "an input")
+        if self.step is not None:
+            checked_step(self.step)
+
+    def __str__(self) -> str:
+        step = "" if self.step is None else f" at step {self.step}"
+        occurrence = "" if self.occurrence is None else f", occurrence {self.occurrence}"
+        return f"the choice of {self.name!r}{step}{occurrence}"
+
+
+class Slot(NamedTuple):
+    step: int
+    name: str
+    occurrence: int
+
+
+class Scenario:
+    """Making one checks all that can be checked without running a step, and changes nothing."""
+
+    def __init__(self, run: Run, choices: Iterable[Choice], until: int, allow_live: bool) -> None:
+        listed = list(choices) if isinstance(choices, Iterable) else []
+        if not listed or not all(isinstance(choice, Choice) for choice in listed):
+            raise UsageError("a scenario takes a list of one or more Choice(name, value, step=...)")
+        self._run, self._until, self._allow_live = run, until, allow_live
+        self._values: dict[Slot, Any] = {}
+        matches, foreign = self._scan(listed)
+        for choice, slots in zip(listed, matches, strict=True):
+            if not slots:
+                raise UsageError(f"{choice} matches no input that run {run.name!r} keeps up to step {until}")
+            if len(slots) > 1:
+                where = " and ".join(f"step={slot.step}, occurrence={slot.occurrence}" for slot in slots[:2])
+                raise UsageError(f"{choice} is ambiguous: it matches {len(slots)} inputs, such as {where}; say which")
+            if slots[0] in self._values:
+                raise UsageError(f"{choice} is a duplicate: another choice replaces the same input")
+            self._values[slots[0]] = private_copy(choice.value, name=f"value of {choice}")
+        self.fork_step = min(self._values).step - 1
+        edits = [cp.step for cp in run.checkpoints(self.fork_step + 1, until + 1) if cp.discontinuity]
+        if outside := [step for step in edits + foreign if step > self.fork_step]:
+            raise UsageError(
+                f"run {run.name!r} was changed outside the driver at step {min(outside)}, which a scenario cannot "
+                "repeat; end it earlier with until=, or choose only later inputs"
+            )
+
+    @property
+    def identity(self) -> str:
+        return digest([(*slot, self._values[slot]) for slot in sorted(self._values)])
+
+    def modes(self, after: int) -> Iterator["Choosing"]:
+        """One for each step from `after + 1` on."""
+        for step, entries in by_step(self._run.journal(after + 1, self._until + 1), range(after + 1, self._until + 1)):
+            notes = [note for entry in entries for note in notes_of(entry.event) or () if note.is_input]
+            chosen = {slot: value for slot, value in self._values.items() if slot.step == step}
+            yield Choosing(step, notes, chosen, self._allow_live)
+
+    def _scan(self, choices: list[Choice]) -> tuple[list[list[Slot]], list[int]]:
+        """The inputs that each choice matches, and the steps of events that are not the driver's."""
+        steps = [choice.step for choice in choices if choice.step is not None]
+        matches: list[list[Slot]] = [[] for _ in choices]
+        wanted: dict[tuple[int | None, str], list[int]] = {}
+        for index, choice in enumerate(choices):
+            wanted.setdefault((choice.step, choice.name), []).append(index)
+        foreign = []
+        for entry in self._run.journal(min(steps) if len(steps) == len(choices) else None, self._until + 1):
+            notes = notes_of(entry.event)
+            if notes is None:
+                foreign.append(entry.step)
+            for given in inputs_of(entry.step, notes or ()):
+                for index in wanted.get((given.step, given.name), []) + wanted.get((None, given.name), []):
+                    if choices[index].occurrence in (None, given.occurrence):
+                        matches[index].append(Slot(given.step, given.name, given.occurrence))
+        return matches, foreign
+
+
+class Choosing:
+    """The step may go another way than it did, so inputs are found by name, and decisions and effects are new."""
+
+    def __init__(self, step: int, recorded: list[Note], chosen: dict[Slot, Any], allow_live: bool) -> None:
+        slots = (Slot(step, given.name, given.occurrence) for given in inputs_of(step, recorded))
+        self._recorded = dict(zip(slots, recorded, strict=True))
+        self._step, self._chosen, self._allow_live = step, chosen, allow_live
+        self._asked: Counter[str] = Counter()
+
+    def answer(self, asked: Note, fetch: Callable[[], Note]) -> Note:
+        if not asked.is_input:
+            return fetch()
+        slot = Slot(self._step, asked.name, self._asked[asked.name])
+        self._asked[asked.name] += 1
+        if slot in self._chosen:
+            return asked._replace(value=self._chosen.pop(slot))
+        recorded = self._recorded.get(slot)
+        if recorded and recorded.call == asked.call:
+            return recorded
+        if self._allow_live:
+            return fetch()
+        problem = "was recorded with other arguments" if recorded else "was not recorded"
+        raise ReplayError(
+            f"step {self._step} of the scenario has {asked}, which {problem}; pass allow_live=True to call its source"
+        )
+
+    def finish(self) -> None:
+        if self._chosen:
+            raise ReplayError(
+                f"step {self._step} of the scenario never asked for the chosen input {min(self._chosen).name!r}, "
+                "since the steps went another way; leave that choice out"
+            )
