@@ -1,0 +1,134 @@
+"""Puts a model together again from the state that `disassembly` made."""
+
+import gc
+import pickle
+import weakref
+from types import FunctionType, ModuleType
+from typing import Any
+
+import mesa
+import msgspec
+
+from pagestore.engines.mesa import collected, internals
+from pagestore.engines.mesa.columns import ColumnDecoder, stands_alone
+from pagestore.engines.mesa.disassembly import KEPT_ALIVE, slot_names
+from pagestore.engines.mesa.layout import OCCUPANTS, ROW_BITS, WHOLE_STATE, Absent, Layout, Table
+from pagestore.engines.mesa.pickling import ModelUnpickler
+from pagestore.engines.mesa.plain import from_vector
+from pagestore.errors import UnsupportedValueError
+
+_MODEL = 1 << ROW_BITS
+
+
+def assemble(state: dict[str, Any]) -> Any:
+    assembly = _Assembly(state)
+    try:
+        return assembly.build()
+    except (pickle.UnpicklingError, ImportError, AttributeError) as error:
+        raise UnsupportedValueError(
+            f"the model cannot be rebuilt: {error}; define or import the classes that it had when it was saved"
+        ) from error
+    finally:
+        vars(assembly).clear()  # It is on a cycle, and would keep removed agents in weak sets until the next gc.
+
+
+class _Assembly:
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state = state
+        self._layout = msgspec.msgpack.decode(state["layout"], type=Layout)
+        self._objects: dict[int, list[Any]] = {}
+        self._unpickled: list[list[Any]] = []
+        self._decoder = ColumnDecoder(state["arrays"], self._unpickled, self._row)
+
+    def build(self) -> Any:
+        layout, decoder = self._layout, self._decoder
+        unpickler = ModelUnpickler(self._state["rest"], layout.occupant_count, self._early_row, self._state["arrays"])
+        self._objects[OCCUPANTS] = unpickler.occupants
+        for _ in range(layout.pickles):
+            self._unpickled += unpickler.load()
+        tables = list(enumerate(layout.tables, 1))
+        for number, table in tables:
+            self._create(decoder.column(table.cls)[0], number)
+        for occupants, agents in zip(unpickler.occupants, decoder.column(layout.occupants), strict=True):
+            occupants += agents
+        for number, table in tables:
+            for name, node in table.columns.items():
+                if not stands_alone(node):
+                    _assign(self._objects[number], table, name, decoder.column(node))
+            if table.home[:1] == ["collected"]:
+                collected.move_back(self._objects[number][0], self._state["collected"][table.home[1]])
+        agent_ids = [(self._row(number), agent_id) for number, agent_id in layout.next_agent_ids]
+        internals.restore_ids(agent_ids, layout.next_event_id)
+        for number, table in reversed(tables):  # As with pickle, the model's own __setstate__ comes last.
+            for value in self._objects[number] if table.own_state else ():
+                _set_own_state(value)
+        model = self._row(_MODEL)
+        if orphans := _orphans(model, unpickler.weakly_held + decoder.weakly_held):
+            vars(model)[KEPT_ALIVE] = orphans
+        vars(unpickler).clear()
+        unpickler.memo.clear()
+        vars(decoder).clear()
+        return model
+
+    def _row(self, number: int) -> Any:
+        table, row = divmod(number, 1 << ROW_BITS)
+        return self._objects[table][row]
+
+    def _early_row(self, cls: type, number: int) -> Any:
+        self._create(cls, number >> ROW_BITS)
+        return self._row(number)
+
+    def _create(self, cls: type, number: int) -> None:
+        """Make a table's objects with their plain attributes, which a hash may need while the rest is unpickled."""
+        if number in self._objects:
+            return
+        table = self._layout.tables[number - 1]
+        objects = self._objects[number] = [object.__new__(cls) for _ in range(table.size)]
+        for name, numpy_scalars in table.published.items():
+            if table.home == ["model"]:
+                values = [self._state["model"][name]]
+            else:
+                values = from_vector(self._state["agents"][table.home[1]][name], numpy_scalars)
+            _assign(objects, table, name, values)
+        for name, node in table.columns.items():
+            if stands_alone(node):
+                _assign(objects, table, name, self._decoder.column(node))
+
+
+def _assign(objects: list[Any], table: Table, name: str, values: list[Any]) -> None:
+    in_slot = not table.own_state and name in slot_names(type(objects[0]))
+    for owner, value in zip(objects, values, strict=True):
+        if value is Absent.ABSENT:
+            continue
+        if in_slot:
+            object.__setattr__(owner, name, value)
+        else:
+            vars(owner)[name] = value
+
+
+def _set_own_state(value: Any) -> None:
+    attributes = vars(value)
+    if hasattr(type(value), "__setstate__"):
+        state = attributes.get(WHOLE_STATE, dict(attributes))
+        attributes.clear()
+        value.__setstate__(state)
+    elif state := attributes.pop(WHOLE_STATE, None):
+        in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
+        attributes.update(in_dict or {})
+        for name, item in in_slots.items():
+            setattr(value, name, item)
+
+
+def _orphans(model: Any, weakly_held: list[Any]) -> list[Any]:
+    """Targets of weak references that only the saving script kept alive. Without them, events would silently not run.
+
+    A removed agent is not among them: it was on its way out.
+    """
+    sought = {id(value): value for value in weakly_held if not isinstance(value, mesa.Agent | type)}
+    seen, level = {id(model)}, [model]
+    while level and not sought.keys() <= seen:
+        passable = [value for value in level if not isinstance(value, type | ModuleType | FunctionType | weakref.ref)]
+        found = {id(value): value for value in gc.get_referents(*passable) if id(value) not in seen}
+        seen.update(found)
+        level = list(found.values())
+    return [value for key, value in sought.items() if key not in seen]

@@ -1,0 +1,64 @@
+"""Makes an unchanged model save itself as it steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mesa
+
+from pagestore.engines.mesa.checkpoints import load, require_consent, save
+from pagestore.engines.mesa.internals import StepHook, require_model
+from pagestore.engines.policy import CheckpointPolicy
+from pagestore.errors import UsageError
+from pagestore.run import Run
+
+
+def attach(
+    run: Run,
+    model: Any,
+    *,
+    every_steps: int | None = None,
+    every_seconds: float | None = None,
+    policy: CheckpointPolicy | None = None,
+    allow_pickle: bool = False,
+) -> Any:
+    """The model to go on with: the run's newest if it has one, or else `model`, which may be a function that makes it.
+
+    It saves after every step, or as `every_steps` and `every_seconds` say, and when `model.running` turns false.
+    To heed signals too, pass a `policy` inside its `with` block.
+    """
+    require_consent(allow_pickle)  # Now, rather than after the first crash.
+    if policy is None:
+        policy = CheckpointPolicy(1 if every_steps is None and every_seconds is None else every_steps, every_seconds)
+    elif every_steps is not None or every_seconds is not None:
+        raise UsageError("give either a policy, or every_steps and every_seconds")
+    is_factory = callable(model) and not isinstance(model, mesa.Model)
+    if not is_factory:
+        require_model(model)
+    if run.step is None:
+        chosen = model() if is_factory else model
+        require_model(chosen)
+        StepHook.require_none_on(chosen)
+        save(run, chosen)
+    else:
+        chosen = load(run, allow_pickle=True)
+        saved, given = type(chosen).__qualname__, type(model).__qualname__
+        if not is_factory and saved != given:
+            raise UsageError(f"run {run.name!r} holds a {saved}, not a {given}; attach this model to another run")
+    policy.saved(chosen.steps)
+    StepHook.install(chosen, _saver(run, chosen, policy))
+    return chosen
+
+
+def _saver(run: Run, model: Any, policy: CheckpointPolicy) -> Callable[[], None]:
+    was_running = model.running
+
+    def after_step() -> None:
+        nonlocal was_running
+        finished, was_running = was_running and not model.running, model.running
+        if policy.due(model.steps) or finished:
+            save(run, model)
+            policy.saved(model.steps)
+        if policy.stopping:
+            policy.raise_if_stopped()
+
+    return after_step

@@ -1,0 +1,211 @@
+"""What pagestore knows of Mesa's private parts, and of how they differ between its versions."""
+
+import copyreg
+from collections.abc import Callable
+from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
+from itertools import count
+from numbers import Integral
+from operator import attrgetter, getitem
+from typing import Any
+
+import mesa
+from mesa.discrete_space import Cell, CellCollection, DiscreteSpace, grid
+
+from pagestore.errors import UnsupportedValueError, UsageError
+
+
+def _classes(*names: str) -> tuple[Any, ...]:
+    """Those of the named classes that this Mesa has."""
+    found = []
+    for name in names:
+        package, module, cls = name.split(":")
+        if find_spec(package):
+            found.append(getattr(import_module(package + module), cls, None))
+    return tuple(filter(None, found))
+
+
+if find_spec("mesa.time") and _classes("mesa.time::Event"):
+    Event, EventList = _classes("mesa.time::Event", "mesa.time::EventList")
+else:
+    Event, EventList = _classes(
+        "mesa.experimental.devs:.eventlist:SimulationEvent", "mesa.experimental.devs:.eventlist:EventList"
+    )
+
+# Instances of these are numerous, or hold what is. They become rows of tables, and the pickle refers to them by number.
+_ROW_CLASSES = (
+    *(mesa.Model, mesa.Agent, mesa.DataCollector, Cell, CellCollection, DiscreteSpace, Event, EventList),
+    *_classes(
+        "mesa.agent::AgentSet",
+        "mesa.agentset::AbstractAgentSet",
+        "mesa.experimental.data_collection:.datarecorders:DatasetStorage",
+    ),
+)
+ORDERED_OWNERS = DiscreteSpace, EventList
+_MADE_WITH_A_CLASS = {"__module__", "__doc__", "__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl"}
+
+
+def require_model(model: object) -> None:
+    if not isinstance(model, mesa.Model):
+        raise UsageError(f"expected a mesa.Model, not a {type(model).__name__}; save other states with run.save")
+    if "_user_step" not in vars(model):
+        raise UsageError(f"this {type(model).__name__} is not set up; call super().__init__() in its __init__")
+
+
+def is_row_class(cls: type) -> bool:
+    if not any(base in _ROW_CLASSES for base in cls.__mro__):
+        return False
+    builds_itself = _overrides(cls, "__new__", "__reduce__", "__reduce_ex__")
+    # Mesa's own pickling of a space loses state, and a subclass's methods would build on it.
+    in_space = issubclass(cls, Cell | DiscreteSpace)
+    if (in_space and (builds_itself or has_own_state(cls))) or (builds_itself and issubclass(cls, mesa.Model)):
+        raise UnsupportedValueError(
+            f"{cls.__qualname__} defines how it is created or pickled, so it cannot be restored exactly; "
+            "remove its __new__, __reduce__, __getstate__ and __setstate__"
+        )
+    return not builds_itself
+
+
+def has_own_state(cls: type) -> bool:
+    """Whether its author chose what is saved. Mesa's own methods only work around pickle, and are passed over."""
+    return _overrides(cls, "__getstate__", "__setstate__")
+
+
+def _overrides(cls: type, *methods: str) -> bool:
+    bases = [base for base in cls.__mro__[:-1] if base.__module__.partition(".")[0] != "mesa"]
+    return any(method in vars(base) for base in bases for method in methods)
+
+
+def cached_names(cls: type) -> set[str]:
+    """Attributes that Mesa computes again when they are missing."""
+    cache = getattr(cls, "neighborhood", None)
+    return {"neighborhood"} if isinstance(cache, cached_property) and cache is vars(Cell)["neighborhood"] else set()
+
+
+def members_in_order(owner: Any) -> list[Any]:
+    """The cells of a space or the events of a list, in an order that changes little from step to step."""
+    if isinstance(owner, DiscreteSpace):
+        return list(owner._cells.values())
+    return sorted(owner._events, key=attrgetter("unique_id"))
+
+
+def spaces_of(model: Any) -> list[Any]:
+    return [value for value in vars(model).values() if isinstance(value, DiscreteSpace)]
+
+
+def occupant_lists(cells: list[Any]) -> list[list[Any]]:
+    """Each cell's list of agents, which every collection of cells holds too."""
+    lists = list(map(attrgetter("_agents"), cells))
+    return list(dict(zip(map(id, lists), lists, strict=True)).values()) if set(map(type, lists)) == {list} else []
+
+
+def layers_of(model: Any) -> dict[str, dict[str, Any]]:
+    """The arrays of the property layers, by the model's name for the grid and by their own."""
+    found = {}
+    for name, value in vars(model).items():
+        if isinstance(value, DiscreteSpace):
+            layers = vars(value).get("_mesa_property_layers", {})
+        else:
+            layers = value.properties if type(value).__module__ == "mesa.space" and hasattr(value, "properties") else {}
+        if layers:
+            found[name] = {key: layer.data for key, layer in layers.items() if not layer.data.dtype.hasobject}
+    return found
+
+
+def reduce_cell_class(cls: type) -> tuple[Any, ...] | None:
+    """Each grid makes a class of its own to hold its layers, so each loaded grid needs a new one."""
+    if cls.__name__ != "GridCell" or "_mesa_properties" not in vars(cls):
+        return None
+    fixed = {name: vars(cls)[name] for name in ("__module__", "__slots__") if name in vars(cls)}
+    attributes = {name: value for name, value in vars(cls).items() if name not in _MADE_WITH_A_CLASS}
+    return _new_cell_class, (cls.__bases__, fixed), (None, attributes)
+
+
+def _new_cell_class(bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
+    cls = type("GridCell", bases, namespace)
+    copyreg.pickle(cls, grid.pickle_gridcell)
+    return cls
+
+
+def next_agent_id(model: Any) -> int | None:
+    """None where the model itself counts, as it does in newer Mesa."""
+    counter = getattr(mesa.Agent, "_ids", {}).get(model)
+    return None if counter is None else _peek(counter)
+
+
+def next_event_id() -> int:
+    return _peek(Event._ids)
+
+
+def restore_ids(agent_ids: list[tuple[Any, int | None]], event_id: int) -> None:
+    for model, agent_id in agent_ids:
+        if agent_id is not None:
+            mesa.Agent._ids[model] = count(agent_id)  # type: ignore[attr-defined,unused-ignore]
+    # All models share this counter, and it breaks ties between events, so it must never go back.
+    Event._ids = count(max(event_id, next_event_id()))
+
+
+def _peek(counter: "count[int]") -> int:
+    return int(repr(counter).removeprefix("count(").removesuffix(")"))
+
+
+def reseed(model: Any, seed: int) -> None:
+    """Seed `model.random` and `model.rng` in place, so that the spaces and agents that share them follow."""
+    require_model(model)
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or seed < 0:
+        raise UsageError(f"a seed is an integer of 0 or more, not {seed!r}")
+    bits = model.rng.bit_generator
+    bits.__setstate__(type(bits)(int(seed)).__getstate__())
+    model.random.seed(int(seed))
+    model._seed, model._rng = int(seed), bits.state
+
+
+class StepHook:
+    """Stands in for one method of a model, and calls back after each step, when no event is half done."""
+
+    def __init__(self, model: Any, original: Callable[..., None], after_step: Callable[[], None]) -> None:
+        self._model, self._original, self._after_step = model, original, after_step
+
+    @staticmethod
+    def install(model: Any, after_step: Callable[[], None]) -> None:
+        # Where steps are themselves events, the next one is scheduled only after the model's step has returned.
+        if hasattr(model, "_advance_time"):
+            model._advance_time = _ClockHook(model, model._advance_time, after_step)
+        else:
+            model._user_step = StepHook(model, model._user_step, after_step)
+
+    @staticmethod
+    def require_none_on(model: Any) -> None:
+        if any(isinstance(value, StepHook) for value in vars(model).values()):
+            raise UsageError("this model is already attached to a run; fork that run, and attach to the fork")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._original(*args, **kwargs)
+        self._after_step()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model gets the original method, and is attached to nothing."""
+        return getitem, ((self._original,), 0)
+
+
+class _ClockHook(StepHook):
+    def __call__(self, until: float) -> None:
+        while (time := self._next_event_time()) is not None and self._model.time <= time < until:
+            self._advance(time)
+        self._advance(until)
+
+    def _advance(self, until: float) -> None:
+        before = self._model.steps
+        self._original(until)
+        if self._model.steps != before:
+            self._after_step()
+
+    def _next_event_time(self) -> Any:
+        events = self._model._event_list
+        try:
+            event = events.pop_event()
+        except IndexError:
+            return None
+        events.add_event(event)
+        return event.time
