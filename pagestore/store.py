@@ -1,6 +1,7 @@
 """A store: its runs and tags, and the calls that look after it as a whole."""
 
 import os
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,13 +12,16 @@ from pagestore.errors import FormatError, NotFoundError, UsageError
 from pagestore.history.environment import Environment
 from pagestore.history.view import OUTBOX, RUN, TAG, View
 from pagestore.names import checked_name
-from pagestore.pages.backend import Backend, GcReport, Head, Progress, no_progress, retrying
+from pagestore.pages.backend import Backend, FormSource, GcReport, Head, Progress, no_progress, retrying
 from pagestore.pages.page import StatePageProvider
 from pagestore.pages.reader import PageReader
 from pagestore.paging.cache import SaveCache
 from pagestore.run import Run
 
 if TYPE_CHECKING:
+    from pagestore.exchange import PackedFile, PackReport
+    from pagestore.maintenance.copy import CopyReport
+    from pagestore.maintenance.salvage import SalvageReport
     from pagestore.maintenance.verify import VerifyReport
 
 
@@ -116,13 +120,90 @@ class Store:
         return self.backend.collect(dry_run=dry_run, compact=compact, progress=progress)
 
     def verify(
-        self, *, run: str | None = None, quick: bool = False, progress: Progress = no_progress
+        self,
+        *,
+        run: str | None = None,
+        quick: bool = False,
+        repair_from: "Store | PackedFile | str | os.PathLike[str] | None" = None,
+        progress: Progress = no_progress,
     ) -> "VerifyReport":
-        """Rehash every page that is reached, or with `quick` only check that it is there. Damage is reported."""
+        """Rehash every page that is reached, or with `quick` only check that it is there. Damage is reported.
+
+        Bad pages are stored again from `repair_from`: another store, its location, or a packed file.
+        """
         from pagestore.maintenance.verify import verify
 
         only = None if run is None else self.run(run, create=False).view.head.name
-        return verify(self.backend, only=only, quick=quick, record=not self.readonly, progress=progress)
+        with ExitStack() as stack:
+            spare = None if repair_from is None else self._spare_pages(repair_from, stack)
+            record = not self.readonly
+            return verify(self.backend, only=only, quick=quick, record=record, progress=progress, repair_from=spare)
+
+    def salvage(
+        self,
+        *,
+        dry_run: bool = False,
+        keep_events: bool = False,
+        confirm: "Callable[[SalvageReport], bool] | None" = None,
+        progress: Progress = no_progress,
+    ) -> "SalvageReport":
+        """Drop the checkpoints and tags that damage affects, and whatever cannot stand without them.
+
+        A run that loses its newest checkpoint is rewound, unless `keep_events` and its journal leads further.
+        `confirm` is shown the plan, and nothing changes unless it returns True.
+        """
+        from pagestore.maintenance.salvage import salvage
+
+        def agreed(plan: "SalvageReport") -> bool:
+            return not dry_run and (confirm is None or confirm(plan))
+
+        if not dry_run:
+            self.require_writable()
+        return salvage(self.backend, self.writer_id, keep_events=keep_events, confirm=agreed, progress=progress)
+
+    def copy_to(
+        self, target: "Store", runs: Iterable[str] | None = None, *, progress: Progress = no_progress
+    ) -> "CopyReport":
+        """Copy these runs, or all, with their tags. Only pages that `target` lacks are sent, and no run is lost."""
+        from pagestore.maintenance.copy import copy_runs
+
+        if not isinstance(target, Store):
+            raise UsageError(f"copy_to takes an open store, such as pagestore.open({target!r})")
+        target.require_writable()
+        return copy_runs(self.backend, target.backend, runs, progress)
+
+    def pack(
+        self,
+        what: str | Checkpoint,
+        file: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        progress: Progress = no_progress,
+    ) -> "PackReport":
+        """Write the run of this name, or one checkpoint, as one checksummed file that `unpack` reads."""
+        from pagestore.exchange.share import pack
+
+        if isinstance(what, Checkpoint):
+            return pack(what._view, file, what.step, overwrite=overwrite, progress=progress)
+        return pack(self.run(what, create=False).view, file, None, overwrite=overwrite, progress=progress)
+
+    def unpack(
+        self,
+        file: "PackedFile | str | os.PathLike[str]",
+        name: str | None = None,
+        *,
+        max_bytes: int | None = None,
+        progress: Progress = no_progress,
+    ) -> "PackReport":
+        """Check a packed file, and add its run under its own name or `name`. No run is ever replaced."""
+        from pagestore.exchange.packed import PackedFile
+        from pagestore.exchange.share import unpack
+
+        self.require_writable()
+        if isinstance(file, PackedFile):
+            return unpack(self.backend, file, name, progress)
+        with PackedFile(file, max_bytes=max_bytes, progress=progress) as packed:
+            return unpack(self.backend, packed, name, progress)
 
     def close(self) -> None:
         """Wait for background saves, and raise the error of any that failed."""
@@ -153,6 +234,17 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<Store {self.location!r}>"
+
+    def _spare_pages(self, other: "Store | PackedFile | str | os.PathLike[str]", stack: ExitStack) -> FormSource:
+        from pagestore.exchange.packed import PackedFile
+
+        self.require_writable()
+        if isinstance(other, str | os.PathLike):
+            where = os.path.expanduser(other)
+            if os.path.isfile(where):
+                return stack.enter_context(PackedFile(where))
+            other = stack.enter_context(open(where, readonly=True, single_host=bool(self._options["single_host"])))
+        return other.backend.source() if isinstance(other, Store) else other
 
     def _tagged(self, head: Head) -> Checkpoint:
         view = View(self.backend, head)

@@ -1,26 +1,20 @@
 """Checks every page that the heads reach, and says what each bad one affects."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pagestore.errors import BackendError, DamageError, FormatError, MissingPageError, ReplayError
 from pagestore.history import decisions, journal
-from pagestore.history.segments import read_segments
+from pagestore.history.segments import Chain, Position, read_segments
 from pagestore.history.timeline import Timeline
-from pagestore.history.view import OUTBOX, RUN
+from pagestore.history.view import TAG
+from pagestore.maintenance.repair import mend
+from pagestore.maintenance.survey import Item, Survey, Surveyor
 from pagestore.pages.backend import Backend, FormSource, Head, Progress
-from pagestore.pages.form import Header
-from pagestore.pages.graph import Walk
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
-from pagestore.pages.workers import parallel_map
-
-_BATCH_PAGES = 128
-_WORTH_A_THREAD = 16 << 10
 
 
 class Affected(NamedTuple):
@@ -48,103 +42,87 @@ class VerifyReport:
     faults: list[Fault]
     problems: list[str]  # faults that are not in one page: a broken chain, an unreadable head
     quick: bool = False
+    repaired: list[str] = field(default_factory=list)  # pages that were stored again; `faults` are those that remain
 
     @property
     def ok(self) -> bool:
         return not (self.faults or self.problems)
 
 
-def verify(backend: Backend, *, only: str | None, quick: bool, record: bool, progress: Progress) -> VerifyReport:
+def verify(
+    backend: Backend,
+    *,
+    only: str | None,
+    quick: bool,
+    record: bool,
+    progress: Progress,
+    repair_from: FormSource | None = None,
+) -> VerifyReport:
+    return check(Surveyor(backend, progress, quick=quick), only, quick=quick, record=record, repair_from=repair_from)
+
+
+def check(
+    surveyor: Surveyor, only: str | None, *, quick: bool, record: bool, repair_from: FormSource | None = None
+) -> VerifyReport:
     try:
-        heads = [backend.head(only)] if only else [h for h in backend.heads() if not h.name.startswith(OUTBOX)]
+        groups = surveyor.groups(only)
     except FormatError as error:
         return VerifyReport(0, 0, [], [str(error)], quick)
-    checker = _Checker(quick, progress)
     faults: dict[str, Fault] = {}
     problems: list[str] = []
-    for group in [heads] if backend.shares_pages() else [[head] for head in heads]:
-        source = backend.source(group[0] if len(group) == 1 else None, cached=False)
-        bad = checker.bad_pages(source, group)
-        # A page may have been released and collected during the check. Only one that is reached afterwards is a fault.
-        confirmed: set[PageId] = set()
-        while bad.keys() - confirmed:
-            confirmed |= bad.keys()
-            before, group = group, [backend.head(head.name) for head in group]
-            if [head.revision for head in group] == [head.revision for head in before]:
-                break
-            source = backend.source(group[0] if len(group) == 1 else None, cached=False)
-            bad = checker.bad_pages(source, group)
-        found = list(_faults(source, group, bad)) if bad else []
-        if record and found:
+    repaired: set[PageId] = set()
+    followed: set[tuple[PageId, Position | None]] = set()
+    for group in groups:
+        survey = surveyor.survey(group)
+        if repair_from is not None:
+            survey = mend(surveyor, survey, repair_from, repaired)
+        if record and survey.bad:
             with suppress(BackendError):  # Read-only credentials can still verify.
-                backend.record_damage(group[0], [bytes.fromhex(fault.page_id) for fault in found])
-        for fault in found:
+                surveyor.backend.record_damage(survey.heads[0], survey.causes)
+        timelines = []
+        for head in survey.heads:
+            try:
+                timeline = Timeline.from_bytes(head.value)
+                timelines.append((head, timeline))
+                for kind, chain in ((journal.KIND, timeline.journal), (decisions.KIND, timeline.decisions)):
+                    _check_chain(None if quick else survey.reader, kind, chain, followed)
+            except (ReplayError, FormatError) as error:
+                problems.append(f"{label(head)}: {error}")
+        for fault in _faults(survey, timelines) if survey.bad else ():
             if (merged := faults.setdefault(fault.page_id, fault)) is not fault:
                 merged.checkpoints.extend(fault.checkpoints)
                 merged.parts.extend(fault.parts)
-        problems += _broken_chains(source, group, quick)
-    return VerifyReport(len(checker.seen), checker.stored_bytes, list(faults.values()), problems, quick)
+    sizes, mended = surveyor.sizes, sorted(page_id.hex() for page_id in repaired)
+    return VerifyReport(len(sizes), sum(sizes.values()), list(faults.values()), problems, quick, mended)
 
 
-class _Checker:
-    def __init__(self, quick: bool, progress: Progress) -> None:
-        self.seen: set[PageId] = set()
-        self.stored_bytes = 0
-        self._quick = quick
-        self._progress = progress
-
-    def bad_pages(self, source: FormSource, heads: Sequence[Head]) -> dict[PageId, DamageError]:
-        bad: dict[PageId, DamageError] = {}
-        reader = PageReader(source)
-
-        def check(page_id: PageId) -> None:
-            try:
-                reader.read(page_id)
-            except DamageError as error:
-                bad[page_id] = error
-
-        walk = Walk(source, lambda error: bad.__setitem__(bytes.fromhex(error.page_id), error))
-        pages = walk.visit(root for head in heads for root in head.roots)
-        while batch := list(islice(pages, _BATCH_PAGES)):
-            self.stored_bytes += sum(header.stored_bytes for page_id, header in batch if page_id not in self.seen)
-            self.seen.update(page_id for page_id, _ in batch)
-            if not self._quick:
-                source.prefetch([page_id for page_id, _ in batch])
-                parallel_map(check, [page_id for page_id, header in batch if header.body_bytes >= _WORTH_A_THREAD])
-                parallel_map(check, [page_id for page_id, header in batch if header.body_bytes < _WORTH_A_THREAD], 1)
-            self._progress("verifying", len(self.seen), None)
-        return bad
+def label(head: Head) -> str:
+    kind, _, name = head.name.partition("/")
+    return f"{kind} {name!r}"
 
 
-def _faults(source: FormSource, heads: Sequence[Head], bad: dict[PageId, DamageError]) -> Iterator[Fault]:
-    """One fault for each bad page whose bases are sound. A bad delta on a bad base counts as that base's."""
-    walk = Walk(source, lambda error: None)
-    headers: dict[PageId, Header] = dict(walk.visit(root for head in heads for root in head.roots))
-    parents, deltas = defaultdict(list), defaultdict(list)
-    for page_id, header in headers.items():
-        for link in header.links if page_id in walk.linked else ():
-            parents[link].append(page_id)
-        for base in header.bases:
-            deltas[base].append(page_id)
-    reader = PageReader(source)
-    timelines = [(head.name, Timeline.from_bytes(head.value)) for head in heads]
-    entries = {name: list(timeline.checkpoints.entries(reader, skip_damaged=True)) for name, timeline in timelines}
-    for page_id, error in bad.items():
-        if page_id in headers and not bad.keys().isdisjoint(headers[page_id].bases):
-            continue
-        # With its header intact, a base may be wrong only in bytes that a delta overwrites.
-        lost = {found for found in _closure([page_id], deltas) if found in bad or page_id not in headers}
-        affected = _closure(lost, parents)
-        checkpoints, parts = [], []
-        for name, timeline in timelines:
-            kind, _, short = name.partition("/")
-            hit = [entry for entry in entries[name] if entry.id in affected]
-            checkpoints += [Affected(short, entry.step, entry.id.hex(), not name.startswith(RUN)) for entry in hit]
-            parts += [f"the {part} of {kind} {short!r}" for part, roots in _parts(timeline) if affected & set(roots)]
-            if not hit and affected & set(timeline.checkpoints.roots()):
-                parts.append(f"the list of checkpoints of {kind} {short!r}")
-        missing = isinstance(error, MissingPageError)
-        yield Fault(page_id.hex(), "missing" if missing else "corrupt", error.cause, checkpoints, parts)
+def _faults(survey: Survey, timelines: Sequence[tuple[Head, Timeline]]) -> Iterator[Fault]:
+    anyhow = survey.affected_by(survey.causes)
+    hurt = [
+        (head, timeline, [item for item in survey.items(timeline.checkpoints) if item.entry.id in anyhow])
+        for head, timeline in timelines
+        if not anyhow.isdisjoint(head.roots)
+    ]
+    for page_id in survey.causes:
+        affected, checkpoints, parts = survey.affected_by([page_id]), [], []
+        for head, timeline, items in hurt:
+            name, is_tag = head.name.partition("/")[2], head.name.startswith(TAG)
+            hit: list[Item] = [item for item in items if item.entry.id in affected]
+            checkpoints += [Affected(name, e.step, e.id.hex(), is_tag) for e, listed in hit if listed]
+            parts += [
+                f"{entry.size} checkpoints of {label(head)} from step {entry.step} on, whose list cannot be read"
+                for entry, listed in hit
+                if not listed
+            ]
+            parts += [f"the {part} of {label(head)}" for part, roots in _parts(timeline) if affected & set(roots)]
+        error = survey.bad[page_id]
+        kind = "missing" if isinstance(error, MissingPageError) else "corrupt"
+        yield Fault(page_id.hex(), kind, error.cause, checkpoints, parts)
 
 
 def _parts(timeline: Timeline) -> list[tuple[str, list[PageId]]]:
@@ -157,30 +135,18 @@ def _parts(timeline: Timeline) -> list[tuple[str, list[PageId]]]:
     ]
 
 
-def _closure(start: Iterable[PageId], edges: dict[PageId, list[PageId]]) -> set[PageId]:
-    found = set(start)
-    waiting = list(found)
-    while waiting:
-        fresh = set(edges.get(waiting.pop(), ())) - found
-        found |= fresh
-        waiting += fresh
-    return found
-
-
-def _broken_chains(source: FormSource, heads: Sequence[Head], quick: bool) -> Iterator[str]:
-    reader = PageReader(source)
-    checked = set()
-    for head in heads:
-        try:
-            timeline = Timeline.from_bytes(head.value)
-            for kind, chain in ((journal.KIND, timeline.journal), (decisions.KIND, timeline.decisions)):
-                roots = tuple(chain.log.roots())
-                if (newest := chain.log.newest) and (newest.start + newest.size, newest.id) != chain.end:
-                    raise ReplayError(f"its {kind}s do not end where its head says")
-                if not quick and roots not in checked:
-                    checked.add(roots)
-                    with suppress(DamageError):  # Already reported as a fault.
-                        for _ in read_segments(reader, chain.log.entries(reader), kind):
-                            pass
-        except (ReplayError, FormatError) as error:
-            yield f"{head.name.replace('/', ' ', 1)}: {error}"
+def _check_chain(
+    reader: PageReader | None, kind: str, chain: Chain, followed: set[tuple[PageId, Position | None]]
+) -> None:
+    """Each segment must follow the one before. `followed` has those known to, since forks share their first ones."""
+    if (newest := chain.log.newest) and (newest.start + newest.size, newest.id) != chain.end:
+        raise ReplayError(f"its {kind}s do not end where its head says")
+    if reader is None:
+        return
+    with suppress(DamageError):  # Already reported as a fault, or released since.
+        entries = list(chain.log.entries(reader))
+        before = [None if chain.start else Position(), *(Position(e.start + e.size, e.id) for e in entries)]
+        steps = list(zip([entry.id for entry in entries], before, strict=False))
+        known = next((index for index, step in enumerate(steps) if step not in followed), len(steps))
+        for _, step in zip(read_segments(reader, entries[known:], kind, before[known]), steps[known:], strict=True):
+            followed.add(step)

@@ -1,0 +1,225 @@
+"""Applies a patch file to a run's newest state, as one new commit that says what it changed."""
+
+import re
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path as FilePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pagestore.checkpoint import Checkpoint
+from pagestore.errors import NotFoundError, UsageError
+from pagestore.exchange.cells import from_cells
+from pagestore.exchange.files import read_tree, reading
+from pagestore.exchange.notation import Reader, tag_of, unescaped
+from pagestore.exchange.output import FileName
+from pagestore.exchange.text import MAX_DEPTH, too_deep
+from pagestore.history.journal import require_no_events_after
+from pagestore.pages.reader import PageReader
+from pagestore.run import Run
+from pagestore.state.cursor import Cursor
+from pagestore.state.paths import Path, as_path, follow, show_path
+from pagestore.state.snapshot import state_hash
+
+EVENT_TYPE = "pagestore.edit"
+
+_INDEXES = re.compile(r"-?[0-9]{1,30}(?:, ?-?[0-9]{1,30})*")
+_DELETE, _ABSENT, _EMPTY_TABLE = object(), object(), object()
+_REPR = reprlib.Repr()
+_REPR.maxstring = _REPR.maxother = 80
+
+
+class Change(NamedTuple):
+    """Short descriptions of a value. None stands for one that was added, or deleted."""
+
+    path: str
+    before: str | None
+    after: str | None
+
+
+@dataclass(frozen=True)
+class Correction:
+    changes: list[Change]
+    checkpoint: Checkpoint | None  # None in a dry run, or if the state already was as the patch says
+
+
+def edit(
+    run: Run,
+    patch: FileName,
+    *,
+    path: Any = (),
+    reason: str = "",
+    add: bool = False,
+    dry_run: bool = False,
+    max_bytes: int | None = None,
+) -> Correction:
+    """Merge a patch into the newest state, or into its part at `path`, and commit the result as the next step.
+
+    The patch may name keys that the state lacks only with `add`, so that a misspelt one is an error.
+    """
+    newest, root = run.checkpoint(), as_path(path)
+    require_no_events_after(run.view, newest._entry)
+    with reading(patch) as (stream, kind):
+        tree = read_tree(stream, kind, max_bytes)
+        wanted = list(_leaves(tree, (), Reader() if kind in ("toml", "json") else None))
+
+    def compare(reader: PageReader) -> list[tuple[Path, Any, Any]]:
+        state = _State(Cursor.at_root(reader, bytes.fromhex(newest.state_hash)))
+        found = (state.change(root, keys, value, add) for keys, value in wanted)
+        return [change for change in found if change]
+
+    changes = newest.read(compare)
+    described = [Change(show_path(at), _short(old), _short(new)) for at, old, new in changes]
+    if dry_run or not changes:
+        return Correction(described, None)
+    assignments = {at: new for at, _, new in changes if new is not _DELETE}
+    # From the back, so that deleting one item of a list does not move the next.
+    deletions = [at for at, _, new in changes if new is _DELETE]
+    deletions.sort(key=lambda at: (len(at), at[-1] if type(at[-1]) is int else 0), reverse=True)
+    event = {
+        "type": EVENT_TYPE,
+        "reason": reason,
+        "patch": FilePath(patch).name,
+        "corrects": newest.id,
+        "changes": [change._asdict() for change in described],
+    }
+    with run.commit(time=run.time) as commit:
+        if () in assignments:
+            commit.save(assignments[()], meta=newest.meta or None)
+        else:
+            commit.update(assignments, deletions, meta=newest.meta or None)
+        commit.append(event)
+        commit.mark_discontinuity()  # So no reducer is ever given this event.
+    return Correction(described, commit.checkpoint)
+
+
+def _leaves(tree: Any, keys: tuple[str, ...], notation: Reader | None) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """A plain table is merged key by key. Anything else replaces what is there."""
+    if len(keys) > MAX_DEPTH:
+        raise too_deep()
+    if isinstance(tree, dict) and not (notation and tag_of(tree)):
+        if keys and not tree:
+            yield keys, _EMPTY_TABLE
+        for key, item in tree.items():
+            yield from _leaves(item, (*keys, unescaped(key) if notation else key), notation)
+    elif notation is None:
+        yield keys, tree
+    elif isinstance(tree, dict) and tree == {"$delete": True}:
+        yield keys, _DELETE
+    else:
+        yield keys, notation.value(tree, keys, len(keys))
+
+
+class _State:
+    """Looks up paths, reading only what they lead to, and each thing on the way once."""
+
+    def __init__(self, root: Cursor) -> None:
+        self._places: dict[Path, Any] = {(): root}
+        self._changed: set[Path] = set()
+        self._new_tables: dict[Path, dict[str, Any]] = {}
+
+    def change(self, root: Path, keys: tuple[str, ...], value: Any, add: bool) -> tuple[Path, Any, Any] | None:
+        """The path that the keys mean, what is there, and what should be. None if those are the same."""
+        path = root
+        if self._at(path) is _ABSENT and (keys or not add):
+            raise NotFoundError(f"there is no {show_path(path)}")
+        for depth, text in enumerate(keys):
+            key = next((key for key in _meanings(text) if self._at((*path, key)) is not _ABSENT), _ABSENT)
+            if key is _ABSENT:
+                return self._addition(path, keys[depth:], {} if value is _EMPTY_TABLE else value, add)
+            if type(key) is int and key < 0 and isinstance(owner := self._loaded(path), list | np.ndarray):
+                key += len(owner)
+            path = (*path, key)
+        if value is _EMPTY_TABLE:
+            return None
+        if path in self._changed:
+            raise UsageError(f"the patch names {show_path(path)} twice")
+        self._changed.add(path)
+        old = self._loaded(path)
+        if value is _DELETE:
+            if not path:
+                raise UsageError("a patch cannot delete the whole state; `pagestore delete` drops a run")
+            return path, old, value
+        if not path and isinstance(old, dict) and not isinstance(value, dict):
+            raise UsageError("this patch would replace the whole state; name the part that it is for with --path")
+        in_array = bool(path) and isinstance(self._at(path[:-1]), np.ndarray)
+        try:
+            new = _like(old, value, in_array)
+        except ValueError as error:
+            raise UsageError(f"cannot set {show_path(path)}: {error}") from None
+        return None if old is not _ABSENT and state_hash(old) == state_hash(new) else (path, old, new)
+
+    def _addition(self, path: Path, keys: tuple[str, ...], value: Any, add: bool) -> tuple[Path, Any, Any] | None:
+        if value is _DELETE or not add:
+            hint = "" if value is _DELETE else "; check its spelling, or pass --add (add=True) to add it"
+            raise NotFoundError(f"there is no {show_path((*path, keys[0]))}{hint}")
+        owner = self._loaded(path)
+        if isinstance(owner, list | tuple | np.ndarray | np.generic | str | int | float | None):
+            raise UsageError(f"{show_path(path)} is a {type(owner).__name__}, and takes no new key; replace it whole")
+        numbered = isinstance(owner, dict) and bool(owner) and all(type(key) is int for key in owner)
+        new = (*path, _meanings(keys[0])[-1] if numbered else keys[0])
+        if len(keys) == 1:
+            return new, _ABSENT, value
+        # Later keys of the patch may go into the same new table, and fill it in.
+        is_first = new not in self._new_tables
+        table = inner = self._new_tables.setdefault(new, {})
+        for key in keys[1:-1]:
+            inner = inner.setdefault(key, {})
+        inner[keys[-1]] = value
+        return (new, _ABSENT, table) if is_first else None
+
+    def _at(self, path: Path) -> Any:
+        """A cursor or, inside a value that is stored whole, the value."""
+        if path not in self._places:
+            owner = self._at(path[:-1])
+            try:
+                found = owner.child(path[-1]) if isinstance(owner, Cursor) else None
+                if found is None:
+                    owner = self._loaded(path[:-1])
+                    found = _ABSENT if isinstance(owner, str | bytes) else follow(owner, path[-1:])
+            except (LookupError, NotFoundError):
+                found = _ABSENT
+            self._places[path] = found
+        return self._places[path]
+
+    def _loaded(self, path: Path) -> Any:
+        if isinstance(place := self._at(path), Cursor):
+            self._places[path] = place.load()
+        return self._places[path]
+
+
+def _meanings(text: str) -> list[Any]:
+    """Files have only text keys, so "17" may mean 17, and "3,4" an array's cell."""
+    if not _INDEXES.fullmatch(text):
+        return [text]
+    numbers = tuple(map(int, text.split(",")))
+    return [text, numbers[0] if len(numbers) == 1 else numbers]
+
+
+def _like(old: Any, new: Any, in_array: bool) -> Any:
+    """A plain number or list takes the type of the float, tuple or array that it replaces."""
+    if type(old) is np.ndarray or isinstance(old, np.generic):
+        if in_array and isinstance(new, np.ndarray | np.generic):
+            if (new.dtype, new.shape) != (old.dtype, old.shape):
+                raise ValueError(f"it is {_short(old)}, inside an array, and the patch has {_short(new)}")
+        elif not old.dtype.hasobject and (in_array or type(new) in (list, bool, int, float, complex)):
+            is_scalar = isinstance(old, np.generic)
+            array = from_cells(new, old.dtype, old.shape if in_array or is_scalar else None)
+            if array.ndim != old.ndim:
+                raise ValueError(f"it is {_short(old)}; give a list of as many dimensions, or an $array")
+            return array[()] if is_scalar else array.copy("F" if np.isfortran(old) else "C")
+    if type(old) is float and type(new) is int and abs(new) <= 2**53:
+        return float(new)
+    return tuple(new) if type(old) is tuple and type(new) is list else new
+
+
+def _short(value: Any) -> str | None:
+    if value is _ABSENT or value is _DELETE:
+        return None
+    if isinstance(value, np.ndarray):
+        return f"an array of {value.dtype} with the shape {value.shape}"
+    if type(value) is int and abs(value) > 2**256:
+        return f"an integer of {value.bit_length()} bits"
+    return str(value) if isinstance(value, np.number) else _REPR.repr(value)

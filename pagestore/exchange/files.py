@@ -1,0 +1,125 @@
+"""Exports a state to a TOML, JSON, .npy or .npz file, and starts a run from one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path as FilePath
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from pagestore.checkpoint import Checkpoint
+from pagestore.errors import ConflictError, FormatError, LimitError, UnsupportedValueError, UsageError
+from pagestore.exchange import arrays, notation, text
+from pagestore.exchange.output import FileName, file_errors, new_file, open_existing
+from pagestore.paging.drafts import Array
+from pagestore.run import Run
+from pagestore.state.paths import Path, as_path, show_path
+from pagestore.state.snapshot import state_hash
+
+_FORMATS = "toml", "json", "npy", "npz"
+
+
+def export(checkpoint: Checkpoint, file: FileName, *, path: Any = (), overwrite: bool = False) -> str:
+    """Write a checkpoint's state, or the part at `path`, and return the `state_hash` that importing the file gives."""
+    format_of(file)
+    return write_state(checkpoint.load(path), file, overwrite=overwrite, at=as_path(path))
+
+
+def import_run(run: Run, state: Any, *, step: int = 0, time: float | None = None) -> Checkpoint:
+    """Start a new run from a state that `read_state` gave. A run that has begun is left alone."""
+    taken = ConflictError(f"run {run.name!r} already exists, and is unchanged; import under another name")
+    if run.step is not None:
+        raise taken
+    try:
+        return run.save(state, step, time=time)
+    except ConflictError:
+        raise taken from None
+
+
+def write_state(value: Any, file: FileName, *, overwrite: bool = False, at: Path = ()) -> str:
+    """Write a value in the format that the extension names. The file appears only once it has read back the same.
+
+    `at` is the value's path in its state, for error messages.
+    """
+    kind, expected = format_of(file), state_hash(value)
+    with new_file(FilePath(file), overwrite=overwrite) as stream:
+        written = _write(stream, kind, value, at)
+        stream.flush()
+        size = stream.tell()
+        stream.seek(0)
+        with _naming(file):
+            again = _read(stream, kind, size)
+        if state_hash(again) != expected:
+            raise UnsupportedValueError(
+                f"{_culprit(value, again, written, at)}, which a .{kind} file cannot hold; "
+                "export a part of the state with --path, or use `pack`"
+            )
+    return expected
+
+
+def read_state(file: FileName, *, max_bytes: int | None = None) -> Any:
+    """The value in a file. `max_bytes` is the most that an .npy or .npz file may unpack to."""
+    with reading(file) as (stream, kind):
+        return _read(stream, kind, max_bytes)
+
+
+def format_of(file: FileName) -> str:
+    kind = FilePath(file).suffix.lower().removeprefix(".")
+    if kind not in _FORMATS:
+        raise UsageError(f"the name {os.fspath(file)!r} must end in .toml, .json, .npy or .npz, to say its format")
+    return kind
+
+
+@contextmanager
+def reading(file: FileName) -> Iterator[tuple[BinaryIO, str]]:
+    kind = format_of(file)
+    with open_existing(FilePath(file)) as stream, file_errors(FilePath(file), "read"), _naming(file):
+        yield stream, kind
+
+
+def read_tree(stream: BinaryIO, kind: str, max_bytes: int | None) -> Any:
+    """Text as it is written, with its notation unread, or arrays."""
+    if kind in ("toml", "json"):
+        return text.read_toml(stream) if kind == "toml" else text.read_json(stream)
+    return arrays.read_npy(stream, max_bytes) if kind == "npy" else arrays.read_npz(stream, max_bytes)
+
+
+def _read(stream: BinaryIO, kind: str, max_bytes: int | None) -> Any:
+    tree = read_tree(stream, kind, max_bytes)
+    return notation.Reader().value(tree) if kind in ("toml", "json") else tree
+
+
+@contextmanager
+def _naming(file: FileName) -> Iterator[None]:
+    try:
+        yield
+    except (FormatError, LimitError) as error:
+        raise type(error)(f"{os.fspath(file)!r}: {error}") from None
+
+
+def _write(stream: BinaryIO, kind: str, value: Any, path: Path) -> list[tuple[Path, Array]]:
+    """Returns the arrays that it met."""
+    if kind in ("npy", "npz"):
+        return arrays.write_npy(stream, value, path) if kind == "npy" else arrays.write_npz(stream, value, path)
+    writer = notation.Writer("toml" if kind == "toml" else "json")
+    tree = writer.document(value, path)
+    stream.write((text.toml_text(tree) if kind == "toml" else text.json_text(tree)).encode())
+    return writer.arrays
+
+
+def _culprit(value: Any, again: Any, written: list[tuple[Path, Array]], path: Path) -> str:
+    owners: dict[int, Path] = {}
+    for where, array in written:
+        owner = array.base if isinstance(array.base, np.ndarray) else array
+        if id(owner) in owners:
+            return f"{show_path(where)} shares its memory with {show_path(owners[id(owner)])}"
+        owners[id(owner)] = where
+    while type(value) is type(again) and type(value) in (dict, list, tuple) and len(value) == len(again):
+        keys = list(value) if type(value) is dict else range(len(value))
+        ours, theirs = (list(side.values() if type(side) is dict else side) for side in (value, again))
+        differing = (at for at in range(len(ours)) if state_hash(ours[at]) != state_hash(theirs[at]))
+        if (at := next(differing, None)) is None:
+            return f"{show_path(path)} has parts that share an object"
+        value, again, path = ours[at], theirs[at], (*path, keys[at])
+    return f"{show_path(path)} is a {type(value).__name__} with details"

@@ -1,0 +1,289 @@
+"""Writes what TOML and JSON lack as tables with a "$" key, and reads those back. docs/files.md lists them."""
+
+import datetime as dt
+import math
+import struct
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, Literal
+
+import numpy as np
+
+from pagestore.errors import FormatError, LimitError, PagestoreError, UnsupportedValueError
+from pagestore.exchange.cells import MAX_CELLS, describe_dtype, from_cells, from_hex, to_cells
+from pagestore.exchange.text import MAX_DEPTH, too_deep
+from pagestore.paging.drafts import Array
+from pagestore.state import dtypes
+from pagestore.state.classes import attributes_of, blank_instances, has_identity, set_attributes
+from pagestore.state.nodes import ClassName
+from pagestore.state.paths import Path, show_path
+from pagestore.state.registry import class_named, converter_for, converter_named, instance_kind, name_of
+
+_DOUBLE = struct.Struct(">d")
+_FLOAT_NAMES = {_DOUBLE.pack(float(name)): name for name in ("nan", "-nan", "inf", "-inf")}
+_CLOCKS: dict[str, Any] = {"$datetime": dt.datetime, "$date": dt.date, "$time": dt.time}
+
+
+def tag_of(table: dict[str, Any]) -> str | None:
+    """A key of the user's own that starts with "$" is written with two."""
+    return next((key for key in table if key.startswith("$") and not key.startswith("$$")), None)
+
+
+def unescaped(key: str) -> str:
+    return key.removeprefix("$")
+
+
+def _is_text(value: Any) -> bool:
+    return type(value) is str and (value.isascii() or value == value.encode(errors="replace").decode())
+
+
+class Writer:
+    """Turns one value into a tree that the format can hold."""
+
+    def __init__(self, syntax: Literal["toml", "json"]) -> None:
+        self.arrays: list[tuple[Path, Array]] = []
+        self._toml = syntax == "toml"
+        # By identity: the object, which keeps that identity its own, where it was first met, and its tree.
+        self._met: dict[int, tuple[Any, Path, Any]] = {}
+        self._open: set[int] = set()
+        self._labels: dict[int, str] = {}
+        self._cells = 0
+
+    def document(self, value: Any, path: Path) -> Any:
+        tree = self._tree(value, path, 0)
+        if self._labels:  # Only now is it known which values are met again.
+            tree = self._labelled(tree, {id(self._met[key][2]): label for key, label in self._labels.items()})
+        return {"$value": tree} if self._toml and not isinstance(tree, dict) else tree
+
+    def _labelled(self, tree: Any, labels: dict[int, str]) -> Any:
+        if isinstance(tree, dict):
+            inner: Any = {key: self._labelled(item, labels) for key, item in tree.items()}
+        else:
+            inner = [self._labelled(item, labels) for item in tree] if isinstance(tree, list) else tree
+        return {"$shared": labels[id(tree)], "value": inner} if id(tree) in labels else inner
+
+    def _tree(self, value: Any, path: Path, depth: int) -> Any:
+        cls = type(value)
+        if cls is bool or _is_text(value):
+            return value
+        if value is None:
+            return {"$none": True} if self._toml else None
+        if cls is int:
+            return value if -(2**63) <= value < 2**63 else {"$int": str(value) if abs(value) < 2**256 else hex(value)}
+        if cls is float:
+            if math.isfinite(value):
+                return value
+            name = _FLOAT_NAMES.get(bits := _DOUBLE.pack(value), "0x" + bits.hex())
+            return value if self._toml and name in ("nan", "inf", "-inf") else {"$float": name}
+        if depth > MAX_DEPTH // 3:
+            raise LimitError(f"{show_path(path)} is nested too deeply for text; export a part of the state")
+        if not _is_mutable(cls):
+            return self._composite(value, path, depth)
+        if id(value) in self._open:
+            raise UnsupportedValueError(f"{show_path(path)} is part of a cycle, which text cannot hold; use `pack`")
+        if id(value) in self._met:
+            label = f"{len(self._labels) + 1}: {show_path(self._met[id(value)][1])}"
+            return {"$same": self._labels.setdefault(id(value), label)}
+        self._open.add(id(value))
+        tree = self._composite(value, path, depth)
+        self._open.remove(id(value))
+        self._met[id(value)] = value, path, tree
+        return tree
+
+    def _composite(self, value: Any, path: Path, depth: int) -> Any:
+        def part(item: Any, *key: Any) -> Any:
+            return self._tree(item, (*path, *key), depth + 1)
+
+        cls = type(value)
+        if cls is dict:
+            if all(map(_is_text, value)):
+                return {"$" * key.startswith("$") + key: part(item, key) for key, item in value.items()}
+            return {"$dict": [[part(key), part(item, key)] for key, item in value.items()]}
+        if cls in (list, tuple):
+            items = [part(item, index) for index, item in enumerate(value)]
+            return items if cls is list else {"$tuple": items}
+        if cls in (set, frozenset):
+            return {f"${cls.__name__}": [part(member) for member in _in_order(value)]}
+        if cls is bytes:
+            return {"$bytes": value.hex()}
+        if cls is complex:
+            return {"$complex": [part(value.real), part(value.imag)]}
+        if cls is Decimal:
+            return {"$decimal": str(value)}
+        if cls in _CLOCKS.values() and repr(cls.fromisoformat(value.isoformat())) == repr(value):
+            return {f"${cls.__name__}": value.isoformat()}
+        if cls is np.ndarray and not value.dtype.hasobject:
+            self.arrays.append((path, value))
+            return self._array("$array", value, path, depth)
+        if converter := converter_for(cls):
+            return {"$object": converter.name, "state": part(converter.to_state(value))}
+        if isinstance(value, np.generic):
+            return self._array("$scalar", np.asarray(value), path, depth)
+        kind, name = instance_kind(cls), name_of(cls)
+        if kind is None or name is None:
+            raise UnsupportedValueError(f"{show_path(path)} is a {cls.__qualname__}, which text cannot hold")
+        if kind == "enum":
+            return {"$enum": name.name, "value": part(value.value)}
+        fields = value._asdict() if kind == "namedtuple" else dict(attributes_of([value])[0])
+        if list(fields) != name.fields:
+            raise UnsupportedValueError(f"{show_path(path)} has other attributes than its fields; use `pack`")
+        return {f"${kind}": name.name, "fields": part(fields)}
+
+    def _array(self, tag: str, array: Array, path: Path, depth: int) -> dict[str, Any]:
+        self._cells += array.size
+        if self._cells > MAX_CELLS:
+            raise LimitError(
+                f"{show_path(path)} takes the file past {MAX_CELLS:,} array cells; "
+                "export arrays to .npy or .npz, and the rest part by part with --path"
+            )
+        cells = to_cells(array)
+        tree = {tag: [] if cells is None else self._tree(cells, path, depth), "dtype": describe_dtype(array.dtype)}
+        if cells is None:
+            tree |= {tag: array.tobytes().hex(), "hex": True}
+        if tag == "$array" and (cells is None or not array.size):
+            tree["shape"] = list(array.shape)
+        if array.flags.f_contiguous and not array.flags.c_contiguous:
+            tree["order"] = "F"
+        return tree
+
+
+def _is_mutable(cls: type) -> bool:
+    if cls in (list, dict, set, np.ndarray):
+        return True
+    converter = converter_for(cls)
+    return converter.mutable if converter else instance_kind(cls) == "dataclass" and has_identity(cls)
+
+
+def _in_order(members: Any) -> list[Any]:
+    return sorted(members, key=None if {*map(type, members)} <= {int, float} else repr)
+
+
+class Reader:
+    """Turns one tree back into a value. It imports nothing that the tree names."""
+
+    def __init__(self) -> None:
+        self._shared: dict[str, Any] = {}
+
+    def value(self, tree: Any, path: Path = (), depth: int = 0) -> Any:
+        if not isinstance(tree, dict | list):
+            return tree
+        if depth > MAX_DEPTH:
+            raise too_deep()
+
+        def part(item: Any, *key: Any) -> Any:
+            return self.value(item, (*path, *key), depth + 1)
+
+        if isinstance(tree, list):
+            return [part(item, at) if isinstance(item, dict | list) else item for at, item in enumerate(tree)]
+        tag = tag_of(tree)
+        if tag is None:
+            return {unescaped(key): part(item, unescaped(key)) for key, item in tree.items()}
+        try:
+            _check_keys(tag, tree)
+            return self._tagged(tag, tree, part)
+        except (PagestoreError, RecursionError, MemoryError):
+            raise
+        except Exception as error:  # A converter, given a state that a person wrote, can fail in any way.
+            raise FormatError(f"{show_path(path)} is not a valid {tag!r:.40}: {error!s:.300}") from None
+
+    def _tagged(self, tag: str, tree: dict[str, Any], part: Callable[..., Any]) -> Any:
+        given = tree[tag]
+        match tag:
+            case "$value":
+                return part(given)
+            case "$none":
+                if not given:
+                    raise ValueError("it takes true")
+                return None
+            case "$int":
+                return int(given, 0)
+            case "$float":
+                return _DOUBLE.unpack(bytes.fromhex(given[2:]))[0] if given.startswith("0x") else float(given)
+            case "$bytes":
+                return bytes.fromhex(given)
+            case "$decimal":
+                return Decimal(given)
+            case "$complex":
+                real, imaginary = part(given)
+                return complex(real, imaginary)
+            case "$datetime" | "$date" | "$time":
+                return _CLOCKS[tag].fromisoformat(given)
+            case "$tuple":
+                return tuple(part(given))
+            case "$set" | "$frozenset":
+                return (set if tag == "$set" else frozenset)(part(given))
+            case "$dict":
+                return _dict(given, part)
+            case "$array" | "$scalar":
+                return _array(tree, part(given), scalar=tag == "$scalar")
+            case "$shared":
+                value = part(tree["value"])
+                if given in self._shared or not _is_mutable(type(value)):
+                    raise ValueError(f"{given!r} must name one mutable value, such as a list or an array")
+                return self._shared.setdefault(given, value)
+            case "$same":
+                if given not in self._shared:
+                    raise ValueError(f"no $shared value named {given!r} comes before it")
+                return self._shared[given]
+            case "$object":
+                return converter_named(given).from_state(part(tree["state"]))
+            case "$enum":
+                return class_named(ClassName(given, []), "enum")(part(tree["value"]))
+        fields = part(tree["fields"])
+        if tag == "$namedtuple":
+            return class_named(ClassName(given, list(fields)), "namedtuple")._make(fields.values())
+        instances = blank_instances(class_named(ClassName(given, list(fields)), "dataclass"), 1)
+        set_attributes(instances, [dict(fields)])
+        return instances[0]
+
+
+_ARRAY_KEYS = "dtype", "shape", "order", "hex"
+# The type under each tag, and the key that it needs beside it.
+_TAGS: dict[str, tuple[type, str | None]] = {
+    **dict.fromkeys(("$value", "$array", "$scalar"), (object, None)),
+    **dict.fromkeys(("$int", "$float", "$bytes", "$decimal", "$same", *_CLOCKS), (str, None)),
+    **dict.fromkeys(("$complex", "$tuple", "$set", "$frozenset", "$dict"), (list, None)),
+    **dict.fromkeys(("$dataclass", "$namedtuple"), (str, "fields")),
+    **dict.fromkeys(("$shared", "$enum"), (str, "value")),
+    "$object": (str, "state"),
+    "$none": (bool, None),
+}
+
+
+def _check_keys(tag: str, tree: dict[str, Any]) -> None:
+    if tag not in _TAGS:
+        raise ValueError(f"there is no such notation; for a key of your own, write {'$' + tag!r:.40}")
+    expected, needed = _TAGS[tag]
+    if not isinstance(tree[tag], expected):
+        raise ValueError(f"it takes a {expected.__name__}, not {tree[tag]!r:.40}")
+    if needed and needed not in tree:
+        raise ValueError(f"it needs {needed!r} beside it")
+    if extra := tree.keys() - {tag, needed, *(_ARRAY_KEYS if tag in ("$array", "$scalar") else ())}:
+        raise ValueError(f"{min(extra)!r} does not belong beside it")
+
+
+def _dict(pairs: list[Any], part: Callable[..., Any]) -> dict[Any, Any]:
+    result = {}
+    for pair in pairs:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise ValueError(f"it takes [key, value] pairs, not {pair!r:.40}")
+        if (key := part(pair[0])) in result:
+            raise ValueError(f"the key {key!r:.40} is given twice")
+        result[key] = part(pair[1], key)
+    return result
+
+
+def _array(tree: dict[str, Any], cells: Any, *, scalar: bool) -> Any:
+    dtype = dtypes.rebuild(tree["dtype"]) if "dtype" in tree else None
+    shape = () if scalar else tuple(tree["shape"]) if "shape" in tree else None
+    if tree.get("order", "C") not in ("C", "F"):
+        raise ValueError('its order is "C" or "F"')
+    if not tree.get("hex"):
+        array = from_cells(cells, dtype, shape)
+    elif dtype is None or shape is None:
+        raise ValueError("hexadecimal cells need a dtype and a shape")
+    else:
+        array = from_hex(cells, dtype, shape)
+    if scalar:
+        return array[()]
+    return array.copy("F") if tree.get("order") == "F" else array

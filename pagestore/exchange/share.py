@@ -1,0 +1,160 @@
+"""Packs a run or one checkpoint into a file, and brings such a file into a store."""
+
+from collections.abc import Iterator, Mapping, Set
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from pagestore.errors import ConflictError, DamageError, MissingPageError, NotFoundError
+from pagestore.exchange.output import FileName, new_file
+from pagestore.exchange.packed import Description, PackedFile, write_packed
+from pagestore.history.log import Log
+from pagestore.history.manifest import Manifest
+from pagestore.history.outbox import Acknowledged, read_acknowledged
+from pagestore.history.segments import Chain, in_steps
+from pagestore.history.timeline import Origin, Timeline, Witness, state_of
+from pagestore.history.view import OUTBOX, RUN, View
+from pagestore.maintenance.transfer import transfer
+from pagestore.names import checked_name
+from pagestore.pages.backend import Backend, Progress, retrying
+from pagestore.pages.chains import whole_form
+from pagestore.pages.form import Header, parse_header
+from pagestore.pages.graph import Walk
+from pagestore.pages.page import PageId
+from pagestore.pages.reader import PageReader
+from pagestore.pages.workers import parallel_map
+from pagestore.state import nodes
+
+_BATCH_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class PackReport:
+    """What a packed file holds, and under which name."""
+
+    run: str
+    checkpoints: int
+    step: int | None
+    pages: int
+    file_bytes: int
+
+
+def pack(known: View, file: FileName, step: int | None, *, overwrite: bool, progress: Progress) -> PackReport:
+    def write(view: View) -> PackReport:
+        timeline = view.timeline if step is None else _alone(view, step)
+        acknowledged = read_acknowledged(view.backend, view.name, timeline)[1]
+        delivered = nodes.pack(acknowledged) if acknowledged.below or acknowledged.others else None
+        walk = Walk(view.reader.source)
+        headers = dict(walk.visit(timeline.roots()))
+        content = {page_id: headers[page_id] for page_id in reversed(headers) if page_id in walk.linked}
+        with new_file(Path(file), overwrite=overwrite) as stream:
+            description = Description(view.name, timeline.to_bytes(), delivered)
+            write_packed(stream, description, len(content), _forms(view.reader, content, progress))
+            return PackReport(view.name, timeline.checkpoints.size, timeline.step, len(content), stream.tell())
+
+    return known.read(write)
+
+
+def unpack(backend: Backend, packed: PackedFile, name: str | None, progress: Progress) -> PackReport:
+    description = packed.description
+    name = checked_name(description.name if name is None else name, "a run")
+    taken = ConflictError(f"run {name!r} already exists, and is unchanged; choose another name with --as (name=)")
+
+    def attempt() -> None:
+        head = backend.head(RUN + name)
+        if head.value is not None:
+            raise taken
+        with closing(backend.begin(head)) as transaction:
+            transfer(packed, transaction, timeline.roots(), progress)
+            transaction.commit(description.timeline, timeline.roots())
+
+    if backend.head(RUN + name).value is not None:
+        raise taken
+    timeline = _checked_timeline(packed, progress)
+    try:
+        retrying(attempt)
+    except ConflictError:
+        raise taken from None
+    # Only now is the name ours. Should this fail, effects are delivered again, which their contract allows.
+    if description.acknowledged is not None:
+        with closing(backend.begin(backend.head(OUTBOX + name))) as transaction:
+            transaction.commit(description.acknowledged, ())
+    return PackReport(name, timeline.checkpoints.size, timeline.step, len(packed), packed.size)
+
+
+def _alone(view: View, step: int) -> Timeline:
+    """A run that has just this checkpoint, with the decisions and archives that it includes."""
+    reader = view.reader
+    entry = view.timeline.checkpoint_before(reader, step)
+    if entry is None or entry.step != step:
+        raise NotFoundError(f"the checkpoint at step {step} of {view.name!r} was pruned and collected")
+    manifest = Manifest.read(reader, entry.id)
+    alone = view.timeline.branched(reader, Origin(view.name, step), b"")
+    own = [
+        witness
+        for witness in in_steps(alone.witnesses, reader, step, None)
+        if (witness.start, Witness.of(witness).context) == (entry.start, manifest.context)
+    ]
+    alone.checkpoints, alone.witnesses = Log([[entry]]), Log([own[:1]] if own else [])
+    alone.journal = Chain(Log(), manifest.journal)
+    decided = alone.decisions.log.through(reader, lambda segment: segment.start < manifest.decisions.size)
+    alone.decisions = Chain(decided, manifest.decisions)
+    alone.key_index = alone.key_index.before(manifest.decisions.size)
+    alone.context, alone.contexts = manifest.context, Log()
+    return alone
+
+
+def _forms(reader: PageReader, content: Mapping[PageId, Header], progress: Progress) -> Iterator[tuple[PageId, bytes]]:
+    done = 0
+    for batch in _batches(content):
+        reader.source.prefetch(batch)
+        yield from zip(batch, parallel_map(lambda page: _form(reader, page, content.keys()), batch), strict=True)
+        done += len(batch)
+        progress("packing", done, len(content))
+
+
+def _form(reader: PageReader, page_id: PageId, content: Set[PageId]) -> bytes:
+    """A delta on a page that is not content is made whole, or the file would give away states that it leaves out."""
+    page = reader.read(page_id)
+    with reader.source.view() as view:
+        if (form := view.form(page_id)) is None:
+            raise MissingPageError(page_id)
+        header = parse_header(page_id, form)
+        if all(base in content for base in header.bases):
+            return bytes(form)
+    return whole_form(page_id, page, header.width)
+
+
+def _batches(headers: Mapping[PageId, Header]) -> Iterator[list[PageId]]:
+    batch: list[PageId] = []
+    size = 0
+    for page_id, header in headers.items():
+        batch.append(page_id)
+        size += header.body_bytes + header.header_bytes
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _checked_timeline(packed: PackedFile, progress: Progress) -> Timeline:
+    """Anyone can work out a checksum, so the pages are checked too, even those that the store has already."""
+    timeline, reader = Timeline.from_bytes(packed.description.timeline), PageReader(packed)
+    if packed.description.acknowledged is not None:
+        nodes.unpack(packed.description.acknowledged, Acknowledged)
+    if timeline.step is None or any(log.levels and not log.levels[0] for log in timeline.logs().values()):
+        raise packed.refusal("describes no run")
+    try:
+        headers, done = dict(Walk(packed).visit(timeline.roots())), 0
+        for batch in _batches(headers):
+            done += len(parallel_map(lambda page_id: len(reader.read(page_id).body), batch))
+            progress("checking", done, len(headers))
+        for entry in timeline.checkpoints.entries(reader):
+            manifest = Manifest.read(reader, entry.id)
+            if (manifest.state, manifest.step, manifest.journal.size) != (state_of(entry), entry.step, entry.start):
+                raise packed.refusal(f"is altered: it lists the checkpoint at step {entry.step} wrongly")
+    except MissingPageError as error:
+        raise packed.refusal(f"is incomplete: it lacks the page {error.page_id}") from None
+    except DamageError as error:
+        raise packed.refusal(f"is altered: the page {error.page_id} is corrupt ({error.cause})") from None
+    return timeline

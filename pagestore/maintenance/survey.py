@@ -1,0 +1,209 @@
+"""Finds the bad pages that heads reach, beside writers and collectors. Verify, repair and salvage start from this."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple, Protocol, cast
+
+from blake3 import blake3
+
+from pagestore.errors import BackendError, DamageError
+from pagestore.history.log import Entry, Log
+from pagestore.history.log import children_of as children
+from pagestore.history.view import RUN, TAG
+from pagestore.pages.backend import Backend, FormSource, Head, Progress
+from pagestore.pages.form import MAX_RANK, Header
+from pagestore.pages.graph import Walk
+from pagestore.pages.page import PageId
+from pagestore.pages.reader import PageReader
+from pagestore.pages.workers import parallel_map
+
+_BATCH_PAGES = 1024
+_WORTH_A_THREAD = 16 << 10
+_MAX_PASSES = 50
+
+
+class PlacedSource(FormSource, Protocol):
+    def place(self, page_id: PageId) -> bytes:
+        """Equal for two heads exactly when they read the same stored form."""
+
+
+class SeparateCopies(Protocol):
+    """A backend whose heads may each have their own form of a page."""
+
+    def fresh_sources(self) -> Callable[[Head], PlacedSource]:
+        """Sources that trust no earlier read, and share among themselves what they fetch."""
+
+
+class Item(NamedTuple):
+    """A leaf of a log or, if it is not `listed`, the summary of a node whose leaves cannot be read."""
+
+    entry: Entry
+    listed: bool
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Heads that see the same forms, and what is wrong with those."""
+
+    heads: list[Head]
+    source: FormSource
+    bad: dict[PageId, DamageError]
+    headers: dict[PageId, Header]  # of all that the heads keep; filled only if something is bad
+    linked: set[PageId]
+
+    @cached_property
+    def reader(self) -> PageReader:
+        return PageReader(self.source)
+
+    @cached_property
+    def causes(self) -> list[PageId]:
+        """The bad pages whose bases are sound. A bad delta on a bad base counts as that base's fault."""
+        return sorted(
+            page_id
+            for page_id in self.bad
+            if page_id not in self.headers or self.bad.keys().isdisjoint(self.headers[page_id].bases)
+        )
+
+    @cached_property
+    def deltas(self) -> Mapping[PageId, list[PageId]]:
+        return _inverted((page_id, header.bases) for page_id, header in self.headers.items())
+
+    def affected_by(self, causes: Iterable[PageId]) -> set[PageId]:
+        """The content that cannot be read because of these pages, and all that links to it."""
+        # A base may be wrong only in bytes that a delta overwrites, so not every delta on it is lost.
+        lost = _closure(causes, self.deltas, self.bad.__contains__)
+        return _closure(lost & self.linked, self._parents, lambda _: True)
+
+    def items(self, log: Log) -> list[Item]:
+        """All that a log holds, oldest first."""
+        found = []
+        waiting = [(entry, height) for height, level in enumerate(log.levels) for entry in reversed(level)]
+        while waiting:
+            entry, height = waiting.pop()
+            if height == 0:
+                found.append(Item(entry, True))
+                continue
+            try:
+                waiting += [(child, height - 1) for child in reversed(children(self.reader, entry, height))]
+            except DamageError:
+                found.append(Item(entry, False))
+        return found
+
+    @cached_property
+    def _parents(self) -> Mapping[PageId, list[PageId]]:
+        return _inverted((page_id, header.links) for page_id, header in self.headers.items() if page_id in self.linked)
+
+
+class Surveyor:
+    """Reads each stored form once, however many heads reach it and however often they are surveyed."""
+
+    def __init__(self, backend: Backend, progress: Progress, *, quick: bool = False) -> None:
+        self.backend = backend
+        self.sizes: dict[PageId, int] = {}  # the stored bytes of each page that was met
+        self._progress = progress
+        self._quick = quick
+        self._sound: set[bytes] = set()
+        self._shared = backend.shares_pages()
+        self._source_of: Callable[[Head], FormSource] = (
+            (lambda _: backend.source(cached=False)) if self._shared else cast(SeparateCopies, backend).fresh_sources()
+        )
+
+    def groups(self, only: str | None = None) -> list[list[Head]]:
+        """The runs and tags, or the one head named, gathered by the forms that they see."""
+        heads = [self.backend.head(only)] if only else self.backend.heads(RUN) + self.backend.heads(TAG)
+        return [heads] if self._shared and heads else [[head] for head in heads]
+
+    def survey(self, heads: Sequence[Head]) -> Survey:
+        """Reads are not roots, so a page can be released, or re-encoded off its base, and collected under a pass.
+
+        Only one that is still reached, and still bad, from heads that were read afterwards is a fault.
+        """
+        found = self._pass(heads, keep_headers=False)
+        earlier: list[set[PageId]] = []
+        for _ in range(_MAX_PASSES):
+            if not found.bad:
+                return found
+            now = self.reread(found.heads)
+            still = [head.revision for head in now] == [head.revision for head in found.heads]
+            # While heads move, a page can be dropped, written again and dropped again, so it takes a pass more.
+            needed = 1 if still else 2
+            if len(earlier) >= needed and all(found.bad.keys() <= bad for bad in earlier[-needed:]):
+                return found
+            earlier.append(set(found.bad))
+            found = self._pass(now, keep_headers=True)
+        raise BackendError("the store is pruned and collected faster than it can be checked; pause gc and try again")
+
+    def reread(self, heads: Sequence[Head]) -> list[Head]:
+        return [self.backend.head(head.name) for head in heads]
+
+    def _pass(self, heads: Sequence[Head], *, keep_headers: bool) -> Survey:
+        source = self._source_of(heads[0])
+        bad: dict[PageId, DamageError] = {}
+        walk = Walk(source, lambda error: bad.__setitem__(bytes.fromhex(error.page_id), error))
+        found = Survey(list(heads), source, bad, {}, walk.linked)
+        copies: dict[PageId, bytes] = {}
+        pages = walk.visit(root for head in heads for root in head.roots)
+        while batch := dict(islice(pages, _BATCH_PAGES)):
+            self.sizes.update((page_id, header.stored_bytes) for page_id, header in batch.items())
+            if keep_headers:
+                found.headers.update(batch)
+            if not self._quick:
+                self._rehash(found, batch, copies)
+            self._progress("verifying", len(self.sizes), None)
+        if self._quick:
+            for page_id in _closure(bad, found.deltas, lambda _: True) - bad.keys():
+                bad[page_id] = DamageError(page_id, "a delta base of it is bad")
+        return found
+
+    def _rehash(self, found: Survey, batch: dict[PageId, Header], copies: dict[PageId, bytes]) -> None:
+        def check(page_id: PageId) -> None:
+            try:
+                found.reader.read(page_id)
+                self._sound.add(names[page_id])
+            except DamageError as error:
+                found.bad[page_id] = error.with_traceback(None)
+
+        names = {page_id: page_id if self._shared else _copy_name(found, page_id, copies) for page_id in batch}
+        # The walk meets the newest pages first. The other way round, they lie much as they were written.
+        unread = [page_id for page_id in reversed(batch) if names[page_id] not in self._sound]
+        found.source.prefetch(unread)
+        parallel_map(check, [page_id for page_id in unread if batch[page_id].body_bytes >= _WORTH_A_THREAD])
+        for page_id in unread:
+            if batch[page_id].body_bytes < _WORTH_A_THREAD:
+                check(page_id)
+
+
+def _copy_name(found: Survey, page_id: PageId, known: dict[PageId, bytes], depth: int = 0) -> bytes:
+    """Names the very forms that a read of the page would use, those of its bases included."""
+    if page_id not in known:
+        try:
+            bases = found.reader.header(page_id).bases if depth <= MAX_RANK else ()
+            parts = [cast(PlacedSource, found.source).place(page_id)]
+            parts += [_copy_name(found, base, known, depth + 1) for base in bases]
+        except DamageError:
+            parts = []
+        known[page_id] = blake3(page_id + b"".join(parts)).digest()
+    return known[page_id]
+
+
+def _inverted(edges: Iterator[tuple[PageId, Sequence[PageId]]]) -> dict[PageId, list[PageId]]:
+    inverse = defaultdict(list)
+    for start, ends in edges:
+        for end in ends:
+            inverse[end].append(start)
+    return dict(inverse)
+
+
+def _closure(
+    start: Iterable[PageId], edges: Mapping[PageId, list[PageId]], follow: Callable[[PageId], bool]
+) -> set[PageId]:
+    found = set(start)
+    waiting = list(found)
+    while waiting:
+        fresh = set(filter(follow, edges.get(waiting.pop(), ()))) - found
+        found |= fresh
+        waiting += fresh
+    return found
