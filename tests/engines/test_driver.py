@@ -14,6 +14,7 @@ from pagestore import (
     ReplayError,
     UnsupportedValueError,
     UsageError,
+    exchange,
     state_hash,
 )
 from pagestore.engines import Choice, DivergenceError, Driver, SourceError, find_divergence, recorded_inputs
@@ -290,10 +291,9 @@ def test_pickled_states_do_not_diverge_by_their_bytes(run):
     assert [d.path for d in find_divergence(run, other).differences] == [("total",)]
 
 
-def test_replay_restarts_from_a_correction(recorded):
-    with recorded.commit() as commit:
-        commit.save(recorded.load() | {"cash": -1000.0})
-        commit.mark_discontinuity()
+def test_replay_restarts_from_a_correction(recorded, tmp_path):
+    (tmp_path / "fix.toml").write_text("cash = -1000.0")
+    exchange.edit(recorded, tmp_path / "fix.toml", reason="a fine")
     state = shop.driver().record(recorded, 27)
     recorded.prune(keep_last=1)
     assert state["cash"] < -900
