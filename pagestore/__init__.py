@@ -3,6 +3,7 @@
 from pagestore.background import PendingSave
 from pagestore.checkpoint import Archive, Checkpoint
 from pagestore.commit import Commit
+from pagestore.compare import Difference, compare
 from pagestore.errors import (
     BackendError,
     CommitUnknownError,
@@ -38,6 +39,7 @@ __all__ = [
     "ConflictError",
     "CorruptPageError",
     "DamageError",
+    "Difference",
     "EnginePages",
     "Environment",
     "EnvironmentMismatchError",
@@ -56,6 +58,7 @@ __all__ = [
     "Store",
     "UnsupportedValueError",
     "UsageError",
+    "compare",
     "open",
     "register",
     "state_hash",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pagestore.errors import NotFoundError, UsageError
 from pagestore.history.decisions import Decisions
@@ -18,6 +18,9 @@ from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
 from pagestore.state.cursor import Cursor
 from pagestore.state.paths import as_path
+
+if TYPE_CHECKING:
+    from pagestore.state.summary import Summary
 
 Result = TypeVar("Result")
 
@@ -93,6 +96,12 @@ class Checkpoint:
     def load(self, path: Any = (), *, allow_pickle: bool = False) -> Any:
         """The state, or only the part of it at `path`."""
         return self._load(state_of(self._entry), path, allow_pickle)
+
+    def summary(self, path: Any = (), *, depth: int = 2, items: int = 20) -> "Summary":
+        """The state, or its part at `path`, in brief. It needs none of the engine's classes and reads little."""
+        from pagestore.compare import summary
+
+        return summary(self, path, depth=depth, items=items)
 
     def check_environment(self, environment: Environment | None) -> None:
         """Raise `EnvironmentMismatchError` unless it was written under `environment`. No state is read."""

@@ -42,6 +42,8 @@ def create_branch(
             if params_draft:
                 timeline.params = DraftWriter(transaction).write(params_draft)
             if alone:
+                if timeline.checkpoints.levels[0][-1].step != step:
+                    raise NotFoundError(f"the checkpoint at step {step} of {known.name!r} was pruned; call refresh()")
                 timeline.checkpoints = Log([timeline.checkpoints.levels[0][-1:]])
             return View(backend, transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
 

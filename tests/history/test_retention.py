@@ -93,6 +93,19 @@ def test_a_tag_keeps_its_history_when_the_run_is_gone(store):
     assert (store.tagged("t").load(), dict(store.tagged("t").decisions)) == ("tagged", {"k": 1})
 
 
+def test_a_stale_handle_cannot_tag_a_pruned_checkpoint(local_store):
+    run = local_store.run("a")
+    for step in range(4):
+        with run.commit() as commit:
+            commit.save(step)
+            commit.append(step)
+    stale = local_store.run("a")
+    run.prune(keep_last=1)
+    with pytest.raises(pagestore.NotFoundError):
+        stale.tag("t", step=2)
+    assert not local_store.tags()
+
+
 @pytest.mark.parametrize("rules", [{}, {"keep_last": 0}, {"keep_last": "3"}, {"keep_lats": 3}, {"drop_journal": True}])
 def test_rules_that_make_no_sense_drop_nothing(rules):
     run = run_of(range(3))
