@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pagestore.exchange import PackedFile, PackReport
     from pagestore.maintenance.copy import CopyReport
     from pagestore.maintenance.salvage import SalvageReport
+    from pagestore.maintenance.usage import Usage
     from pagestore.maintenance.verify import VerifyReport
 
 
@@ -204,6 +205,18 @@ class Store:
             return unpack(self.backend, file, name, progress)
         with PackedFile(file, max_bytes=max_bytes, progress=progress) as packed:
             return unpack(self.backend, packed, name, progress)
+
+    def usage(self, *, progress: Progress = no_progress) -> "Usage":
+        """Logical and stored bytes, and what deleting each run or tag would free."""
+        from pagestore.maintenance.usage import measure
+
+        return measure(self.backend, progress)
+
+    def report(self, path: str | os.PathLike[str], *, progress: Progress = no_progress) -> None:
+        """Write one self-contained HTML page about the runs, their growth and their costliest parts."""
+        from pagestore.maintenance.report import write_report
+
+        write_report(self.backend, path, progress)
 
     def close(self) -> None:
         """Wait for background saves, and raise the error of any that failed."""

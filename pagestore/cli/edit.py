@@ -155,8 +155,7 @@ def edit(
     for change in result.changes:
         say(f"{change.path}: {change.before or '(absent)'} -> {change.after or '(deleted)'}")
     if made:
-        say(
-            f"Committed {plural(len(result.changes), 'change')} as step {made.step} (state hash {made.state_hash[:12]})."
-        )
+        count = plural(len(result.changes), "change")
+        say(f"Committed {count} as step {made.step} (state hash {made.state_hash[:12]}).")
     else:
         say("Dry run: nothing was committed." if result.changes else "The state already is as the patch says.")

@@ -82,7 +82,7 @@ def salvage(location: str, keep_events: bool, dry_run: bool, yes: bool, as_json:
         bars.close()
         if not as_json:
             _tell_losses(plan)
-        what = f"salvage drops history from {plural(len(plan.losses), 'run or tag', 'runs or tags')}, for good"
+        what = f"salvage drops history for good, from {len(plan.losses):,} of the store's runs and tags"
         return not plan.losses or confirmed(what, yes=yes, dry_run=False)
 
     store = open_store(location, write=not dry_run)

@@ -73,7 +73,7 @@ def from_cells(cells: Any, dtype: np.dtype[Any] | None, shape: tuple[int, ...] |
                 raise ValueError(f"a time is more precise than {dtype}")
     except (OverflowError, FloatingPointError, Warning) as error:
         raise ValueError(f"a cell does not fit {dtype} ({error})") from None
-    if shape is not None and shape != found and (flat or math.prod(shape)):
+    if shape is not None and shape != found and (flat or 0 not in shape):
         raise ValueError(f"its cells have the shape {found}, not {shape}")
     return array.reshape(found if shape is None else shape).copy()
 

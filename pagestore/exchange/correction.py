@@ -175,7 +175,7 @@ class _State:
         if path not in self._places:
             owner = self._at(path[:-1])
             try:
-                found = owner.child(path[-1]) if isinstance(owner, Cursor) else None
+                found: Any = owner.child(path[-1]) if isinstance(owner, Cursor) else None
                 if found is None:
                     owner = self._loaded(path[:-1])
                     found = _ABSENT if isinstance(owner, str | bytes) else follow(owner, path[-1:])
