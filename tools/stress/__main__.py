@@ -1,0 +1,58 @@
+"""Runs one scenario and prints what it counted. A fault ends it with a traceback and a status of 1."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import click
+
+from tools.stress.crowd import run_crowd
+from tools.stress.disk import run_disk, run_tmpfs
+from tools.stress.fuzz import run_fuzz
+from tools.stress.kills import run_kills
+from tools.stress.machine import run_machine
+from tools.stress.outages import run_outages
+from tools.stress.pages import run_pages
+from tools.stress.sites import BACKENDS, NewSite, low_limits, sites
+
+
+class Scenario(NamedTuple):
+    run: Callable[[NewSite, int, int], Counter[str]]
+    backends: tuple[str, ...]  # The first is the default.
+    count: int | None  # None for every case
+    about: str
+
+
+SCENARIOS = {
+    "model": Scenario(run_machine, ("lmdb", *BACKENDS), 100, "sequences of calls, against a plain model"),
+    "kills": Scenario(run_kills, ("lmdb", "minio"), 200, "kill -9s of writers and collectors"),
+    "crowd": Scenario(run_crowd, ("lmdb", "minio"), 30, "seconds of 8 writers, 2 readers and 2 collectors"),
+    "pages": Scenario(run_pages, ("lmdb", "memory", "fake-s3"), None, "pages or packs, deleted and corrupted"),
+    "disk": Scenario(run_disk, ("lmdb",), 50, "stores that reach a limit on file size"),
+    "tmpfs": Scenario(run_tmpfs, ("lmdb",), 50, "stores that fill a small filesystem, which it mounts"),
+    "outages": Scenario(run_outages, ("fake-s3",), None, "S3 errors, one at each request"),
+    "fuzz": Scenario(run_fuzz, ("memory",), 500, "altered inputs for each decoder"),
+}
+_LISTING = "\n".join(f"{name:8} {it.count or 'all'} {it.about}" for name, it in SCENARIOS.items())
+
+
+@click.command(epilog=f"\b\nThe scenarios, each with its default count:\n{_LISTING}")
+@click.argument("name", metavar="SCENARIO", type=click.Choice(list(SCENARIOS)))
+@click.option("--backend", type=click.Choice(BACKENDS), help="fake-s3 is a bucket in memory.")
+@click.option("--seed", default=0, show_default=True)
+@click.option("--count", "--seconds", "count", type=click.IntRange(1), help="How much of the scenario to run.")
+@click.option("--real-limits", is_flag=True, help="Keep the real sizes of pages, nodes and packs, with larger states.")
+def main(name: str, backend: str | None, seed: int, count: int | None, real_limits: bool) -> None:
+    """Put a throwaway store under faults."""
+    scenario = SCENARIOS[name]
+    if backend not in (None, *scenario.backends):
+        raise click.UsageError(f"{name} runs on {', '.join(sorted(set(scenario.backends)))}")
+    with sites(backend or scenario.backends[0]) as new_site, nullcontext() if real_limits else low_limits():
+        counts = scenario.run(new_site, seed, count or scenario.count)
+    for what, number in sorted(counts.items()):
+        click.echo(f"{number:>10,} {what.replace('_', ' ')}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Throwaway stores on each backend, and the low limits that make a small store behave like a large one."""
+
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import pagestore
+from pagestore.pages.form import DICTIONARY, LANES, PATCH, RAW, ZSTD, Header
+from pagestore.pages.graph import Walk
+from tests import damage, servers
+from tests.backends.s3 import fake
+
+BACKENDS = ("memory", "lmdb", "fake-s3", "moto", "minio")
+
+_CODECS = {RAW: "raw", ZSTD: "zstd", LANES: "lanes", PATCH: "patch", DICTIONARY: "dictionary"}
+_LOW_LIMITS = {
+    "paging.arrays.PAGE_BYTES": 16 << 10,
+    "paging.writer.PAGE_BYTES": 16 << 10,
+    "history.log._FANOUT": 3,
+    "history.segments._PER_SEGMENT": 3,
+    "history.key_index._IN_HEAD": 3,
+    "history.key_index._PER_PAGE": 8,
+    "backends.local.transaction._BATCH_BYTES": 24 << 10,
+    "backends.local.collector._SCANNED_PER_BATCH": 32,
+    "backends.local.collector._REENCODED_PER_BATCH": 2,
+    "backends.s3.packs.PACK_BYTES": 64 << 10,
+    "backends.s3.transaction.PACK_BYTES": 64 << 10,
+    "backends.s3.compaction.PACK_BYTES": 64 << 10,
+    "backends.s3.transaction._INLINE_COMMIT_BYTES": 2048,
+    "backends.s3.catalog.BLOCK_BYTES": 4096,
+}
+
+
+@contextmanager
+def low_limits() -> Iterator[None]:
+    """Small pages, nodes, batches and packs, so that a few commits reach the code that large stores use."""
+    with ExitStack() as stack:
+        for name, value in _LOW_LIMITS.items():
+            stack.enter_context(mock.patch(f"pagestore.{name}", value))
+        yield
+
+
+@dataclass(frozen=True)
+class Site:
+    """The place of one store."""
+
+    location: str
+    bucket: fake.FakeBucket | None = None
+
+    @property
+    def is_s3(self) -> bool:
+        return self.location.startswith("s3://")
+
+    def open(self, **options: Any) -> pagestore.Store:
+        if self.bucket:
+            options.setdefault("client", fake.FakeClient(self.bucket))
+        return pagestore.open(self.location, **options)
+
+    def copied(self) -> "Site":
+        """Another bucket in memory with the same objects."""
+        copy = fake_site()
+        copy.bucket.objects.update(self.bucket.objects)
+        return copy
+
+    def require_nothing_left(self, store: pagestore.Store) -> None:
+        """Delete every run and tag, collect, and look at what the backend still holds."""
+        for name in store.runs():
+            store.delete_run(name)
+        for name in store.tags():
+            store.delete_tag(name)
+        store.gc()
+        left = self._packs() if self.is_s3 else damage.stored_pages(store)
+        assert not left, f"an empty store still holds {sorted(left)[:3]}, of {len(left)}"
+
+    def _packs(self) -> list[str]:
+        if self.bucket:
+            return list(self.bucket.packs())
+        prefix = self.location.rpartition("/")[2] + "/packs/"
+        reply = servers.s3_client(None).list_objects_v2(Bucket=servers.BUCKET, Prefix=prefix)
+        return [item["Key"] for item in reply.get("Contents", ())]
+
+
+NewSite = Callable[[], Site]
+
+
+def fake_site() -> Site:
+    return Site(fake.LOCATION, fake.FakeBucket())
+
+
+@contextmanager
+def sites(backend: str) -> Iterator[NewSite]:
+    """Start the backend's server, if it has one, and yield a maker of fresh sites on it."""
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pagestore-stress-"))
+        if backend in ("moto", "minio"):
+            stack.enter_context(mock.patch.dict("os.environ"))
+            servers.isolate_from_aws()
+            endpoint = stack.enter_context(servers.moto_server() if backend == "moto" else servers.minio_server(folder))
+            stack.enter_context(mock.patch.dict("os.environ", AWS_ENDPOINT_URL=endpoint))
+            yield lambda: Site(f"s3://{servers.BUCKET}/{uuid.uuid4().hex}")
+        elif backend == "lmdb":
+            yield lambda: Site(f"{folder}/{uuid.uuid4().hex}.pages")
+        else:
+            yield fake_site if backend == "fake-s3" else lambda: Site("memory://")
+
+
+def reached_headers(store: pagestore.Store) -> dict[bytes, Header]:
+    """The header of each page that a head keeps, on any backend."""
+    headers: dict[bytes, Header] = {}
+    for head in store.backend.heads():
+        headers.update(Walk(store.backend.source(head)).visit(head.roots))
+    return headers
+
+
+def form_kinds(store: pagestore.Store) -> Counter[str]:
+    """How many pages have each kind of stored form, to show what a scenario has exercised."""
+    headers = reached_headers(store)
+    kinds = Counter(f"{_CODECS[header.codec]} forms" for header in headers.values())
+    for header in headers.values():
+        if len(header.bases) == 2:
+            kinds["two-base forms"] += 1
+        elif header.bases and 0 < headers[header.bases[0]].age < header.age - 1:
+            kinds["skip-back forms"] += 1
+    return kinds
+
+
+def require_sound(store: pagestore.Store) -> None:
+    report = store.verify()
+    assert report.ok, f"verify found {report.faults[:2]} {report.problems[:2]}"

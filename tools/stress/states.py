@@ -1,0 +1,82 @@
+"""States whose changes call for every kind of delta, and a fingerprint that owes nothing to pagestore."""
+
+import hashlib
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from pagestore.paging import arrays
+
+State = dict[str, Any]
+Event = tuple[str, int]
+
+CHANGES = ("count", "poke", "grow", "shift", "cut", "flip", "hire", "fire", "pay", "write", "scramble")
+
+
+@cache
+def _noise(seed: int, size: int) -> np.ndarray:
+    return np.random.default_rng(seed).random(size)
+
+
+def first_state() -> State:
+    page = arrays.PAGE_BYTES // 8
+    return {
+        "count": 0,
+        "field": _noise(1, max(page * 5 // 4, 4200)).copy(),
+        "rows": _noise(2, page * 7 // 2).copy(),
+        "swing": _noise(3, 4200).copy(),
+        "agents": {number: number * 7919 % 1009 / 7 for number in range(700)},
+        "text": _noise(4, 2200).tobytes().hex(),
+    }
+
+
+def apply(state: State, event: Event) -> State:
+    """The reducer. It changes the state in place, as simulations do."""
+    change, seed = event
+    generator, rows, agents = np.random.default_rng(seed), state["rows"], state["agents"]
+    page = arrays.PAGE_BYTES // 8
+    match change:
+        case "count":
+            state["count"] += 1
+        case "poke":
+            state["field"][generator.integers(len(state["field"]), size=5)] += 1
+        case "scramble":
+            state["field"][:] = generator.random(len(state["field"]))
+        case "grow":
+            state["rows"] = np.append(rows, generator.random(page // 10))
+        case "shift":
+            state["rows"] = np.roll(rows, int(generator.integers(page // 8, page // 2)))
+        case "cut":
+            state["rows"] = rows[page // 10 :].copy() if len(rows) > 3 * page else rows
+        case "flip":
+            state["swing"][::50] *= -1
+        case "hire":
+            agents[1000 + seed] = seed / 3
+        case "fire":
+            agents.pop(seed * 13 % 700, None)
+        case "pay":
+            agents[seed * 13 % 700] = state["count"] + 0.5
+        case "write":
+            state["text"] = state["text"][: seed * 100] + f"<{seed}>" + state["text"][seed * 100 :]
+    return state
+
+
+def state_at(step: int) -> State:
+    """A state that follows from its step alone and is near the one before. Runs share its pages, and repeat them."""
+    state, page = first_state(), arrays.PAGE_BYTES // 8
+    state["count"] = step
+    state["field"][step % 40 * 97 :: 1001] = step
+    state["rows"] = np.roll(state["rows"], step % 12 * (page // 5))
+    state["swing"][::50] *= (-1) ** step
+    state["agents"][step % 700] = -1.0
+    return state
+
+
+def fingerprint(state: State) -> str:
+    hasher = hashlib.sha256()
+    for name, value in state.items():
+        is_array = isinstance(value, np.ndarray)
+        hasher.update(repr((name, value.dtype, value.shape) if is_array else (name, value)).encode())
+        hasher.update(value.tobytes() if is_array else b"")
+    return hasher.hexdigest()
