@@ -100,7 +100,7 @@ def _name(key: Any) -> Any:
 
 
 def _are_keys(names: list[Any]) -> bool:
-    return types_in(names) <= {str, int}
+    return types_in(names) <= {str, int, float}  # Newer Mesa keeps records by time.
 
 
 def move_back(collector: Any, plain: dict[str, Any]) -> None:

@@ -2,12 +2,12 @@
 
 import copyreg
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
-from importlib import import_module
-from importlib.util import find_spec
 from itertools import count
 from numbers import Integral
 from operator import attrgetter, getitem
+from pkgutil import resolve_name
 from typing import Any
 
 import mesa
@@ -16,30 +16,25 @@ from mesa.discrete_space import Cell, CellCollection, DiscreteSpace, grid
 from pagestore.errors import UnsupportedValueError, UsageError
 
 
-def _classes(*names: str) -> tuple[Any, ...]:
+def _classes(*names: str) -> list[Any]:
     """Those of the named classes that this Mesa has."""
     found = []
     for name in names:
-        package, module, cls = name.split(":")
-        if find_spec(package):
-            found.append(getattr(import_module(package + module), cls, None))
-    return tuple(filter(None, found))
+        with suppress(ImportError, AttributeError):
+            found.append(resolve_name(name))
+    return found
 
 
-if find_spec("mesa.time") and _classes("mesa.time::Event"):
-    Event, EventList = _classes("mesa.time::Event", "mesa.time::EventList")
-else:
-    Event, EventList = _classes(
-        "mesa.experimental.devs:.eventlist:SimulationEvent", "mesa.experimental.devs:.eventlist:EventList"
-    )
+Event = _classes("mesa.time:Event", "mesa.experimental.devs.eventlist:SimulationEvent")[0]
+EventList = _classes("mesa.time:EventList", "mesa.experimental.devs.eventlist:EventList")[0]
 
 # Instances of these are numerous, or hold what is. They become rows of tables, and the pickle refers to them by number.
 _ROW_CLASSES = (
     *(mesa.Model, mesa.Agent, mesa.DataCollector, Cell, CellCollection, DiscreteSpace, Event, EventList),
     *_classes(
-        "mesa.agent::AgentSet",
-        "mesa.agentset::AbstractAgentSet",
-        "mesa.experimental.data_collection:.datarecorders:DatasetStorage",
+        "mesa.agent:AgentSet",
+        "mesa.agentset:AbstractAgentSet",
+        "mesa.experimental.data_collection.datarecorders:DatasetStorage",
     ),
 )
 ORDERED_OWNERS = DiscreteSpace, EventList
@@ -60,8 +55,9 @@ def is_row_class(cls: type) -> bool:
     # Mesa's own pickling of a space loses state, and a subclass's methods would build on it.
     in_space = issubclass(cls, Cell | DiscreteSpace)
     if (in_space and (builds_itself or has_own_state(cls))) or (builds_itself and issubclass(cls, mesa.Model)):
+        named = cls.__bases__[0] if reduce_cell_class(cls) else cls
         raise UnsupportedValueError(
-            f"{cls.__qualname__} defines how it is created or pickled, so it cannot be restored exactly; "
+            f"{named.__qualname__} defines how it is created or pickled, so it cannot be restored exactly; "
             "remove its __new__, __reduce__, __getstate__ and __setstate__"
         )
     return not builds_itself
@@ -141,7 +137,7 @@ def next_event_id() -> int:
 def restore_ids(agent_ids: list[tuple[Any, int | None]], event_id: int) -> None:
     for model, agent_id in agent_ids:
         if agent_id is not None:
-            mesa.Agent._ids[model] = count(agent_id)  # type: ignore[attr-defined,unused-ignore]
+            mesa.Agent._ids[model] = count(agent_id)
     # All models share this counter, and it breaks ties between events, so it must never go back.
     Event._ids = count(max(event_id, next_event_id()))
 
