@@ -3,20 +3,19 @@
 import importlib.util
 import os
 import shutil
-import statistics
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from itertools import islice
-from typing import NamedTuple
+from statistics import mean, median
 
 import numpy as np
-from blake3 import blake3
 
 import pagestore
 from tests import servers
-from tools.bench.s3_peers import Contender, Icechunk, Pagestore, PickleZstd, State
+from tools.bench.measure import digest, ms, print_table, require, timed, times
+from tools.bench.peers import Peer
+from tools.bench.s3_peers import Icechunk, Pagestore, PickleZstd
 from tools.bench.s3_proxy import Relay, relay
 from tools.bench.workloads import WORKLOADS
 
@@ -25,144 +24,100 @@ _TINY_COMMITS, _SCATTERED_COMMITS = 2000, 100
 # A peer does the same work at every step, and so does pagestore on `dense`. Elsewhere its work has a period of 16.
 _STEPS, _DELTA_STEPS = 4, 33
 _RESTORES = 3
+_TIMED = ("local", "scattered", "dense")
 
 
-class Times(NamedTuple):
-    first_save: float
-    later_save: float
-    restore: float
-
-
-def run(scale: float) -> None:
-    if shutil.which("minio") is None:
-        raise SystemExit("the S3 benchmark needs `minio` on the PATH; conda-forge has it as minio-server")
+def run(scale: float, *only: str) -> None:
+    """`only` may name "requests", and workloads to time."""
+    require(shutil.which("minio"), "it needs `minio` on the PATH, which conda-forge has as minio-server")
+    require(set(only) <= {"requests", *_TIMED}, f"its rows are requests, {', '.join(_TIMED)}")
     servers.isolate_from_aws()
-    with _server(0.0) as counted:
-        _print_table(["Requests", "Counted", "Target"], [*_count_tiny(counted), *_count_large(counted, scale)])
-    contenders: list[type[Contender]] = [Pagestore, PickleZstd]
-    if importlib.util.find_spec("icechunk"):
-        contenders.append(Icechunk)
-    else:
-        print("Icechunk is not installed, and is left out.\n")
-    for delay in (None, _DELAY):
-        rows = []
-        for workload in ("local", "scattered", "dense"):
-            with _server(delay) as server:
-                times = {kind.name: _time(kind(server.endpoint), workload, scale) for kind in contenders}
-            rows += [_row(workload, name, theirs, times[Pagestore.name]) for name, theirs in times.items()]
-        title = f"{delay * 1000:.0f} ms added a request" if delay else "No delay added"
-        _print_table([title, "Store", "First save", "Later saves (mean)", "Cold restore (median)"], rows)
-    print("In brackets: how many times faster pagestore is. The targets are 5 for later saves of `local` and")
-    print("`scattered`, and 1 for saves and restores of `dense`.")
-
-
-class _Direct(NamedTuple):
-    endpoint: str
+    if not only or "requests" in only:
+        with _minio() as endpoint, _relayed(endpoint, 0.0) as counter:
+            print_table(["Requests", "Counted", "Target"], [*_count_tiny(counter), *_count_large(counter, scale)])
+    if workloads := [name for name in _TIMED if not only or name in only]:
+        for delay in (0.0, _DELAY):
+            header = [f"{delay * 1000:.0f} ms added a request", "Store", "First save", "Later saves", "Cold restore"]
+            print_table(header, (row for name in workloads for row in _race(name, scale, delay)))
+        print("Later saves are a mean, and restores a median. In brackets: how many times faster pagestore is.")
+        print("The targets are 5 for later saves of `local` and `scattered`, and 1 for saves and restores of `dense`.")
 
 
 @contextmanager
-def _server(delay: float | None) -> Iterator[Relay | _Direct]:
-    """An empty MinIO, behind a relay unless the delay is None."""
+def _minio() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder, servers.minio_server(folder) as endpoint:
-        if delay is None:
-            os.environ["AWS_ENDPOINT_URL"] = endpoint
-            yield _Direct(endpoint)
-        else:
-            with relay(endpoint, delay) as relayed:
-                os.environ["AWS_ENDPOINT_URL"] = relayed.endpoint
-                yield relayed
+        os.environ["AWS_ENDPOINT_URL"] = endpoint
+        yield endpoint
 
 
-def _count_tiny(server: Relay) -> Iterator[list[str]]:
-    store = Pagestore(server.endpoint)
-    prints, commits = _save_counted(server, store, "tiny", 1.0, _TINY_COMMITS)
-    yield _count("A small commit, median", statistics.median(commits), 2)
-    yield _count(f"A small commit, mean of {len(commits):,}", statistics.mean(commits), 2.2)
-    loads = _load_counted(server, store, prints, range(_TINY_COMMITS - 1, -1, -37))
-    yield _count(f"Open and load a `tiny` step, worst of {len(loads)}", max(loads), 25)
+@contextmanager
+def _relayed(endpoint: str, delay: float) -> Iterator[Relay]:
+    with relay(endpoint, delay) as relayed:
+        os.environ["AWS_ENDPOINT_URL"] = relayed.endpoint
+        yield relayed
 
 
-def _count_large(server: Relay, scale: float) -> Iterator[list[str]]:
-    store = Pagestore(server.endpoint)
-    setup = server.requests()
-    prints, commits = _save_counted(server, store, "dense", scale, 1)
-    yield _count("Create a store and first save `dense`", setup + commits[0], 40)
-    yield _count("Open and load `dense`", *_load_counted(server, store, prints, [0]), 40)
-    with pagestore.open(store.location) as fresh:
-        parent = fresh.run("bench")
-        server.requests()
-        parent.fork("fork")
-        yield _count("Fork `dense`, as a fresh handle's first write", server.requests(), 12)
-    store = Pagestore(server.endpoint)
-    prints, _ = _save_counted(server, store, "scattered", scale, _SCATTERED_COMMITS)
-    loads = _load_counted(server, store, prints, range(_SCATTERED_COMMITS - 1, -1, -7))
-    yield _count(f"Open and load a `scattered` step, worst of {len(loads)}", max(loads), 150)
+def _race(workload: str, scale: float, delay: float) -> Iterator[list[str]]:
+    rivals = [PickleZstd, Icechunk] if importlib.util.find_spec("icechunk") else [PickleZstd]
+    with _minio() as endpoint, _relayed(endpoint, delay) if delay else nullcontext():
+        ours = _time(Pagestore(), workload, scale, _STEPS if workload == "dense" else _DELTA_STEPS)
+        yield [f"`{workload}`", Pagestore.name, *map(ms, ours)]
+        for rival in rivals:
+            theirs = _time(rival(), workload, scale, _STEPS)
+            yield [
+                f"`{workload}`",
+                rival.name,
+                *(f"{ms(b)} ({times(b / a)})" for a, b in zip(ours, theirs, strict=True)),
+            ]
 
 
-def _save_counted(
-    server: Relay, store: Pagestore, workload: str, scale: float, steps: int
-) -> tuple[list[bytes], list[int]]:
-    prints, counts = [], []
-    server.requests()
-    for step, state in enumerate(islice(WORKLOADS[workload](scale), steps)):
-        store.save(state, step)
-        counts.append(server.requests())
-        prints.append(_fingerprint(state))
-    return prints, counts
+def _time(peer: Peer, workload: str, scale: float, steps: int) -> list[float]:
+    digests, saves = [], []
+    with closing(peer):
+        for step, state in enumerate(islice(WORKLOADS[workload](scale), steps)):
+            saves.append(timed(peer.save, step, state)[0])
+            digests.append(digest(state))
+    restores = [_restore(peer, step, digests) for step in np.linspace(1, steps - 1, _RESTORES, dtype=int).tolist()]
+    return [saves[0], mean(saves[1:]), median(restores)]
 
 
-def _load_counted(server: Relay, store: Pagestore, prints: Sequence[bytes], steps: Sequence[int]) -> list[int]:
-    counts = []
-    for step in steps:
-        _check(store, step, store.restore(step), prints)
-        counts.append(server.requests())
-    return counts
+def _restore(peer: Peer, step: int, digests: Sequence[bytes]) -> float:
+    seconds, restored = timed(peer.load, step)
+    require(digest(restored) == digests[step], f"{peer.name} restored step {step} wrongly")
+    return seconds
 
 
-def _time(contender: Contender, workload: str, scale: float) -> Times:
-    steps = _DELTA_STEPS if isinstance(contender, Pagestore) and workload != "dense" else _STEPS
-    prints, saves, restores = [], [], []
-    for step, state in enumerate(islice(WORKLOADS[workload](scale), steps)):
-        start = time.perf_counter()
-        contender.save(state, step)
-        saves.append(time.perf_counter() - start)
-        prints.append(_fingerprint(state))
-    for step in np.linspace(1, steps - 1, _RESTORES, dtype=int).tolist():
-        start = time.perf_counter()
-        restored = contender.restore(step)
-        restores.append(time.perf_counter() - start)
-        _check(contender, step, restored, prints)
-    return Times(saves[0], statistics.mean(saves[1:]), statistics.median(restores))
+def _count_tiny(counter: Relay) -> Iterator[list[str]]:
+    _, commits, loads = _count(counter, "tiny", 1.0, _TINY_COMMITS, stride=37)
+    yield _counted("A small commit, median", median(commits), 2)
+    yield _counted(f"A small commit, mean of {len(commits):,}", mean(commits), 2.2)
+    yield _counted(f"Open and load a `tiny` step, worst of {len(loads)}", max(loads), 25)
 
 
-def _fingerprint(state: State) -> bytes:
-    hasher = blake3()
-    for name, value in sorted(state.items()):
-        if isinstance(value, np.ndarray):
-            hasher.update(repr((name, value.dtype.str, value.shape)).encode())
-            hasher.update(np.ascontiguousarray(value).view(np.uint8).reshape(-1).data)
-        else:
-            hasher.update(repr((name, value)).encode())
-    return hasher.digest()
+def _count_large(counter: Relay, scale: float) -> Iterator[list[str]]:
+    location, commits, loads = _count(counter, "dense", scale, 1, stride=1)
+    yield _counted("Create a store and first save `dense`", commits[0], 40)
+    yield _counted("Open and load `dense`", loads[0], 40)
+    with pagestore.open(location) as store:
+        store.run("bench").fork("fork")
+    yield _counted("Open and fork `dense`", counter.requests(), 12)
+    _, _, loads = _count(counter, "scattered", scale, _SCATTERED_COMMITS, stride=7)
+    yield _counted(f"Open and load a `scattered` step, worst of {len(loads)}", max(loads), 150)
 
 
-def _check(contender: Contender, step: int, restored: State, prints: Sequence[bytes]) -> None:
-    if _fingerprint(restored) != prints[step]:
-        raise SystemExit(f"{contender.name} did not restore the state that was saved at step {step}")
+def _count(counter: Relay, workload: str, scale: float, steps: int, stride: int) -> tuple[str, list[int], list[int]]:
+    """A new store, the requests of each save, the first with the store's creation, and those of some cold loads."""
+    digests, commits, loads = [], [], []
+    with closing(Pagestore()) as store:
+        for step, state in enumerate(islice(WORKLOADS[workload](scale), steps)):
+            store.save(step, state)
+            commits.append(counter.requests())
+            digests.append(digest(state))
+    for step in range(steps - 1, -1, -stride):
+        _restore(store, step, digests)
+        loads.append(counter.requests())
+    return store.location, commits, loads
 
 
-def _count(what: str, counted: float, target: float) -> list[str]:
-    return [what, f"{counted:.4g}", f"{target:g}" + ("" if counted <= target else " (missed)")]
-
-
-def _row(workload: str, name: str, theirs: Times, ours: Times) -> list[str]:
-    cells = [f"{seconds * 1000:.0f} ms" for seconds in theirs]
-    if theirs is not ours:
-        cells = [f"{cell} ({seconds / own:.1f})" for cell, seconds, own in zip(cells, theirs, ours, strict=True)]
-    return [f"`{workload}`", name, *cells]
-
-
-def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    for cells in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(cells)} |")
-    print(flush=True)
+def _counted(what: str, count: float, target: float) -> list[str]:
+    return [what, f"{count:.4g}", f"{target:g}" + ("" if count <= target else " (missed)")]
