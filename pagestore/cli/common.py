@@ -108,6 +108,10 @@ def find_run(store: Store, name: str) -> Run:
         raise NotFoundError(f"{error}; `pagestore ls` lists what it has") from None
 
 
+def parse_key(text: str) -> str | int:
+    return int(text) if re.fullmatch(r"-?[0-9]{1,30}", text) else text
+
+
 def parse_path(text: str | None) -> Path:
     """`fields.u` and `agents.17.x`, where digits are an integer, or Python's `["a.b"][17]` for any other key."""
     if not text:
@@ -115,7 +119,7 @@ def parse_path(text: str | None) -> Path:
     if not text.removeprefix("state").startswith("["):
         if "[" in text:
             raise UsageError(f"{text!r} is not a path; write agents.17.x or ['agents'][17]['x'], not a mix")
-        return tuple(int(key) if re.fullmatch(r"-?[0-9]{1,30}", key) else key for key in text.split("."))
+        return tuple(map(parse_key, text.split(".")))
     import ast
 
     keys = []

@@ -216,7 +216,7 @@ class _Comparison:
                 continue
             start = was_at[olds.start], now_at[news.start]
             before, after = read_chunks(was[olds.start : olds.stop]), read_chunks(now[news.start : news.stop])
-            if was_at[olds.stop] - start[0] == now_at[news.stop] - start[1]:
+            if same or by_index:
                 yield from _items(path, zip(range(start[1], now_at[news.stop]), before, after, strict=True))
             else:
                 yield from _shifted(path, list(before), list(after), *start)

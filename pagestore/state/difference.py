@@ -37,7 +37,7 @@ class Difference:
                 share = f"{self.cells:,} of {plural(self.total_cells or 0, 'cell')}"
                 return f"{share} changed{amount}; first at {list(self.first_cell or ())}: {change}"
             case "changed":
-                return change if self.before != self.after else f"changed, in a part not shown: {self.after}"
+                return change if self.before != self.after else f"changed inside {self.after}"
             case "order":
                 return f"keys in another order: {self.before} came where {self.after} comes"
         return f"{self.kind} {change}"

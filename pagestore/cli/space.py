@@ -1,0 +1,103 @@
+"""The verbs about space: `du`, `report` and `gc`."""
+
+from pathlib import Path
+
+import click
+
+from pagestore import UsageError
+from pagestore.cli.common import (
+    dry_run_option,
+    emit_json,
+    json_option,
+    open_store,
+    progress_bars,
+    say,
+    store_argument,
+    table,
+)
+from pagestore.units import plural, size
+
+
+@click.command()
+@store_argument
+@json_option
+def du(location: str, as_json: bool) -> None:
+    """Show the space of each run, and what deleting it would free.
+
+    LOGICAL counts each state whole and uncompressed. STORED is all that a run keeps alive, and OWN is the part of that
+    which no other run or tag keeps. Garbage is left out: `gc --dry-run` counts it.
+
+    \b
+    Example:
+      pagestore du runs.pages
+    """
+    with progress_bars() as progress:
+        usage = open_store(location).usage(progress=progress)
+    if as_json:
+        emit_json(usage)
+        return
+    rows: list[list[str]] = [
+        [
+            "@" * run.is_tag + run.name,
+            f"{run.checkpoints:,}",
+            *map(size, (run.logical_bytes, run.stored_bytes, run.own_bytes)),
+        ]
+        for run in usage.runs
+    ]
+    total = ["(whole store)", f"{usage.checkpoints:,}", size(usage.logical_bytes), size(usage.stored_bytes), ""]
+    table(["NAME", ">CHECKPOINTS", ">LOGICAL", ">STORED", ">OWN"], [*rows, total])
+
+
+@click.command()
+@store_argument
+@click.argument("file", metavar="FILE.html", type=click.Path(dir_okay=False, path_type=Path))
+@json_option
+def report(location: str, file: Path, as_json: bool) -> None:
+    """Write one HTML page about the runs, their growth and costs.
+
+    \b
+    Example:
+      pagestore report runs.pages report.html
+    """
+    if file.suffix.lower() not in (".html", ".htm"):  # So that a slip cannot overwrite some other kind of file.
+        raise UsageError(f"the report is a web page; give a name that ends in .html, not {str(file)!r}")
+    with progress_bars() as progress:
+        open_store(location).report(file, progress=progress)
+    if as_json:
+        emit_json({"file": file})
+    else:
+        say(f"Wrote {file}.")
+
+
+@click.command()
+@store_argument
+@dry_run_option
+@click.option("--compact", is_flag=True, help="Also give the space back. A local store must not be open elsewhere.")
+@json_option
+def gc(location: str, dry_run: bool, compact: bool, as_json: bool) -> None:
+    """Delete the pages that no run or tag reaches.
+
+    It is safe beside writers and readers. If a page that is reached is missing, it deletes nothing.
+
+    \b
+    Examples:
+      pagestore gc runs.pages --dry-run
+      pagestore gc runs.pages --compact
+    """
+    with progress_bars() as progress:
+        done = open_store(location, write=not dry_run).gc(dry_run=dry_run, compact=compact, progress=progress)
+    if as_json:
+        emit_json(done)
+        return
+    verb = "Would delete" if dry_run else "Deleted"
+    say(
+        f"{verb} {plural(done.deleted_pages, 'page')} ({size(done.deleted_bytes)}); "
+        f"{plural(done.live_pages, 'page')} ({size(done.live_bytes)}) in use."
+    )
+    notes = [
+        (done.reencoded_pages, f"Re-encoded {plural(done.reencoded_pages, 'page')} whose bases were pruned."),
+        (done.returned_bytes, f"{'Would give' if dry_run else 'Gave'} back {size(done.returned_bytes)}."),
+        (done.reusable_bytes and not compact, f"{size(done.reusable_bytes)} is reusable; --compact gives it back."),
+        (done.pending_bytes, f"{size(done.pending_bytes)} is held for writes under way."),
+    ]
+    say(*(note for applies, note in notes if applies))

@@ -1,0 +1,134 @@
+"""What a store holds, and how much space each run and tag takes. Sizes come from page headers alone."""
+
+import datetime
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+from pagestore.errors import NotFoundError
+from pagestore.history.timeline import Origin, state_of
+from pagestore.history.view import RUN, TAG, View
+from pagestore.pages.backend import Backend, Progress, no_progress
+from pagestore.pages.graph import Walk
+from pagestore.pages.page import PageId
+from pagestore.pages.reader import PageReader
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A run or a tag, as its head alone describes it."""
+
+    name: str
+    is_tag: bool
+    step: int | None
+    time: float | None
+    checkpoints: int
+    events: int
+    decisions: int
+    origin: Origin | None
+    saved: datetime.datetime | None  # when its newest checkpoint was
+
+    @classmethod
+    def of(cls, view: View) -> Self:
+        timeline = view.timeline
+        newest = timeline.checkpoints.newest
+        return cls(
+            view.name,
+            view.head.name.startswith(TAG),
+            timeline.step,
+            timeline.time,
+            timeline.checkpoints.size,
+            timeline.journal.log.size,
+            timeline.decisions.end.size,
+            timeline.origin,
+            datetime.datetime.fromtimestamp(newest.created, datetime.UTC) if newest else None,
+        )
+
+
+@dataclass(frozen=True)
+class RunUsage:
+    name: str
+    is_tag: bool
+    checkpoints: int
+    logical_bytes: int  # of its states, as if each were stored whole and uncompressed
+    stored_bytes: int  # of all that it keeps alive
+    own_bytes: int  # of what nothing else keeps alive, which deleting it would let gc free
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Each page and each checkpoint is counted once in the totals, however many runs hold it."""
+
+    checkpoints: int
+    logical_bytes: int
+    stored_bytes: int
+    pages: int
+    runs: list[RunUsage]  # and tags
+
+
+def views(backend: Backend) -> list[View]:
+    """The runs and then the tags."""
+    return [View(backend, head) for prefix in (RUN, TAG) for head in backend.heads(prefix)]
+
+
+def listings(backend: Backend) -> list[Listing]:
+    return list(map(Listing.of, views(backend)))
+
+
+class LogicalSizes:
+    """The size of a page and all under it, where a page counts as often as it is linked."""
+
+    def __init__(self) -> None:
+        self._known: dict[PageId, int] = {}
+
+    def total(self, reader: PageReader, roots: Iterable[PageId]) -> int:
+        total = 0
+        for root in roots:
+            if root not in self._known:
+                header = reader.header(root)
+                self._known[root] = header.body_bytes + self.total(reader, header.links)
+            total += self._known[root]
+        return total
+
+
+def measure(backend: Backend, progress: Progress = no_progress) -> Usage:
+    sizes = LogicalSizes()
+    stored: dict[PageId, int] = {}
+    owners: dict[PageId, int | None] = {}  # None for a page with several
+    logical: dict[PageId, int] = {}
+    rows = []
+    for number, (view, pages, states) in enumerate(_surveys(backend, sizes, progress)):
+        stored |= pages
+        logical |= states
+        owners |= {page: None if page in owners else number for page in pages}
+        listing = Listing.of(view)
+        rows.append(
+            partial(RunUsage, view.name, listing.is_tag, len(states), sum(states.values()), sum(pages.values()))
+        )
+    own = [0] * len(rows)
+    for page, owner in owners.items():
+        if owner is not None:
+            own[owner] += stored[page]
+    runs = [row(own_bytes) for row, own_bytes in zip(rows, own, strict=True)]
+    return Usage(len(logical), sum(logical.values()), sum(stored.values()), len(stored), runs)
+
+
+def _surveys(
+    backend: Backend, sizes: LogicalSizes, progress: Progress
+) -> Iterator[tuple[View, dict[PageId, int], dict[PageId, int]]]:
+    """Each head with the stored size of each page that it keeps, and the logical size of each checkpoint."""
+
+    def survey(at: View) -> tuple[View, dict[PageId, int], dict[PageId, int]]:
+        pages = {page: header.stored_bytes for page, header in Walk(at.reader.source).visit(at.head.roots)}
+        entries = at.timeline.checkpoints.entries(at.reader)
+        return at, pages, {entry.id: sizes.total(at.reader, [state_of(entry)]) for entry in entries}
+
+    heads = views(backend)
+    for done, view in enumerate(heads):
+        progress("measuring", done, len(heads))
+        try:
+            yield view.read(survey)
+        except NotFoundError:  # It was deleted or rewound, and collected, since it was listed.
+            if (view := view.newest()).head.value is not None:
+                yield view.read(survey)

@@ -1,0 +1,103 @@
+import pytest
+
+import pagestore
+
+
+def test_history_is_changed_on_every_backend(anywhere):
+    anywhere("fork", "base@2", "other")
+    anywhere("tag", "base@1", "first")
+    assert anywhere.json("rewind", "base@4", "--yes")["dropped"] == {
+        "checkpoints": 1,
+        "events": 1,
+        "decisions": 2,
+        "effects": 1,
+    }
+    assert anywhere.json("prune", "base", "--keep-last", "1", "--yes")["released"] == [2, 3]
+    assert (anywhere.steps(), anywhere.steps("other")) == ([0, 1, 4], [0, 1, 2])
+    anywhere("delete", "base", "--yes")
+    planned = anywhere.json("gc", "--dry-run")
+    assert planned["live_pages"] == anywhere.json("gc", "--compact")["live_pages"]
+    anywhere("fork", "@first", "again")
+    anywhere("delete", "--tag", "first", "-y")
+    listed = anywhere.json("ls")
+    assert ([run["name"] for run in listed["runs"]], listed["tags"]) == (["again", "other"], [])
+    assert anywhere.json("show", "again")["step"] == 1
+    anywhere("verify")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "told"),
+    [
+        (["rewind", "base@3"], "2 checkpoints, 2 events, 4 decisions, 2 effects of 'base' after step 3"),
+        (["prune", "base", "--keep-last", "2"], "3 checkpoints (steps 1, 2, 3) of 'base', keeping 3"),
+        (["delete", "base"], "the run 'base', with 6 checkpoints, 5 events"),
+    ],
+)
+def test_nothing_is_dropped_without_consent(local, arguments, told):
+    before = local.json("ls")
+    assert told in local(*arguments, "--dry-run").stdout
+    assert told in local(*arguments, "--dry-run", "--yes").stdout
+    refusal = local(*arguments, status=2).stderr
+    assert told in refusal
+    assert "--yes" in refusal
+    assert local.json("ls") == before
+    assert told in local(*arguments, "--yes").stdout
+    assert local.json("ls") != before
+
+
+@pytest.mark.parametrize(
+    ("rules", "kept"),
+    [
+        (["--keep-every", "2"], [0, 2, 4, 5]),
+        (["--keep-within", "1.5h"], [0, 1, 2, 3, 4, 5]),
+        (["--keep-within", "0"], [0, 5]),
+        (["--thin", "1"], [0, 2, 4, 5]),
+        (["--max-bytes", "1GiB"], [0, 1, 2, 3, 4, 5]),
+        (["--max-bytes", "1"], [0, 5]),
+        (["--max-events", "1"], [0, 4, 5]),
+        (["--keep-last", "2", "--drop-journal"], [4, 5]),
+    ],
+)
+def test_each_rule_of_prune(local, rules, kept):
+    local("prune", "base", *rules, "--yes")
+    assert local.steps() == kept
+
+
+def test_prune_falls_back_on_the_standing_policy(local):
+    with pagestore.open(local.location) as store:
+        store.run("base").set_retention(keep_last=2, drop_journal=True)
+    local("prune", "base", "--yes")
+    assert local.steps() == [4, 5]
+    assert "were pruned" in local("journal", "base").stderr
+
+
+def test_gc_frees_what_du_said_that_deleting_would(local):
+    local("fork", "base@2", "other")
+    local("gc")
+    own = local.json("du")["runs"][0]["own_bytes"]
+    local("delete", "base", "--yes")
+    assert "Would delete" in local("gc", "--dry-run").stdout
+    assert local.json("gc")["deleted_bytes"] == own > 0
+
+
+def test_a_name_that_is_taken_is_refused(local):
+    local("fork", "base@2", "other")
+    assert "already exists" in local("fork", "base@2", "other", status=1).stderr
+    local("fork", "base@2", "other", "--exist-ok")
+    local("tag", "base@2", "v")
+    assert "already names" in local("tag", "base@3", "v", status=1).stderr
+
+
+def test_the_demo_runs_and_resumes(no_store):
+    first = no_store.json("demo", "--size", "64", "--steps", "4")
+    assert (first["resumed"], first["last_step"], first["verified"]) == (False, 4, True)
+    assert 0 < first["costs"]["pagestore"]["stored_bytes"] < first["costs"]["pickle + zstd"]["stored_bytes"]
+    assert "Resumed a wildfire at step 4: 64 x 64" in no_store("demo", "--steps", "2").stdout
+    assert no_store.steps("demo") == list(range(7))
+
+
+def test_the_demo_leaves_a_users_run_of_its_name_alone(local):
+    with pagestore.open(local.location) as store:
+        store.run("demo").save("mine")
+    assert "other parameters" in local("demo", status=1).stderr
+    assert local.steps("demo") == [0]
