@@ -5,11 +5,13 @@ from contextlib import closing
 from dataclasses import dataclass, field
 
 from pagestore.errors import ConflictError, NotFoundError, UsageError
+from pagestore.history.merging import joins_up, merged
 from pagestore.history.outbox import Acknowledged, read_acknowledged
 from pagestore.history.view import RUN, TAG, View
 from pagestore.maintenance.transfer import transfer
 from pagestore.names import checked_name
 from pagestore.pages.backend import Backend, Head, Progress, no_progress, retrying
+from pagestore.paging.writer import DraftWriter
 from pagestore.state.nodes import pack
 
 
@@ -42,7 +44,7 @@ def copy_runs(
     if copier.diverged:
         raise ConflictError(
             f"{', '.join(copier.diverged)} in {target.location!r} diverged from {source.location!r} and stayed as it "
-            "was; all else was copied. To replace it, delete it there, after a fork if its history is to be kept"
+            "was; all else was copied. (A journal with a gap between the two copies counts too.) To replace it, delete it there, after a fork if its history is to be kept"
         )
     return copier.report
 
@@ -71,7 +73,7 @@ class _Copier:
         def attempt() -> None:
             there = View(self._target, self._target.head(tag.head.name))
             if there.head.value is None:
-                self._send(tag, there.head)
+                self._send(tag, there)
                 self.report.tags.append(tag.name)
             elif there.timeline.checkpoints.newest != tag.timeline.checkpoints.newest:
                 self.diverged.append(f"tag {tag.name!r}")
@@ -88,7 +90,9 @@ class _Copier:
             behind = run.timeline.continues(run.reader, there.timeline)
             # Two that continue each other are at one point, and differ only in what they still retain.
             if behind and not (ahead and there.timeline.version >= run.timeline.version):
-                there = View(self._target, self._send(run, there.head))
+                if not joins_up(there.timeline, run.timeline):
+                    return None
+                there = View(self._target, self._send(run, there))
                 self.report.runs.append(run.name)
                 return there
             if not ahead:
@@ -96,12 +100,13 @@ class _Copier:
         self.report.up_to_date.append(run.name)
         return there
 
-    def _send(self, view: View, replaced: Head) -> Head:
-        with closing(self._target.begin(replaced)) as transaction:
-            if replaced.value is None and (relative := self._relative(view)):
+    def _send(self, view: View, replaced: View) -> Head:
+        with closing(self._target.begin(replaced.head)) as transaction:
+            if replaced.head.value is None and (relative := self._relative(view)):
                 transaction.adopt(relative)
             sent = transfer(view.reader.source, transaction, view.head.roots, self._progress)
-            head = transaction.commit(view.head.value, view.head.roots)
+            timeline = merged(replaced, view, DraftWriter(transaction).write_page)
+            head = transaction.commit(timeline.to_bytes(), timeline.roots())
         if self._branches is not None:
             self._branches[_parent(view)] = head.name
         self.report.sent_pages += sent.sent_pages

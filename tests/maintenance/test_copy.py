@@ -106,7 +106,7 @@ def test_a_run_that_diverged_stays_and_the_others_are_copied(source, store, how)
     assert store.runs() == ["a", "b"]
 
 
-def test_a_prune_is_no_divergence_and_goes_over_with_the_next_commit(source, local_store):
+def test_a_prune_is_no_divergence_and_takes_nothing_from_the_target(source, local_store):
     run = grow(source.run("a"), range(4))
     copy(source, local_store)
     run.prune(keep_last=1)
@@ -115,7 +115,36 @@ def test_a_prune_is_no_divergence_and_goes_over_with_the_next_commit(source, loc
     assert len(history(local_store, "a")) == 3
     grow(run, [4]).prune(keep_last=1)
     assert copy(source, local_store).runs == ["a"]
-    assert history(local_store, "a") == history(source, "a")
+    local_store.gc()
+    assert [checkpoint.step for checkpoint in local_store.run("a").checkpoints()] == [1, 2, 3, 4]
+    assert history(local_store, "a")[-1:] == history(source, "a")
+    assert copy(source, local_store).up_to_date == ["a"]
+
+
+def test_the_target_keeps_events_that_the_source_drops(source, local_store):
+    run = source.run("a")
+    run.save(0)
+
+    def count(steps):
+        for _ in range(steps):
+            with run.commit() as commit:
+                commit.append(1)
+                commit.save(commit.step)
+
+    count(3)
+    copy(source, local_store)
+    count(1)
+    run.prune(keep_last=2, drop_journal=True)
+    copy(source, local_store)
+    archive = local_store.run("a")
+    archive.prune(keep_last=1)
+    assert [archive.load(step, apply=int.__add__) for step in range(5)] == list(range(5))
+    assert local_store.verify().ok
+    count(3)
+    run.prune(keep_last=1, drop_journal=True)
+    with pytest.raises(ConflictError, match="gap"):
+        copy(source, local_store)
+    assert len(list(local_store.run("a").journal())) == 4
 
 
 def test_a_tag_of_another_checkpoint_stays(source, local_store):
