@@ -39,6 +39,12 @@ class Change(NamedTuple):
     after: str | None
 
 
+class _Exactly(NamedTuple):
+    """A value that replaces another as it is written, whatever the other's type."""
+
+    value: Any
+
+
 @dataclass(frozen=True)
 class Correction:
     changes: list[Change]
@@ -109,7 +115,8 @@ def _leaves(tree: Any, keys: tuple[str, ...], notation: Reader | None) -> Iterat
     elif isinstance(tree, dict) and tree == {"$delete": True}:
         yield keys, _DELETE
     else:
-        yield keys, notation.value(tree, keys, len(keys))
+        value = notation.value(tree, keys, len(keys))
+        yield keys, _Exactly(value) if isinstance(tree, dict) and "$value" in tree else value
 
 
 class _State:
@@ -122,7 +129,8 @@ class _State:
 
     def change(self, root: Path, keys: tuple[str, ...], value: Any, add: bool) -> tuple[Path, Any, Any] | None:
         """The path that the keys mean, what is there, and what should be. None if those are the same."""
-        path = root
+        path, exact = root, type(value) is _Exactly
+        value = value.value if exact else value
         if self._at(path) is _ABSENT and (keys or not add):
             raise NotFoundError(f"there is no {show_path(path)}")
         for depth, text in enumerate(keys):
@@ -142,11 +150,11 @@ class _State:
             if not path:
                 raise UsageError("a patch cannot delete the whole state; `pagestore delete` drops a run")
             return path, old, value
-        if not path and isinstance(old, dict) and not isinstance(value, dict):
+        if not path and not exact and isinstance(old, dict) and not isinstance(value, dict):
             raise UsageError("this patch would replace the whole state; name the part that it is for with --path")
         in_array = bool(path) and isinstance(self._at(path[:-1]), np.ndarray)
         try:
-            new = _like(old, value, in_array)
+            new = value if exact and not in_array else _like(old, value, in_array)
         except ValueError as error:
             raise UsageError(f"cannot set {show_path(path)}: {error}") from None
         return None if old is not _ABSENT and state_hash(old) == state_hash(new) else (path, old, new)
@@ -208,8 +216,10 @@ def _like(old: Any, new: Any, in_array: bool) -> Any:
             is_scalar = isinstance(old, np.generic)
             array = from_cells(new, old.dtype, old.shape if in_array or is_scalar else None)
             if array.ndim != old.ndim:
-                raise ValueError(f"it is {_short(old)}; give a list of as many dimensions, or an $array")
+                raise ValueError(f"it is {_short(old)}; give a list of as many dimensions, or a $value")
             return array[()] if is_scalar else array.copy("F" if np.isfortran(old) else "C")
+    if isinstance(old, int | float | complex | np.number | np.bool_) and type(new) is str:
+        raise ValueError(f"it is {_short(old)}, and {_short(new)} is text; leave out the quotes, or give a $value")
     if type(old) is float and type(new) is int and abs(new) <= 2**53:
         return float(new)
     return tuple(new) if type(old) is tuple and type(new) is list else new

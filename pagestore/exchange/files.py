@@ -23,7 +23,18 @@ _FORMATS = "toml", "json", "npy", "npz"
 def export(checkpoint: Checkpoint, file: FileName, *, path: Any = (), overwrite: bool = False) -> str:
     """Write a checkpoint's state, or the part at `path`, and return the `state_hash` that importing the file gives."""
     format_of(file)
-    return write_state(checkpoint.load(path), file, overwrite=overwrite, at=as_path(path))
+    at = as_path(path)
+    if checkpoint.pickled and not at:
+        raise UnsupportedValueError(
+            f"step {checkpoint.step} has pickled parts, which are never exported; choose others with --path, or `pack`"
+        )
+    value = checkpoint.load(at)
+    if not at and state_hash(value) != checkpoint.state_hash:
+        raise UnsupportedValueError(
+            f"step {checkpoint.step} would not import to the same state with its types as they are defined here; "
+            "name their module with --module, or export a part with --path"
+        )
+    return write_state(value, file, overwrite=overwrite, at=at)
 
 
 def import_run(run: Run, state: Any, *, step: int = 0, time: float | None = None) -> Checkpoint:

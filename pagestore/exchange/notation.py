@@ -123,7 +123,7 @@ class Writer:
         if kind is None or name is None:
             raise UnsupportedValueError(f"{show_path(path)} is a {cls.__qualname__}, which text cannot hold")
         if kind == "enum":
-            return {"$enum": name.name, "value": part(value.value)}
+            return {"$enum": name.name, "value": value.name if value.name in cls.__members__ else part(value.value)}
         fields = value._asdict() if kind == "namedtuple" else dict(attributes_of([value])[0])
         if list(fields) != name.fields:
             raise UnsupportedValueError(f"{show_path(path)} has other attributes than its fields; use `pack`")
@@ -228,7 +228,8 @@ class Reader:
             case "$object":
                 return converter_named(given).from_state(part(tree["state"]))
             case "$enum":
-                return class_named(ClassName(given, []), "enum")(part(tree["value"]))
+                cls, member = class_named(ClassName(given, []), "enum"), part(tree["value"])
+                return cls.__members__[member] if isinstance(member, str) else cls(member)
         fields = part(tree["fields"])
         if tag == "$namedtuple":
             return class_named(ClassName(given, list(fields)), "namedtuple")._make(fields.values())

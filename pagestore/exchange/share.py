@@ -5,22 +5,24 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from pagestore.errors import ConflictError, DamageError, MissingPageError, NotFoundError
+from pagestore.errors import ConflictError, DamageError, FormatError, MissingPageError, NotFoundError, ReplayError
 from pagestore.exchange.output import FileName, new_file
 from pagestore.exchange.packed import Description, PackedFile, write_packed
+from pagestore.history import decisions, journal, outbox
 from pagestore.history.log import Log
 from pagestore.history.manifest import Manifest
 from pagestore.history.outbox import Acknowledged, read_acknowledged
-from pagestore.history.segments import Chain, in_steps
+from pagestore.history.segments import Chain, Segment, in_steps
 from pagestore.history.timeline import Origin, Timeline, Witness, state_of
 from pagestore.history.view import OUTBOX, RUN, View
 from pagestore.maintenance.transfer import transfer
+from pagestore.maintenance.verify import check_chain
 from pagestore.names import checked_name
 from pagestore.pages.backend import Backend, Progress, retrying
 from pagestore.pages.chains import whole_form
 from pagestore.pages.form import Header, parse_header
 from pagestore.pages.graph import Walk
-from pagestore.pages.page import PageId
+from pagestore.pages.page import ID_BYTES, PageId
 from pagestore.pages.reader import PageReader
 from pagestore.pages.workers import parallel_map
 from pagestore.state import nodes
@@ -149,12 +151,27 @@ def _checked_timeline(packed: PackedFile, progress: Progress) -> Timeline:
         for batch in _batches(headers):
             done += len(parallel_map(lambda page_id: len(reader.read(page_id).body), batch))
             progress("checking", done, len(headers))
-        for entry in timeline.checkpoints.entries(reader):
-            manifest = Manifest.read(reader, entry.id)
-            if (manifest.state, manifest.step, manifest.journal.size) != (state_of(entry), entry.step, entry.start):
-                raise packed.refusal(f"is altered: it lists the checkpoint at step {entry.step} wrongly")
+        _check_history(reader, timeline, timeline.step)
+    except (ReplayError, FormatError) as error:
+        raise packed.refusal(f"is altered: {error}") from None
     except MissingPageError as error:
         raise packed.refusal(f"is incomplete: it lacks the page {error.page_id}") from None
     except DamageError as error:
         raise packed.refusal(f"is altered: the page {error.page_id} is corrupt ({error.cause})") from None
     return timeline
+
+
+def _check_history(reader: PageReader, timeline: Timeline, newest: int) -> None:
+    """No id covers a head's value, so it is held against the pages that it names."""
+    before = None
+    for entry in timeline.checkpoints.entries(reader):
+        manifest = Manifest.read(reader, entry.id)
+        listed = state_of(entry), entry.step, entry.time, entry.start, entry.size, len(entry.note)
+        actual = manifest.state, manifest.step, manifest.time, manifest.journal.size, 1, ID_BYTES + 1
+        if listed != actual or entry.step > newest or (before is not None and entry.step <= before):
+            raise FormatError(f"the checkpoint at step {entry.step} is listed wrongly")
+        before = entry.step
+    for kind, chain in ((journal.KIND, timeline.journal), (decisions.KIND, timeline.decisions)):
+        check_chain(reader, kind, chain, set())
+    for entry in timeline.effects.log.entries(reader):
+        Segment.read(reader, entry, outbox.KIND)

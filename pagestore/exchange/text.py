@@ -85,6 +85,8 @@ def _parse_toml(text: str) -> Any:
         if not place.startswith("line"):
             place = f"line {_line(text, len(text.rstrip()))}, at the end"
         cause = cause.replace("Cannot overwrite a value", "this key is given twice")
+        if numbers := re.fullmatch(r"line (\d+), column (\d+)\)", place):
+            cause += _found(text.split("\n")[int(numbers[1]) - 1][int(numbers[2]) - 1 :])
         raise FormatError(f"{place.rstrip(')')}: {cause}") from None
 
 
@@ -109,7 +111,12 @@ def _json_hint(error: json.JSONDecodeError) -> str:
         return " (JSON has no comments; TOML does)"
     if before.endswith(",") and rest.startswith(("}", "]")):
         return " (JSON allows no comma after the last item)"
-    return "" if rest.strip() else " (the file ends too soon)"
+    return _found(rest.partition("\n")[0]) if rest.strip() else " (the file ends too soon)"
+
+
+def _found(rest: str) -> str:
+    """In ASCII, so that a curly quote or a no-break space shows for what it is."""
+    return f", at {rest[:20]!a}" if rest else ""
 
 
 def _repeated_keys(text: str) -> Iterator[tuple[str, int]]:

@@ -10,8 +10,7 @@ from typing import NamedTuple, Protocol, cast
 from blake3 import blake3
 
 from pagestore.errors import BackendError, DamageError
-from pagestore.history.log import Entry, Log
-from pagestore.history.log import children_of as children
+from pagestore.history.log import Entry, Log, children_of
 from pagestore.history.view import RUN, TAG
 from pagestore.pages.backend import Backend, FormSource, Head, Progress
 from pagestore.pages.form import MAX_RANK, Header
@@ -87,7 +86,7 @@ class Survey:
                 found.append(Item(entry, True))
                 continue
             try:
-                waiting += [(child, height - 1) for child in reversed(children(self.reader, entry, height))]
+                waiting += [(child, height - 1) for child in reversed(children_of(self.reader, entry, height))]
             except DamageError:
                 found.append(Item(entry, False))
         return found

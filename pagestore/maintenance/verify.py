@@ -85,7 +85,7 @@ def check(
                 timeline = Timeline.from_bytes(head.value)
                 timelines.append((head, timeline))
                 for kind, chain in ((journal.KIND, timeline.journal), (decisions.KIND, timeline.decisions)):
-                    _check_chain(None if quick else survey.reader, kind, chain, followed)
+                    check_chain(None if quick else survey.reader, kind, chain, followed)
             except (ReplayError, FormatError) as error:
                 problems.append(f"{label(head)}: {error}")
         for fault in _faults(survey, timelines) if survey.bad else ():
@@ -135,7 +135,7 @@ def _parts(timeline: Timeline) -> list[tuple[str, list[PageId]]]:
     ]
 
 
-def _check_chain(
+def check_chain(
     reader: PageReader | None, kind: str, chain: Chain, followed: set[tuple[PageId, Position | None]]
 ) -> None:
     """Each segment must follow the one before. `followed` has those known to, since forks share their first ones."""

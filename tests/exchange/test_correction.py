@@ -86,6 +86,7 @@ def test_events_that_the_newest_checkpoint_lacks_are_not_lost(run, patch):
     [
         ("params.td = 1", r"no state\['params'\]\['td'\].*--add"),
         ('gone."$delete" = true', r"no state\['gone'\]"),
+        ('params.dt = "0.25"', "is text"),
         ('grid."0,0" = 1.5', "not a value of int16"),
         ('grid."0,0" = 99999', "does not fit"),
         ('grid."5,0" = 1', "there is no"),
@@ -114,6 +115,11 @@ def test_an_edited_export_is_a_patch_of_only_what_was_edited(run, tmp_path):
     (tmp_path / "s.toml").write_text((tmp_path / "s.toml").read_text().replace("0.1", "0.2"))
     assert exchange.edit(run, tmp_path / "s.toml", dry_run=True).changes == [("state['params']['dt']", "0.1", "0.2")]
     assert run.step == 0
+
+
+def test_value_changes_a_type(run, patch):
+    state = exchange.edit(run, patch('params.dt."$value" = "auto"\ngrid."$value" = [1]')).checkpoint.load()
+    assert (state["params"]["dt"], state["grid"]) == ("auto", [1])
 
 
 def test_an_array_file_replaces_a_part(run, tmp_path):

@@ -191,6 +191,13 @@ def test_what_a_format_cannot_hold_is_refused_with_its_path_and_leaves_no_file(t
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_pickled_state_is_not_exported(local_store, tmp_path):
+    saved = local_store.run("a").save({"f": lambda: 1, "x": 2}, allow_pickle=True)
+    with pytest.raises(UnsupportedValueError, match="pickled parts"):
+        exchange.export(saved, tmp_path / "s.json")
+    assert exchange.export(saved, tmp_path / "s.json", path="x") == state_hash(2)
+
+
 def test_a_file_is_replaced_only_on_request_and_only_by_a_whole_one(tmp_path):
     file = written(tmp_path, "s.json", "[1]")
     with pytest.raises(pagestore.UsageError, match="already exists"):
@@ -221,6 +228,7 @@ BROKEN = [
     ("toml", "a = 1".encode("utf-16"), "line 1: it is not UTF-8"),
     ("toml", "a" + ".a" * 200_000 + " = 1", "nested more than"),
     ("toml", "a = " + "[" * 100_000, "nested more than"),
+    ("toml", "a =\xa01", r"line 1, column 4: Invalid value, at '\\xa01'"),
     ("toml", " \n", "it is empty"),
     ("json", '{"x": {"a": 1},\n"a": "{",\n"\\u0061": 2}', "line 3: the key 'a' is given twice"),
     ("json", '{"a": 1,\n}', "line [12]"),

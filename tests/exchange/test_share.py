@@ -1,4 +1,5 @@
 import struct
+from copy import copy
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 import pagestore
 from pagestore.exchange import PackedFile
 from pagestore.exchange.packed import MAGIC, write_packed
+from pagestore.history.log import Log
 from pagestore.pages.chains import whole_form
 from pagestore.pages.page import Page
 from tests.damage import delete_page, reached_pages, stored_pages
@@ -104,6 +106,18 @@ def test_a_correct_checksum_hides_no_missing_or_forged_page(memory, small):
     with pytest.raises(pagestore.FormatError, match="is incomplete"):
         memory.unpack(rewritten(small, dict.popitem))
     assert memory.runs() == ["other"]
+
+
+def test_a_head_that_does_not_match_its_pages_is_refused(memory, tmp_path):
+    def reordered(timeline, writer):
+        changed = copy(timeline)
+        changed.checkpoints = Log([timeline.checkpoints.levels[0][::-1]])
+        return changed
+
+    fields(memory).rewrite(reordered)
+    memory.pack("a", tmp_path / "a.pack")
+    with pytest.raises(pagestore.FormatError, match="listed wrongly"):
+        memory.unpack(tmp_path / "a.pack", "b")
 
 
 def test_limits_and_versions(memory, small):

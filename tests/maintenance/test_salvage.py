@@ -151,6 +151,16 @@ def test_a_delta_that_still_reads_is_kept_and_lets_go_of_its_bad_base(memory):
     assert np.array_equal(run.load(1), changed)
 
 
+@pytest.mark.parametrize("harm", [delete_page, corrupt_page])
+def test_the_writer_can_save_the_lost_state_again(local_store, harm):
+    run, lost = fields(local_store), np.random.default_rng(9).random(50_000)
+    harm(local_store, largest_page(local_store, run.save(lost)))
+    local_store.salvage()
+    run.refresh()
+    assert np.array_equal(run.save(lost).load(), lost)
+    assert local_store.verify().ok
+
+
 def test_a_run_that_moves_after_the_plan_is_left_alone(memory):
     run = fields(memory)
     delete_page(memory, run.checkpoint().id)
@@ -209,3 +219,5 @@ def test_a_bad_pack_on_s3_is_salvaged(new_location, backend, how):
             assert steps(store.run(name)) == [step for step in range(3) if step not in losses[name].damaged]
             assert np.array_equal(store.run(name).load(0)["u"], field(0))
         assert how == "lost" or losses["a"].damaged == [2]
+        store.run("a").save(np.random.default_rng(9).random(50_000))
+        assert store.verify().ok
