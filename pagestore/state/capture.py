@@ -10,13 +10,15 @@ import numpy as np
 from pagestore.errors import LimitError, UnsupportedValueError
 from pagestore.paging.drafts import PageDraft
 from pagestore.state import nodes
+from pagestore.state.cuts import cut_into_pieces
 from pagestore.state.draft_page import PageBuilder, Place
-from pagestore.state.encoder import Encoder, cut_into_pieces, keep_alive
+from pagestore.state.encoder import Encoder, States, Surveyor
 from pagestore.state.paths import find_paths
 from pagestore.state.registry import RefusedError, converter_for, name_of
 from pagestore.state.sharing import Plan, nodes_on_cycles
 
-_MAX_PASSES = 4
+_MAX_PASSES = 6
+_LABEL_CHARACTERS = 200
 _NO_SHARING = Plan()
 
 
@@ -40,31 +42,38 @@ def capture(
     try:
         try:
             return _capture(values, allow_pickle, guess, about)
-        except (RefusedError, LimitError, RecursionError):
-            if not allow_pickle:
+        except (RefusedError, LimitError, RecursionError) as error:
+            if not allow_pickle or (isinstance(error, RefusedError) and error.final):
                 raise
         return _capture_pickled(values)
     except RefusedError as refusal:
-        where = " and ".join(find_paths(values, refusal.values, name))
-        raise UnsupportedValueError(f"{where} {refusal.reason}") from None
+        raise UnsupportedValueError(f"{' and '.join(find_paths(values, refusal, name))} {refusal.reason}") from None
     except RecursionError:
         raise LimitError(f"the {name} is nested too deeply; keep long chains in a list or dict") from None
 
 
 def _capture(values: list[Any], allow_pickle: bool, plan: Plan, about: object) -> Capture:
-    states: dict[int, tuple[Any, Any]] = {}
+    states: States = {}
+    surveyed = False
     for _ in range(_MAX_PASSES):
         encoder = Encoder(plan, states, allow_pickle)
-        root = nodes.Root(encoder.column(values[:], Place(), 1), about=about)
-        groups, fragile = _shared_groups(encoder) if encoder.entries else ([], {})
+        try:
+            root = nodes.Root(encoder.column(values[:], Place(), 1), about=about)
+            groups, fragile = _shared_groups(encoder) if encoder.entries else ([], {})
+        except (LimitError, RecursionError):
+            if surveyed:
+                raise
+            plan, surveyed = Surveyor(states, allow_pickle).survey(values), True
+            continue
         found = encoder.sightings.true_plan()
         if found == plan:
             break
         plan = found
-        for host, _ in plan.views.values():
-            keep_alive(states, encoder.sightings.seen[host])
     else:
-        raise UnsupportedValueError("the state changed while it was being saved; save it while nothing else runs")
+        raise UnsupportedValueError(
+            "the state changed while it was being saved; save it while nothing else runs, and if the to_state of "
+            "a type registered with mutable=False makes one object and holds it twice, register it as mutable"
+        )
     if fragile and (cyclic := nodes_on_cycles([group.needs for group in groups]) & fragile.keys()):
         raise RefusedError(
             "is part of a cycle, but can only be built from parts that are complete; break the cycle, "
@@ -77,7 +86,7 @@ def _capture(values: list[Any], allow_pickle: bool, plan: Plan, about: object) -
         from pagestore.state.pickling import add_pickle
 
         objects = [value for _, value in encoder.to_pickle.values()]
-        root.pickle = add_pickle(objects, encoder.page, apart_from=encoder.sightings.seen)
+        root.pickle = add_pickle(objects, encoder.page, encoder.sightings)
     return Capture(
         encoder.page.finish(root), root.pickle is not None, bool(groups), _NO_SHARING if plan.views else plan
     )
@@ -87,7 +96,7 @@ def _capture_pickled(values: list[Any]) -> Capture:
     from pagestore.state.pickling import add_pickle
 
     page = PageBuilder()
-    root = nodes.Root(nodes.Pickled(nodes.pack(list(range(len(values))))), None, add_pickle(values, page, {}))
+    root = nodes.Root(nodes.Pickled(nodes.pack(list(range(len(values))))), None, add_pickle(values, page, None))
     return Capture(page.finish(root), True, False, _NO_SHARING)
 
 
@@ -125,7 +134,7 @@ def _batches(encoder: Encoder, entries: list[tuple[Any, Place]]) -> Iterator[tup
     for _, run in groupby(entries, batch_key):
         values, places = map(list, zip(*run, strict=True))
         for piece in cut_into_pieces(None, values):
-            yield piece.items, Place(f"{places[0].path}{piece.mark or ''}")
+            yield piece.items, Place(f"{places[0].path[-_LABEL_CHARACTERS:]}{piece.mark or ''}")
 
 
 def _blank(cls: type) -> nodes.ClassName | str | None:

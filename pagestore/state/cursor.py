@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import index as as_index
@@ -10,6 +11,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from pagestore.errors import NotFoundError
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
 from pagestore.paging.tree import Leaf
@@ -47,24 +49,34 @@ class Cursor:
 
     def load(self, path: Path = ()) -> Any:
         """The value at `path`. Inside a value that is stored whole, such as an array, Python's indexing applies."""
-        cursor = self
+        cursor, entries = self, []
         for depth, key in enumerate(path):
+            if isinstance(cursor.node, nodes.Shared):
+                entries.append((cursor, depth, cursor._entry(cursor.node)))
             try:
                 child = cursor.child(key)
             except LookupError:
                 raise no_such_path(path[: depth + 1]) from None
             if child is None:
-                return follow(cursor.load(), path, depth)
+                break
             cursor = child
-        return self.decoder.load(cursor.node, 1, cursor.source)[0]
+        else:
+            depth = len(path)
+        value = self.decoder.load(cursor.node, 1, cursor.source)[0]
+        # A part that leads back to an object on its path must be that object's own part, and not a copy of it.
+        for owner, owner_depth, entry in entries:
+            if self.decoder.has_built(entry):
+                return follow(owner.load(), path, owner_depth)
+        return follow(value, path, depth)
 
     def opened(self) -> Self:
         """The plain dict or sequence that holds this value's parts, if there is one, or else the value itself."""
         node = self.node
         if isinstance(node, nodes.Shared):
-            number, index = self.decoder.locate_entry(self.source.listed(node.entries, 1, INTEGERS)[0])
+            number, index = self.decoder.locate_entry(self._entry(node))
             group = self.decoder.groups[number]
-            return self.at_row(self.decoder, group.column, group.size, index, self.decoder.source).opened()
+            with decoding():
+                return self.at_row(self.decoder, group.column, group.size, index, self.decoder.source).opened()
         if isinstance(node, nodes.Instances) and node.kind != "enum":
             return self._row(node.contents, 1, 0)
         if isinstance(node, nodes.Converted) and node.converter.startswith("python."):
@@ -76,8 +88,18 @@ class Cursor:
 
     def child(self, key: Any) -> Self | None:
         """The part under `key`, or None if only the loaded value can tell. Raises `LookupError` if there is none."""
-        if isinstance(self.node, nodes.Instances) and self.node.kind == "namedtuple" and key in self.node.cls.fields:
-            key = self.node.cls.fields.index(key)
+        try:
+            with decoding():
+                return self._child(key)
+        except NotFoundError:
+            raise KeyError(key) from None
+
+    def _child(self, key: Any) -> Self | None:
+        outer = self.node
+        if isinstance(outer, nodes.Instances) and outer.kind == "namedtuple" and isinstance(key, str):
+            key = _find(outer.cls.fields, key)
+        if isinstance(key, slice):
+            return None
         inner = self.opened()
         node, source = inner.node, inner.source
         match node:
@@ -88,18 +110,23 @@ class Cursor:
             case nodes.Dicts():
                 (length,) = source.listed(node.lengths, 1, NATURALS)
                 return inner._row(node.values, length, _find(self.decoder.load(node.keys, length, source), key))
-            case nodes.Sequences(kind="list" | "tuple") if not isinstance(key, slice):
+            case nodes.Sequences(kind="list" | "tuple"):
                 (length,) = source.listed(node.lengths, 1, NATURALS)
                 return inner._row(node.items, length, _position(key, length))
-            case nodes.LongSequence(kind="list" | "tuple") if not isinstance(key, slice):
-                leaves = source.leaves(node.items)
+            case nodes.LongSequence(kind="list" | "tuple"):
+                leaves = source.leaves(node.items, node.length)
                 return inner._in_leaves(leaves, *locate(leaves, _position(key, node.length)))
             case nodes.LongDict():
-                for number, keys in key_pages(self.decoder, source, source.leaves(node.keys), [key]):
-                    if key in keys:
-                        return inner._in_leaves(source.leaves(node.values), number, keys.index(key))
-                raise KeyError(key)
+                for number, keys in key_pages(self.decoder, source, source.leaves(node.keys, node.length), [key]):
+                    with suppress(NotFoundError):
+                        index = _find(keys, key)
+                        return inner._in_leaves(source.leaves(node.values, node.length), number, index)
+                raise no_such_path((key,))
         return None
+
+    def _entry(self, node: nodes.Shared) -> int:
+        entry: int = self.source.listed(node.entries, 1, INTEGERS)[0]
+        return entry
 
     def _row(self, column: Node, count: int, index: int) -> Self:
         return self.at_row(self.decoder, column, count, index, self.source)
@@ -197,12 +224,13 @@ def slice_column(node: Node, count: int, start: int, stop: int, source: Source) 
 def _position(key: Any, length: int) -> int:
     try:
         return range(length)[as_index(key)]
-    except TypeError:
-        raise IndexError(key) from None
+    except (TypeError, IndexError):
+        raise no_such_path((key,)) from None
 
 
 def _find(keys: list[Any], key: Any) -> int:
+    """By hash, as a dict does: `list.index` would take `np.int64(1) == (1,)` for a match."""
     try:
-        return keys.index(key)
-    except ValueError:
-        raise KeyError(key) from None
+        return dict(zip(keys, range(len(keys)), strict=True))[key]
+    except (TypeError, KeyError):
+        raise no_such_path((key,)) from None

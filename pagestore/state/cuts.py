@@ -7,24 +7,42 @@ id that does not change; where that finds no cut, by all the fields of the last 
 
 import dataclasses
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pagestore.paging.blobs import MIXER
 from pagestore.paging.drafts import Array
 from pagestore.state.columns import deal, flatten, number_keys, types_in
-from pagestore.state.nodes import LONG_BYTES, LONG_ITEMS
+from pagestore.state.nodes import LONG_BYTES, LONG_ITEMS, MAX_PAGE_ITEMS
 from pagestore.state.registry import instance_kind
 
-_MIN_ITEMS, _LATE_ITEMS, _MAX_ITEMS = 256, 2048, 4096
+_MIN_ITEMS, _LATE_ITEMS = 256, 2048
 _ONE_IN_1024, _ONE_IN_256 = np.uint64(1 << 54), np.uint64(1 << 56)
 _WINDOW = 24
 _DEPTH = 3
 _BATCH = 1 << 15
+
+
+class Piece(NamedTuple):
+    """One page's worth of a long collection: its items, and for a dict their keys."""
+
+    keys: list[Any] | None
+    items: list[Any]
+    mark: int
+
+
+def cut_into_pieces(keys: list[Any] | None, items: list[Any]) -> Iterator[Piece]:
+    cuts = find_cuts(items) if keys is None else find_cuts(keys, keys=True)
+    start = 0
+    for stop, mark in [*cuts, (len(items), 0)]:
+        if stop > start:
+            yield Piece(None if keys is None else keys[start:stop], items[start:stop], mark)
+        start = stop
 
 
 def find_cuts(items: list[Any], *, keys: bool = False) -> list[tuple[int, int]]:
@@ -32,7 +50,7 @@ def find_cuts(items: list[Any], *, keys: bool = False) -> list[tuple[int, int]]:
     cuts: list[tuple[int, int]] = []
     start = hashed_from = hashed_to = 0
     while len(items) - start >= _MIN_ITEMS:
-        limit = min(start + _MAX_ITEMS, len(items))
+        limit = min(start + MAX_PAGE_ITEMS, len(items))
         if limit > hashed_to:
             hashed_from, hashed_to = start, start + _BATCH
             hashes = _mix(_fingerprints(items[hashed_from:hashed_to], _DEPTH, whole=keys))
@@ -43,7 +61,7 @@ def find_cuts(items: list[Any], *, keys: bool = False) -> list[tuple[int, int]]:
             limit = int(places[index])
             cut = limit, int(hashes[limit - 1 - hashed_from])
         cut = _late_cut(items, start + _LATE_ITEMS, limit) or cut
-        if cut is None and limit - start < _MAX_ITEMS:
+        if cut is None and limit - start < MAX_PAGE_ITEMS:
             break
         cuts.append(cut or (limit, 1))
         start = cuts[-1][0]

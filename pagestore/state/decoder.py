@@ -20,18 +20,21 @@ from pagestore.pages.reader import PageReader
 from pagestore.paging.drafts import Array
 from pagestore.paging.reading import fill_arrays
 from pagestore.state import dtypes, nodes
-from pagestore.state.classes import attributes_of, blank_instances, set_attributes
-from pagestore.state.columns import exhaust, gather, unflatten
+from pagestore.state.classes import attributes_of, blank_instances, enum_member, set_attributes
+from pagestore.state.columns import exhaust, gather, types_in, unflatten
 from pagestore.state.nodes import SEQUENCE_TYPES, Node, unpack
 from pagestore.state.registry import class_named, converter_named
 from pagestore.state.sharing import post_order
-from pagestore.state.source import Source, counted
+from pagestore.state.source import Source, counted, require_room
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 NATURALS = list[Natural]
 INTEGERS = list[int]
-SHAPES = list[tuple[Natural, ...]]
-VIEW_LAYOUTS = list[tuple[Natural, Natural, tuple[Natural, ...], tuple[int, ...]]]
+_MAX_AXES = 64
+_POINTER_BYTES = 8
+Shape = Annotated[tuple[Natural, ...], msgspec.Meta(max_length=_MAX_AXES)]
+SHAPES = list[Shape]
+VIEW_LAYOUTS = list[tuple[Natural, Natural, Shape, tuple[int, ...]]]
 
 _REFILLS: dict[str, tuple[type, Callable[[Any, Any], object]]] = {
     "list": (list, list.extend),
@@ -84,7 +87,7 @@ class Decoder:
     @cached_property
     def groups(self) -> list[nodes.Group]:
         groups: list[nodes.Group] = unpack(self.source.data(self.root.shared or b"\x90"), list[nodes.Group])
-        if any(not 0 < group.size <= 1 << 12 for group in groups):
+        if any(not 0 < group.size <= nodes.MAX_PAGE_ITEMS or min(group.needs, default=0) < 0 for group in groups):
             raise FormatError("a group of shared objects is outside the format's limits")
         return groups
 
@@ -99,10 +102,14 @@ class Decoder:
             raise FormatError("a stored value refers to a shared object that is not there")
         return group, entry - self._group_starts[group]
 
+    def has_built(self, entry: int) -> bool:
+        """Whether a part that was loaded reaches this shared entry's group."""
+        return self.locate_entry(entry)[0] in self._started
+
     def column(self, node: Node, count: int, source: Source) -> list[Any]:
         match node:
             case nodes.Scalars():
-                return source.listed(node.values, count)
+                return source.scalars(node.values, count)
             case nodes.Rows():
                 return [self.column(row, 1, source)[0] for row in counted(node.rows, count)]
             case nodes.Dicts():
@@ -128,7 +135,10 @@ class Decoder:
             case nodes.Arrays():
                 return _arrays(node, count, source)
             case nodes.NumpyScalars():
-                return counted(list(np.frombuffer(source.data(node.data), dtypes.rebuild(node.dtype))), count)
+                dtype = dtypes.rebuild(node.dtype)
+                if dtype.kind not in "biufcmM":
+                    raise FormatError(f"stored numbers have the dtype {dtype}")
+                return counted(list(np.frombuffer(source.data(node.data), dtype)), count)
             case nodes.Instances():
                 return self._instances(node, count, source)
             case nodes.Converted():
@@ -149,7 +159,11 @@ class Decoder:
                 data = source.data(node.data)
                 return data if node.kind == "bytes" else data.decode("utf-8", "surrogatepass")
             case nodes.LongArray():
-                array = np.empty(node.shape, dtypes.rebuild(node.dtype), "F" if node.fortran else "C")
+                dtype = dtypes.rebuild(node.dtype)
+                if (size := math.prod(node.shape[:_MAX_AXES]) * dtype.itemsize) <= nodes.LONG_BYTES:
+                    raise FormatError(f"a paged array claims to have {size} bytes")
+                require_room(size)
+                array = np.empty(node.shape, dtype, "F" if node.fortran else "C")
                 self._unfilled.append((source.target(node.data), _memory(array)))
                 return array
             case nodes.LongSequence():
@@ -162,14 +176,15 @@ class Decoder:
 
     def _chunks(self, link: int, length: int, source: Source, decode: Callable[..., list[Any]]) -> list[Any]:
         items: list[Any] = []
-        for chunk in source.chunks(source.leaves(link)):
+        require_room(length * _POINTER_BYTES)
+        for chunk in source.chunks(source.leaves(link, length)):
             items += decode(*chunk)
-        return counted(items, length)
+        return items
 
     def _whole(self, node: Node, count: int, source: Source) -> list[Any]:
         """A column that is about to be hashed or built from, so that no part of it may be left for later."""
         if isinstance(node, nodes.Scalars):
-            return source.listed(node.values, count)
+            return source.scalars(node.values, count)
         leave_unread, self.leave_unread = self.leave_unread, None
         unfilled = len(self._unfilled)
         values = self.column(node, count, source)
@@ -200,10 +215,12 @@ class Decoder:
         contents = self.column(node.contents, count, source)
         self.leave_unread = leave_unread
         if node.kind == "namedtuple":
+            if contents and (types_in(contents), set(map(len, contents))) != ({tuple}, {len(node.cls.fields)}):
+                raise FormatError(f"a stored {node.cls.name} does not match its fields")
             return list(map(tuple.__new__, repeat(cls), contents))
         if node.kind == "enum":
             try:
-                return [cls.__members__[part] if isinstance(part, str) else cls(part) for part in contents]
+                return list(map(enum_member, repeat(cls), contents))
             except (KeyError, ValueError) as error:
                 raise UnsupportedValueError(f"{node.cls.name} no longer has the member {error}") from None
         instances = blank_instances(cls, count)
@@ -216,8 +233,13 @@ class Decoder:
         states = self._whole(node.states, count, source)
         try:
             return list(map(converter.from_state, states))
+        except MemoryError:
+            raise
         except Exception as error:
-            raise UnsupportedValueError(f"a stored {node.converter} cannot be rebuilt: {error!r}") from error
+            # One of our own converters fails only on nonsense, unless this machine lacks a library or a time zone.
+            ours = not node.converter.startswith("user.") and not _is_missing_here(error)
+            fault = FormatError if ours else UnsupportedValueError
+            raise fault(f"a stored {node.converter.removeprefix('user.')} cannot be rebuilt: {error!r}") from error
 
     def _shared(self, entries: list[int]) -> list[Any]:
         places = list(map(self.locate_entry, entries))
@@ -248,6 +270,8 @@ class Decoder:
         group, objects = self.groups[number], self._objects(number)
         if group.blank is not None:
             values = self.column(group.column, group.size, self.source)
+            if types_in(values) != {type(objects[0])}:
+                raise FormatError("a group of shared objects is not of the type that it declares")
             if isinstance(group.blank, nodes.ClassName):
                 set_attributes(objects, attributes_of(values))
             else:
@@ -273,6 +297,10 @@ def load_values(reader: PageReader, root_id: PageId, count: int = 1, *, allow_pi
     return decoder.load(decoder.root.column, count, decoder.source)
 
 
+def _is_missing_here(error: Exception) -> bool:
+    return isinstance(error, ImportError) or type(error).__name__ in ("ZoneInfoNotFoundError", "UnknownTimeZoneError")
+
+
 def _blank_type(name: str) -> tuple[type, Callable[[Any, Any], object]]:
     if name in _REFILLS:
         return _REFILLS[name]
@@ -287,7 +315,13 @@ def _memory(array: Array) -> Octets:
 
 
 def _view(host: Any, dtype: np.dtype[Any], offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
-    return np.ndarray(shape, dtype, _memory(host) if isinstance(host, np.ndarray) else host, offset, strides)
+    memory = _memory(host) if isinstance(host, np.ndarray) else np.frombuffer(host, np.uint8)
+    # NumPy's own check can overflow.
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    if 0 in (*shape, dtype.itemsize) or offset + low < 0 or offset + high + dtype.itemsize > len(memory):
+        raise FormatError("a stored view lies outside its array")
+    return np.ndarray(shape, dtype, memory, offset, strides)
 
 
 def _arrays(node: nodes.Arrays, count: int, source: Source) -> list[Any]:
@@ -297,6 +331,8 @@ def _arrays(node: nodes.Arrays, count: int, source: Source) -> list[Any]:
     if sum(sizes) != len(data):
         raise FormatError("stored arrays do not add up to their data")
     order: Any = "F" if node.fortran else "C"
+    if not dtype.itemsize:
+        return [np.ndarray(shape, dtype, order=order) for shape in shapes]
     starts = accumulate(sizes, initial=0)
     return [
         np.ndarray(shape, dtype, data, at, None, order).copy(order) for shape, at in zip(shapes, starts, strict=False)

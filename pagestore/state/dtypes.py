@@ -1,5 +1,6 @@
 """NumPy dtypes as plain data, and which of their bytes carry a value."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from pagestore.pages.page import Octets
 
 _X87_BYTES = 10
+_SIMPLE = re.compile(r"[<>|=][?a-zA-Z]\d*(\[\w+\])?")
 
 
 def describe(dtype: np.dtype[Any]) -> Any:
@@ -33,6 +35,8 @@ def rebuild(description: Any, *, objects: bool = False) -> np.dtype[Any]:
     """Stored bytes must never be read as pointers, so a dtype with objects is refused unless asked for."""
     dtype: np.dtype[Any]
     if isinstance(description, str):
+        if not _SIMPLE.fullmatch(description) or description[1] in "aT":
+            raise ValueError(f"{description!r} is not a dtype")
         dtype = np.dtype(description)
     elif isinstance(description, list):
         dtype = np.dtype((rebuild(description[0], objects=objects), tuple(description[1])))
@@ -63,6 +67,11 @@ def significant_bytes(dtype: np.dtype[Any]) -> Octets | None:
         return None
     mask = _mask(dtype)
     return None if mask.all() else mask
+
+
+def padding_bytes(dtype: np.dtype[Any]) -> int:
+    mask = significant_bytes(dtype)
+    return 0 if mask is None else len(mask) - int(np.count_nonzero(mask))
 
 
 def _mask(dtype: np.dtype[Any]) -> Octets:

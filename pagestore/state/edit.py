@@ -4,6 +4,7 @@ The state is loaded with a `Paged` in place of each long value, changed like any
 encoder. So the result has the id that loading all of it and saving it would give.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from operator import index as as_index
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from pagestore.errors import UnsupportedValueError, UsageError
+from pagestore.errors import FormatError, UnsupportedValueError, UsageError
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
 from pagestore.paging.tree import Leaf
@@ -20,10 +21,11 @@ from pagestore.state import nodes
 from pagestore.state.capture import Capture, capture
 from pagestore.state.columns import Unread
 from pagestore.state.cursor import key_pages
-from pagestore.state.cuts import find_cuts
-from pagestore.state.decoder import Decoder
+from pagestore.state.cuts import Piece, find_cuts
+from pagestore.state.decoder import Decoder, decoding
 from pagestore.state.draft_page import Place
-from pagestore.state.encoder import Encoder, Piece
+from pagestore.state.encode_containers import long, paged
+from pagestore.state.encoder import Encoder
 from pagestore.state.paths import Path, assign, follow, remove
 from pagestore.state.sharing import UNCOUNTED
 from pagestore.state.snapshot import private_copy
@@ -50,7 +52,9 @@ class Paged(Unread):
         self._decoder = decoder
         self._wanted = wanted
         self._source = source
-        self._length = getattr(node, "length", nodes.LONG_BYTES + 1)
+        self._length = self._stored_length = getattr(node, "length", nodes.LONG_BYTES + 1)
+        if not nodes.LONG_ITEMS < self._length <= sys.maxsize:
+            raise FormatError(f"a paged collection claims to have {self._length} items")
         self._open: dict[int, Any] = {}
         self._page_of_key: dict[Any, int] = {}
         self._whole: Any = None
@@ -78,9 +82,9 @@ class Paged(Unread):
 
     def encode(self, encoder: Encoder, place: Place) -> nodes.Node:
         if self._whole is not None:
-            return encoder.long(self._whole, place, UNCOUNTED)
+            return long(encoder, self._whole, place, UNCOUNTED)
         if self._open:
-            return encoder.paged(self.kind, self._pieces(), place, UNCOUNTED)
+            return paged(encoder, self.kind, self._pieces(), place, UNCOUNTED)
         links = {
             field: encoder.page.link(self._source.target(getattr(self.node, field)), place, role)
             for field, role in _ROLES[type(self.node)].items()
@@ -90,8 +94,11 @@ class Paged(Unread):
     @cached_property
     def _leaves(self) -> list[tuple[Leaf, ...]]:
         """For each page, the leaf of its keys, if it has keys, and that of its items."""
-        trees = [self._source.leaves(getattr(self.node, field)) for field in _ROLES[type(self.node)]]
-        return list(zip(*trees, strict=True))
+        trees = [
+            self._source.leaves(getattr(self.node, field), self._stored_length) for field in _ROLES[type(self.node)]
+        ]
+        with decoding():
+            return list(zip(*trees, strict=True))
 
     @cached_property
     def _unsearched(self) -> Iterator[tuple[int, list[Any]]]:
@@ -121,7 +128,9 @@ class Paged(Unread):
         if number not in self._open:
             *keys, items = self._source.chunks(self._leaves[number])
             values = self._decoder.load(*items)
-            self._open[number] = dict(zip(self._decoder.load_whole(*keys[0]), values, strict=True)) if keys else values
+            with decoding():
+                page = dict(zip(self._decoder.load_whole(*keys[0]), values, strict=True)) if keys else values
+            self._open[number] = page
         return self._open[number]
 
     def _pieces(self) -> Iterator[Piece | tuple[Leaf, ...]]:

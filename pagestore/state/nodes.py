@@ -12,6 +12,7 @@ from pagestore.errors import FormatError
 from pagestore.pages.page import Buffer
 
 MAX_DEPTH = 128
+MAX_PAGE_ITEMS = 4096  # of a long collection, and of a group of shared objects
 LONG_ITEMS = 512  # a collection with more items is paged
 LONG_BYTES = 32 << 10  # so is an array, bytes or text that is longer
 
@@ -20,7 +21,9 @@ Link: TypeAlias = int
 Data: TypeAlias = bytes | Link
 """Bytes, inline or under a link."""
 SequenceKind: TypeAlias = Literal["list", "tuple", "set", "frozenset"]
-SEQUENCE_TYPES: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+SEQUENCE_KINDS: dict[type, SequenceKind] = {list: "list", tuple: "tuple", set: "set", frozenset: "frozenset"}
+SEQUENCE_TYPES: dict[str, type] = {kind: cls for cls, kind in SEQUENCE_KINDS.items()}
+SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 
 Parsed = TypeVar("Parsed")
 
@@ -87,7 +90,7 @@ class NumpyScalars(Record, tag=7):
 
 
 class Instances(Record, tag=8):
-    """Dataclasses from dicts of their attributes, named tuples from tuples, or enum members from their values."""
+    """Dataclasses from dicts of their attributes, named tuples from tuples, or enum members from their names."""
 
     kind: Literal["dataclass", "namedtuple", "enum"]
     cls: ClassName

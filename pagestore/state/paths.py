@@ -3,7 +3,6 @@
 import reprlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -11,9 +10,12 @@ import numpy as np
 
 from pagestore.errors import NotFoundError, UsageError
 from pagestore.state.classes import attributes_of
+from pagestore.state.nodes import MAX_DEPTH, SCALAR_TYPES
 from pagestore.state.registry import RefusedError, converter_for, instance_kind
 
 Path: TypeAlias = tuple[Any, ...]
+
+_MAX_WALK_DEPTH = 4 * MAX_DEPTH
 
 
 def as_path(path: object) -> Path:
@@ -75,32 +77,52 @@ def remove(owner: Any, path: Path) -> None:
         raise UsageError(f"cannot delete {show_path(path)}: {error}") from None
 
 
-def find_paths(roots: list[Any], wanted: Sequence[object], name: str) -> list[str]:
-    """Where each wanted object is. Slow, so it is only for error messages."""
+def find_paths(roots: list[Any], refusal: RefusedError, name: str) -> list[str]:
+    """Where each refused object is. Slow, so it is only for error messages."""
+    states = {id(value): state for converted in refusal.within for value, state in converted}
+    wanted = {id(value) for value in refusal.values}
     found: dict[int, str] = {}
-    waiting = deque((root, name if len(roots) == 1 else f"{name} {index}") for index, root in enumerate(roots))
-    visited = {}
-    while waiting and len(found) < len(wanted):
-        value, path = waiting.popleft()
-        if any(value is target for target in wanted):
+    for value, path, fault in walk(roots, name, states):
+        if id(value) in wanted:
             found.setdefault(id(value), path)
-        elif id(value) not in visited and not isinstance(value, str | bytes | int | float):
-            visited[id(value)] = value
-            waiting.extend((part, path + step) for step, part in _parts(value))
-    return [found.get(id(target), f"a part of the {name}") for target in wanted]
+        elif fault is not None and fault.reason == refusal.reason and len(wanted) <= 1:
+            return [path]
+        if wanted and len(found) == len(wanted):
+            break
+    return [found.get(id(value), f"a part of the {name}") for value in refusal.values or [None]]
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
+def walk(roots: list[Any], name: str, states: Mapping[int, Any]) -> Iterator[tuple[Any, str, RefusedError | None]]:
+    """Each object that has a path, nearest first, with its converter's refusal if any. `states` are known already."""
+    waiting = deque((root, name if len(roots) == 1 else f"{name} {index}", 0) for index, root in enumerate(roots))
+    visited = {}
+    while waiting:
+        value, path, depth = waiting.popleft()
+        if id(value) in visited or type(value) in SCALAR_TYPES:
+            continue
+        visited[id(value)] = value
+        try:
+            parts = list(_parts(value, states)) if depth < _MAX_WALK_DEPTH else []
+        except RefusedError as refusal:
+            yield value, path, refusal
+        else:
+            yield value, path, None
+            waiting.extend((part, path + step, depth + 1) for step, part in parts)
+
+
+def _parts(value: Any, states: Mapping[int, Any]) -> Iterator[tuple[str, Any]]:
+    cls = type(value)
+    converter = None if cls is np.ndarray and not value.dtype.hasobject else converter_for(cls)
+    if converter and converter.contents is None:
+        yield f" (in its {cls.__name__})", states[id(value)] if id(value) in states else converter.to_state(value)
+    elif has_attributes(value):
+        yield from ((f".{name}", item) for name, item in attributes_of([value])[0].items())
+    elif isinstance(value, dict):
         for key, item in value.items():
             yield " (in a key)", key
-            yield show_path([key], ""), item
+            if type(item) not in SCALAR_TYPES:
+                yield show_path([key], ""), item
     elif isinstance(value, list | tuple | deque):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
     elif isinstance(value, set | frozenset):
         yield from ((" (in a member)", item) for item in value)
-    elif has_attributes(value):
-        yield from ((f".{name}", item) for name, item in attributes_of([value])[0].items())
-    elif (not isinstance(value, np.ndarray) or value.dtype.hasobject) and (converter := converter_for(type(value))):
-        with suppress(RefusedError):
-            yield f" (in its {type(value).__name__})", converter.to_state(value)

@@ -5,8 +5,9 @@ import enum
 import importlib
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
-from types import MemberDescriptorType, ModuleType
+from types import BuiltinFunctionType, MemberDescriptorType, ModuleType
 from typing import Any, Literal, TypeVar
 
 from pagestore.errors import UnsupportedValueError, UsageError
@@ -17,15 +18,17 @@ InstanceKind = Literal["dataclass", "namedtuple", "enum"]
 
 _HEAP_TYPE = 1 << 9
 # Our own modules of converters, which are imported when a value or a name first calls for them.
-_FAMILIES = {"numpy": "numpy", "pandas": "pandas", "scipy": "scipy"}
+_FAMILIES = {"python", "numpy", "pandas", "scipy"}
 
 
 class RefusedError(Exception):
     """A value cannot be saved. The encoder does not track paths, so it finds this one's afterwards."""
 
-    def __init__(self, reason: str, *values: object) -> None:
+    def __init__(self, reason: str, *values: object, final: bool = False) -> None:
         self.reason = reason
         self.values = values
+        self.final = final  # whether pickling the state would be no cure
+        self.within: list[list[tuple[Any, Any]]] = []  # the converted values that it may be in, with their states
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class Converter:
 _by_class: dict[type, Converter] = {}
 _by_name: dict[str, Converter] = {}
 _named_classes: dict[str, type] = {}
+
+when_missing: ContextVar[Callable[[str, str, list[str]], None] | None] = ContextVar("when_missing", default=None)
+"""Told the kind, name and fields of a stored type that is not defined, so that it can register a stand-in."""
 
 
 def add_converter(converter: Converter) -> None:
@@ -70,6 +76,9 @@ def register(
         if cls.__module__ == "builtins" or _qualified(cls) == "numpy:ndarray":
             raise UsageError(f"{cls.__name__} is built in, and how it is stored cannot be changed")
         _load_family(cls.__module__)  # Or it would later replace the user's converter.
+        replaced = _by_name.get(f"user.{name}")
+        if replaced and _qualified(replaced.cls) != _qualified(cls) and _by_class.get(replaced.cls) is replaced:
+            del _by_class[replaced.cls]  # Its values would load as the new class.
         add_converter(Converter(f"user.{name}", cls, to_state, from_state, mutable))
     elif to_state is None and from_state is None and instance_kind(cls):
         _named_classes[name] = cls
@@ -90,6 +99,8 @@ def converter_named(name: str) -> Converter:
             _load_family(name)
         except ImportError as error:
             raise UnsupportedValueError(f"this state holds a {name}; install {error.name} to load it") from None
+    if name not in _by_name and name.startswith("user.") and (stand_in := when_missing.get()):
+        stand_in("converted", name.removeprefix("user."), [])
     if name not in _by_name:
         shown = name.removeprefix("user.")
         raise UnsupportedValueError(f"this state holds a {shown!r}; call pagestore.register for it before loading")
@@ -98,18 +109,22 @@ def converter_named(name: str) -> Converter:
 
 def _load_family(dotted: str) -> None:
     package = str(dotted).partition(".")[0]
-    if package in _FAMILIES or package in sys.stdlib_module_names or package == "python":
-        importlib.import_module(f"pagestore.state.converters.{_FAMILIES.get(package, 'python')}")
+    family = "python" if package in sys.stdlib_module_names else package
+    if family in _FAMILIES:
+        importlib.import_module(f"pagestore.state.converters.{family}")
 
 
 def instance_kind(cls: type) -> InstanceKind | None:
     if issubclass(cls, enum.Enum):
         return "enum"
     if issubclass(cls, tuple):
-        return "namedtuple" if "_fields" in vars(cls) and "_make" in vars(cls) else None
-    # A base written in C has state that no attribute shows.
-    plain = all(base.__flags__ & _HEAP_TYPE or base.__module__ == "typing" for base in cls.__mro__[:-1])
-    return "dataclass" if plain and "__dataclass_fields__" in vars(cls) else None
+        return "namedtuple" if any("_fields" in vars(base) and "_make" in vars(base) for base in cls.__mro__) else None
+    return "dataclass" if "__dataclass_fields__" in vars(cls) and not any(map(_in_c, cls.__mro__[:-1])) else None
+
+
+def _in_c(cls: type) -> bool:
+    """Whether instances may have state that no attribute shows."""
+    return not cls.__flags__ & _HEAP_TYPE or isinstance(vars(cls).get("__new__"), BuiltinFunctionType)
 
 
 def slots_of(cls: type) -> list[str]:
@@ -123,10 +138,13 @@ def name_of(cls: type) -> ClassName | None:
     name = names[-1] if names else _qualified(cls)
     # A class that was defined again, as in a notebook, still has instances of its earlier self.
     found = _find(name)
-    return ClassName(name, _fields(cls)) if found and _fields(found) == _fields(cls) else None
+    alike = found is cls or (found and (instance_kind(found), _fields(found)) == (instance_kind(cls), _fields(cls)))
+    return ClassName(name, _fields(cls)) if alike else None
 
 
 def class_named(stored: ClassName, kind: InstanceKind) -> Any:
+    if _find(stored.name) is None and (stand_in := when_missing.get()):
+        stand_in(kind, stored.name, stored.fields)
     cls = _find(stored.name)
     if cls is None or instance_kind(cls) != kind:
         raise UnsupportedValueError(
@@ -149,7 +167,7 @@ def _qualified(cls: type) -> str:
 def _fields(cls: type) -> list[str]:
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
-    return list(vars(cls).get("_fields", ())) if issubclass(cls, tuple) else []
+    return list(getattr(cls, "_fields", ())) if issubclass(cls, tuple) else []
 
 
 def _find(name: str) -> type | None:

@@ -8,14 +8,15 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import combinations
-from operator import attrgetter
+from itertools import combinations, repeat
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from pagestore.paging.drafts import Array
+from pagestore.state import dtypes
 from pagestore.state.registry import RefusedError
 
 UNCOUNTED = -(1 << 30)
@@ -35,6 +36,7 @@ class Plan:
     shared: frozenset[int] = frozenset()  # ids of the objects that go in the shared table
     views: dict[int, tuple[int, int]] = field(default_factory=dict)  # by a view's id: its host's id and its offset
     ordered: bool = False  # whether something is built from shared objects, which must then be complete first
+    hosts: dict[int, Any] = field(default_factory=dict, compare=False)  # by id
 
 
 class Sightings:
@@ -44,6 +46,7 @@ class Sightings:
         self.buffers: list[Any] = []
         self.ordered = False
         self._repeated: set[int] = set()
+        self._namespaces: list[tuple[Any, Any]] = []
 
     def note(self, values: list[Any], holders: int) -> list[bool] | None:
         """For each value, whether it is written as a reference; None if none is.
@@ -65,21 +68,44 @@ class Sightings:
             seen[identity] = value
         return flags
 
+    def note_namespaces(self, instances: list[Any], namespaces: list[Any]) -> None:
+        """Watch the instances' own dicts, which are not stored as objects, and so cannot be shared."""
+        if max(map(sys.getrefcount, namespaces)) > _LONE + 1:
+            self._namespaces += zip(instances, namespaces, strict=True)
+
     def true_plan(self) -> Plan:
-        views = dict(_find_views(self.buffers)) if len(self.buffers) > 1 else {}
-        return Plan(frozenset(self._repeated.union(host for host, _ in views.values())), views, self.ordered)
+        owners: dict[int, Any] = {}
+        for instance, namespace in self._namespaces:
+            if id(namespace) in self.seen or owners.setdefault(id(namespace), instance) is not instance:
+                raise RefusedError("has a __dict__ that the state also holds elsewhere; hold a copy there", instance)
+        views, hosts = {}, {}
+        clusters = list(_clusters(self.buffers))
+        # Not the order of `buffers`, in which a host moves to the end once it is in the shared table.
+        order = {identity: number for number, identity in enumerate(self.seen)} if clusters else {}
+        for cluster in clusters:
+            if host := _host(cluster, order):
+                hosts[id(host.value)] = host.value
+                for view in cluster:
+                    if view is not host:
+                        views[id(view.value)] = id(host.value), view.array.__array_interface__["data"][0] - host.low
+        return Plan(frozenset(self._repeated.union(hosts)), views, self.ordered, hosts)
 
 
-def _find_views(buffers: list[Any]) -> Iterator[tuple[int, tuple[int, int]]]:
-    if all(base is None for base in map(getattr, buffers, ["base"] * len(buffers), [None] * len(buffers))):
+def overlapping_pairs(buffers: list[Any]) -> Iterator[tuple[Any, Any]]:
+    for cluster in _clusters(buffers):
+        yield from _pairs(cluster)
+
+
+def _clusters(buffers: list[Any]) -> Iterator[list["_Extent"]]:
+    """The sets of buffers whose ranges of addresses overlap."""
+    if len(buffers) < 2 or all(map(is_, map(getattr, buffers, repeat("base"), repeat(None)), repeat(None))):
         return
     by_owner = defaultdict(list)
     for buffer in buffers:
         by_owner[id(_owner(buffer))].append(buffer)
     for relatives in by_owner.values():
         if len(relatives) > 1:
-            for cluster in _overlapping_ranges(relatives):
-                yield from _resolve(cluster)
+            yield from _overlapping_ranges(relatives)
 
 
 def _owner(buffer: Any) -> Any:
@@ -90,7 +116,6 @@ def _owner(buffer: Any) -> Any:
 
 @dataclass
 class _Extent:
-    order: int
     value: Any
     array: Array
     low: int
@@ -99,7 +124,7 @@ class _Extent:
 
 def _overlapping_ranges(relatives: list[Any]) -> Iterator[list[_Extent]]:
     arrays = [value if isinstance(value, np.ndarray) else np.frombuffer(value, np.uint8) for value in relatives]
-    extents = [_Extent(n, relatives[n], array, *byte_bounds(array)) for n, array in enumerate(arrays) if array.nbytes]
+    extents = [_Extent(relatives[n], array, *byte_bounds(array)) for n, array in enumerate(arrays) if array.nbytes]
     cluster: list[_Extent] = []
     reach = 0
     for extent in sorted(extents, key=attrgetter("low")):
@@ -113,7 +138,14 @@ def _overlapping_ranges(relatives: list[Any]) -> Iterator[list[_Extent]]:
         yield cluster
 
 
-def _resolve(cluster: list[_Extent]) -> Iterator[tuple[int, tuple[int, int]]]:
+def _host(cluster: list[_Extent], order: dict[int, int]) -> _Extent | None:
+    """The buffer that the others are stored as views of, or None if they only interleave."""
+
+    def rank(extent: _Extent) -> tuple[Any, ...]:
+        # Which of them owns the memory is no part of the state. Padding is not stored, so it must hide no view.
+        padding = dtypes.padding_bytes(extent.array.dtype)
+        return extent.value is extent.array, padding, extent.array.flags.fnc, order.get(id(extent.value), 0)
+
     bounds = cluster[0].low, max(extent.high for extent in cluster)
     hosts = [
         extent
@@ -121,19 +153,21 @@ def _resolve(cluster: list[_Extent]) -> Iterator[tuple[int, tuple[int, int]]]:
         if (extent.low, extent.high) == bounds and extent.array.flags.forc and not extent.array.dtype.hasobject
     ]
     if hosts:
-        host = min(hosts, key=lambda extent: (getattr(extent.value, "base", None) is not None, extent.order))
-        for extent in cluster:
-            if extent is not host:
-                yield id(extent.value), (id(host.value), extent.array.__array_interface__["data"][0] - host.low)
-        return
+        return min(hosts, key=rank)
+    if pair := next(_pairs(cluster), None):
+        raise RefusedError(
+            "overlap in memory, and no contiguous array of numbers in the state covers both; "
+            "put the array that they are views of in the state too, or copy one of them",
+            *pair,
+            final=True,
+        )
+    return None
+
+
+def _pairs(cluster: list[_Extent]) -> Iterator[tuple[Any, Any]]:
     for first, second in combinations(cluster, 2):
         if np.shares_memory(first.array, second.array):
-            raise RefusedError(
-                "overlap in memory, and no contiguous array of numbers in the state covers both; "
-                "put the array that they are views of in the state too, or copy one of them",
-                first.value,
-                second.value,
-            )
+            yield first.value, second.value
 
 
 def post_order(starts: Iterable[int], successors: Callable[[int], Iterable[int]], visited: set[int]) -> Iterator[int]:

@@ -10,7 +10,7 @@ from pagestore.pages.reader import PageReader
 from pagestore.paging.writer import draft_id
 from pagestore.state.capture import capture
 from pagestore.state.decoder import load_values
-from pagestore.state.encoder import SCALAR_TYPES
+from pagestore.state.nodes import SCALAR_TYPES
 from pagestore.state.paths import Path, show_path
 
 _only_scalars = SCALAR_TYPES.issuperset

@@ -7,12 +7,16 @@ import numpy as np
 
 from pagestore.paging.drafts import Array
 from pagestore.state import dtypes
+from pagestore.state.converters import expect
 from pagestore.state.registry import Converter, RefusedError, add_converter
+from pagestore.state.source import require_room
+
+_MAX_POOL_WORDS = 1024
 
 
 def _objects_state(array: Array) -> tuple[Any, ...]:
     """For an array whose items are pointers: objects, variable-width strings, or records with either."""
-    fortran = array.flags.f_contiguous and not array.flags.c_contiguous
+    fortran = array.flags.fnc
     flat = array.ravel("F" if fortran else "C")
     if array.dtype.names:
         return array.dtype, array.shape, fortran, [flat[name].copy() for name in array.dtype.names]
@@ -21,10 +25,13 @@ def _objects_state(array: Array) -> tuple[Any, ...]:
 
 def _objects(state: tuple[Any, ...]) -> Array:
     dtype, shape, fortran, items = state
+    if not dtype.hasobject or type(items) is not list:
+        raise TypeError("it is not an array of objects")
     if dtype.names:
+        require_room(len(expect(items[0], np.ndarray)) * dtype.itemsize)
         flat = np.zeros(len(items[0]), dtype)
         for name, field in zip(dtype.names, items, strict=True):
-            flat[name] = field
+            flat[name] = expect(field, np.ndarray)
     else:
         flat = np.fromiter(items, object, len(items)).astype(dtype, copy=False)
     return flat.reshape(shape, order="F" if fortran else "C").copy("K")
@@ -47,22 +54,30 @@ def _dtype(state: Any) -> Any:
 
 def _masked_state(array: Any) -> tuple[Any, ...]:
     mask = np.ma.getmask(array)
-    # Reading `fill_value` would store the default in the caller's array.
-    fill = array._fill_value
-    return array.data, None if mask is np.ma.nomask else mask, None if fill is None else np.array(fill), array.hardmask
+    # Reading `fill_value` fills in the default. That must not count as a change, nor happen to the caller's array.
+    probe = array.view()
+    _ = probe.fill_value
+    return array.data, None if mask is np.ma.nomask else mask, np.array(probe._fill_value), array.hardmask
 
 
 def _masked(state: tuple[Any, ...]) -> Any:
     data, mask, fill, hard = state
-    array: Any = np.ma.MaskedArray(data, np.ma.nomask if mask is None else mask, hard_mask=hard, shrink=False)
+    given = np.ma.nomask if mask is None else expect(mask, np.ndarray)
+    array: Any = np.ma.MaskedArray(expect(data, np.ndarray), given, hard_mask=hard, shrink=False)
     if mask is None and not data.dtype.names:
         array._mask = np.ma.nomask
     array._fill_value = fill
     return array
 
 
+def _seed_sequence(state: dict[str, Any]) -> np.random.SeedSequence:
+    if state["pool_size"] > _MAX_POOL_WORDS:
+        raise ValueError("its pool is too large")
+    return np.random.SeedSequence(**state)
+
+
 def _bit_generator(cls: Any, state: tuple[Any, Any]) -> Any:
-    generator = cls(state[1])
+    generator = cls(state[1] and expect(state[1], np.random.SeedSequence))
     generator.state = state[0]
     if state[1] is None:  # Legacy seeding leaves no seed sequence, and the fresh one here is random.
         generator.__setstate__((state[0], None))
@@ -86,11 +101,11 @@ def _add(cls: type, to_state: Any, from_state: Any, **options: Any) -> None:
 
 _add(np.ndarray, _objects_state, _objects)
 _add(np.str_, str.__str__, np.str_, mutable=False)
-_add(np.bytes_, bytes, np.bytes_, mutable=False)
+_add(np.bytes_, bytes, lambda state: np.bytes_(expect(state, bytes)), mutable=False)
 _add(np.void, np.array, lambda state: state[()], mutable=False)
 _add(np.ma.MaskedArray, _masked_state, _masked)
 _add(type(np.ma.masked), lambda _: None, lambda _: np.ma.masked, mutable=False)
-_add(np.random.SeedSequence, lambda value: value.state, lambda state: np.random.SeedSequence(**state))
+_add(np.random.SeedSequence, lambda value: value.state, _seed_sequence)
 _add(np.random.Generator, lambda value: value.bit_generator, np.random.Generator)
 _add(np.random.RandomState, _random_state_state, _random_state)
 for _cls in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64):
