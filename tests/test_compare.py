@@ -162,6 +162,29 @@ def test_a_change_in_a_shared_object_is_found_behind_equal_pages():
     assert [d.path for d in compare(old, *saved(state))] == [("all", 1500, "wealth")]
 
 
+def test_shared_objects_are_matched_when_others_come_and_go():
+    @dataclasses.dataclass(eq=False)
+    class Bird:
+        id: int
+        age: int = 0
+
+    pagestore.register(Bird, name="Bird")
+    birds = [Bird(n) for n in range(6)]
+    (old,) = saved({"all": birds, "nests": {bird: bird.id for bird in birds}, "flying": {birds[5]}})
+    del birds[1]
+    birds[3].age = 1
+    (new,) = saved({"all": birds, "nests": {bird: bird.id for bird in birds}, "flying": {birds[4]}})
+    assert [(d.path[0], d.kind, d.before) for d in compare(old, new)] == [
+        ("all", "removed", "Bird(id=1, age=0)"),
+        ("all", "changed", "0"),
+        ("nests", "removed", "1"),
+    ]
+
+
+def test_text_is_shown_from_near_its_first_change():
+    assert compare(*saved("a" * 500 + "b", "a" * 500 + "c"))[0].after == f"...'{'a' * 16}c'"
+
+
 def test_sharing_and_cycles():
     one = [1]
     assert found({"a": one, "b": one}, {"a": [1], "b": [1]}) == [(("b",), "sharing")]

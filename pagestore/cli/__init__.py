@@ -1,5 +1,7 @@
 """The `pagestore` command. A verb's module is imported only when the verb is used."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -49,6 +51,8 @@ class _Verbs(click.Group):
                 formatter.write_dl([(verb.ljust(9), _load(verb).get_short_help_str(66)) for verb in verbs])
 
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A name need not fit the terminal's encoding.
+            sys.stdout.reconfigure(errors="backslashreplace")
         with failures_reported():
             return super().invoke(ctx)
 

@@ -1,9 +1,10 @@
 """Finds where two stored values differ, reading only the pages that they do not have in common."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
-from itertools import accumulate, islice, zip_longest
+from functools import partial
+from itertools import accumulate, islice, repeat, zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -36,6 +37,7 @@ from pagestore.state.summary import array_title, describe, is_atom, rebuilt
 
 # Aligning takes time for each pair of equal items, and at worst for each pair of items.
 _MOST_EQUAL_PAIRS, _MOST_PAIRS = 1 << 18, 1 << 26
+_CONTEXT = 16  # characters shown before the first that differs
 _ABSENT = object()
 
 
@@ -45,6 +47,7 @@ class _Pair(NamedTuple):
     new: Any
 
 
+Token: TypeAlias = Callable[[Any], Hashable]
 _Steps: TypeAlias = Iterator[Difference | _Pair]
 
 
@@ -91,6 +94,17 @@ class _Comparison:
         """Equal pages can refer to shared objects that differ, and only reading those pages tells the path."""
         marks = enumerate(zip(old.group_marks, new.group_marks, strict=False))
         return self._skipped and any(was != now and (entry, entry) not in self._compared for entry, (was, now) in marks)
+
+    def _tokens(self) -> list[Token]:
+        """For each side. Entry numbers shift, so a shared object goes by the one it was paired with, or by content."""
+
+        def name(side: int, shared: Reference) -> Hashable:
+            partner = self._partners[side].get(shared.entry, (None,))[0]
+            if partner is not None and self._partners[1 - side][partner][0] == shared.entry:
+                return "paired", shared.entry if side else partner
+            return token(resolve(shared))
+
+        return [partial(token, shared=partial(name, side)) for side in (0, 1)]
 
     def _skip(self, old_id: object, new_id: object) -> bool:
         same = self._skips and old_id is not None and old_id == new_id
@@ -164,10 +178,10 @@ class _Comparison:
 
     def _dicts(self, path: Path, old: Any, new: Any) -> _Steps:
         sides = [list(zip(key_chunks(side), item_chunks(side), strict=True)) for side in (old, new)]
-        was_under, now_under = ({keys.id: items for keys, items in side if keys.id} for side in sides)
-        common = was_under.keys() & now_under.keys()
+        was_ids, now_ids = ({keys.id for keys, _ in side if keys.id} for side in sides)
+        common = was_ids & now_ids if self._skips else set()
         # A page of keys that both have stands for all of its keys, in the order as well.
-        was, now = (_by_token(_loose_entries(side, common)) for side in sides)
+        was, now = map(_by_token, (_loose_entries(side, common) for side in sides), self._tokens())
         orders = [entry for entry in was if entry in now], [entry for entry in now if entry in was]
         for here, there in zip(*orders, strict=True):
             if here != there:
@@ -188,16 +202,11 @@ class _Comparison:
 
     def _sets(self, path: Path, old: Any, new: Any) -> _Steps:
         sides = item_chunks(old), item_chunks(new)
-        ids = [{chunk.id for chunk in side} for side in sides]
-        was, now = (
-            _by_token(
-                (member, None)
-                for chunk in side
-                if not (chunk.id in others and self._skip(chunk.id, chunk.id))
-                for member in chunk.read()
-            )
-            for side, others in zip(sides, reversed(ids), strict=True)
-        )
+        was_ids, now_ids = ({chunk.id for chunk in side if chunk.id} for side in sides)
+        common = was_ids & now_ids if self._skips else set()
+        self._skipped |= bool(common)
+        members = (read_chunks([chunk for chunk in side if chunk.id not in common]) for side in sides)
+        was, now = map(_by_token, (zip(side, repeat(None)) for side in members), self._tokens())
         for entry, (member, _) in was.items():
             yield _Pair(path, member, now[entry][0]) if entry in now else _removed(path, member)
         yield from (_added(path, member) for entry, (member, _) in now.items() if entry not in was)
@@ -219,7 +228,7 @@ class _Comparison:
             if same or by_index:
                 yield from _items(path, zip(range(start[1], now_at[news.stop]), before, after, strict=True))
             else:
-                yield from _shifted(path, list(before), list(after), *start)
+                yield from _shifted(path, list(before), list(after), *start, self._tokens())
 
 
 def _items(path: Path, triples: Iterable[tuple[Any, Any, Any]]) -> _Steps:
@@ -229,9 +238,9 @@ def _items(path: Path, triples: Iterable[tuple[Any, Any, Any]]) -> _Steps:
             yield _Pair((*path, key if type(key) in (str, int) else rebuilt(key)), old, new)
 
 
-def _shifted(path: Path, old: list[Any], new: list[Any], old_start: int, new_start: int) -> _Steps:
+def _shifted(path: Path, old: list[Any], new: list[Any], old_start: int, new_start: int, tokens: list[Token]) -> _Steps:
     """A removed item has its old index, and any other its new one."""
-    for _, olds, news in _align(list(map(token, old)), list(map(token, new))):
+    for _, olds, news in _align(list(map(tokens[0], old)), list(map(tokens[1], new))):
         for was, now in zip_longest(olds, news):
             if now is None:
                 yield _removed((*path, old_start + was), old[was])
@@ -265,12 +274,12 @@ def _loose_entries(pages: list[tuple[Chunk, Chunk]], common: set[bytes]) -> Iter
         yield from [(keys, items)] if keys.id in common else zip(keys.read(), items.read(), strict=True)
 
 
-def _by_token(entries: Iterable[tuple[Any, Any]]) -> dict[Hashable, tuple[Any, Any]]:
+def _by_token(entries: Iterable[tuple[Any, Any]], token_of: Token) -> dict[Hashable, tuple[Any, Any]]:
     """Keys that look alike, as two NaNs do, are matched in their order."""
     found: dict[Hashable, tuple[Any, Any]] = {}
     repeats: Counter[Hashable] = Counter()
     for entry in entries:
-        mark = entry[0].id if isinstance(entry[0], Chunk) else token(entry[0])
+        mark = entry[0].id if isinstance(entry[0], Chunk) else token_of(entry[0])
         if mark in found:
             repeats[mark] += 1
             mark = repeats[mark], mark
@@ -309,7 +318,14 @@ def _changed(path: Path, old: Any, new: Any) -> Difference:
     if isinstance(old, float) and repr(old) == repr(new):
         before, after = (f"nan (0x{np.float64(one).view(np.uint64):016x})" for one in (old, new))
         return Difference(path, "changed", before, after)
-    return Difference(path, "changed", describe(old), describe(new))
+    if type(old) is type(new) and isinstance(old, str | bytes):
+        skip = next(
+            (n for n, (was, now) in enumerate(zip(old, new, strict=False)) if was != now), min(len(old), len(new))
+        )
+        if skip > _CONTEXT * 2:
+            before, after = (f"...{describe(side[skip - _CONTEXT :])}" for side in (old, new))
+            return Difference(path, "changed", before, after)
+    return Difference(path, "changed", describe(old, 100), describe(new, 100))
 
 
 def _added(path: Path, value: Any) -> Difference:

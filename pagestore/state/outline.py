@@ -253,7 +253,9 @@ def item_chunks(collection: Any) -> list[Chunk]:
     if isinstance(collection, Paged):
         return collection.read_items()
     if type(collection) in (set, frozenset):  # In an order that is the same in every process.
-        return [Chunk(None, len(collection), lambda: sorted(collection, key=lambda member: repr(token(member))))]
+        return [
+            Chunk(None, len(collection), lambda: sorted(collection, key=lambda member: repr(token(resolve(member)))))
+        ]
     return [Chunk(None, len(collection), lambda: list(collection.values() if type(collection) is dict else collection))]
 
 
@@ -270,10 +272,10 @@ def items_of(collection: Any) -> Iterator[tuple[Any, Any]]:
     return zip(read_chunks(key_chunks(collection)), items, strict=True)
 
 
-def token(value: Any) -> Hashable:
+def token(value: Any, shared: Callable[[Reference], Hashable] = lambda _: None) -> Hashable:
     """Matches keys and items across states, telling 1 from 1.0 and 0.0 from -0.0. It reads nothing large.
 
-    Equal tokens prove equal values only where there is no stand-in but `Boxed`.
+    Equal tokens prove equal values only where there is no stand-in but `Boxed`. `shared` names a shared object.
     """
     cls = type(value)
     if cls is str or cls is int or value is None:
@@ -281,16 +283,16 @@ def token(value: Any) -> Hashable:
     if cls is float:
         return "float", struct.pack(">d", value)
     if cls in (set, frozenset):
-        return cls.__name__, frozenset(map(token, value))
+        return cls.__name__, frozenset(token(member, shared) for member in value)
     if cls in COLLECTIONS:
-        return cls.__name__, *map(token, value.items() if cls is dict else value)
+        return cls.__name__, *[token(part, shared) for part in (value.items() if cls is dict else value)]
     match value:
         case Boxed():
-            return "boxed", value.name, token(value.state)
+            return "boxed", value.name, token(value.state, shared)
         case Apart():
-            return token(resolve(value))
+            return token(resolve(value), shared)
         case Reference():
-            return "shared", value.entry
+            return "shared", shared(value)
         case Paged():
             return value.kind, value.roots
         case Text():

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -29,6 +30,7 @@ _BRACKETS = {"dict": "{}", "list": "[]", "tuple": "()", "set": "{}", "frozenset"
 _GENERATORS = frozenset({"python.Random", "numpy.Generator", "numpy.RandomState"})
 _SHOWN_CELLS, _PLAIN_CELLS = 6, 1000
 _PLAIN_DEPTH = 100
+_PRINTABLE_INT_BYTES = 1700  # Python refuses to print an integer of more than 4,300 digits
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,9 @@ def plain(value: Any, within: tuple[int | None, ...] = ()) -> Any:
     value, within = resolve(value), (*within, entry)
     if isinstance(value, np.number | np.bool_) and value.dtype.kind in "biuf" and value.itemsize <= 8:
         value = value.item()
+    elif isinstance(value, Boxed) and kind_of(value) in ("int", "str"):
+        with suppress(LookupError):
+            value = _rebuilt(value)
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value
     if isinstance(value, Text) and value.kind == "str":
@@ -145,6 +150,8 @@ def plain(value: Any, within: tuple[int | None, ...] = ()) -> Any:
 
 def _rebuilt(value: Any) -> Any:
     value = resolve(value)
+    if kind_of(value) == "int" and isinstance(value, Boxed) and len(_rebuilt(value.state)) > _PRINTABLE_INT_BYTES:
+        raise LookupError
     if isinstance(value, Boxed) and (converter := value.converter) and not converter.mutable:
         return converter.from_state(_rebuilt(value.state))
     if type(value) in (tuple, list, frozenset):
@@ -200,7 +207,7 @@ def _boxed_words(value: Boxed, width: int) -> Iterator[str]:
         try:
             yield repr(_rebuilt(value))
             return
-        except (LookupError, ValueError):  # A part is too long to read, or an integer too long to print.
+        except LookupError:  # A part is too long to read or to print.
             pass
     contents = value.contents()
     yield f"{name}("

@@ -1,8 +1,10 @@
 """The verbs that only read, none of which has the class of the stored values."""
 
+import numpy as np
 import pytest
 
 import pagestore
+from pagestore.pages.reader import PageReader
 
 
 def test_every_verb_reads_every_backend(anywhere, tmp_path):
@@ -129,3 +131,29 @@ def test_stored_text_cannot_steer_a_terminal(local):
         assert text.replace("\n", "").isprintable()
     assert local.json("journal", "[red]x")[0]["event"] == hostile
     assert "[red]x" in local("ls").stdout
+
+
+def test_looking_reads_little_of_a_long_run(local, monkeypatch):
+    with pagestore.open(local.location) as store:
+        run = store.run("long")
+        for step in range(600):
+            run.save({"step": step})
+    reads, read = [], PageReader.read
+    monkeypatch.setattr(PageReader, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    for arguments, most in ((["ls"], 0), (["log", "long"], 23), (["show", "long@77"], 4)):
+        reads.clear()
+        local(*arguments)
+        assert len(reads) <= most
+
+
+def test_json_holds_awkward_values(local):
+    loop = [2**70, {1: None}, np.float32(0.5), np.eye(2), {"b", "a"}, float("nan")]
+    loop.append(loop)
+    with pagestore.open(local.location) as store:
+        run = store.run("odd")
+        for step in range(2):
+            run.save({10**5000: step})
+        run.append(loop)
+    event = local.json("journal", "odd")[0]["event"]
+    assert event == [2**70, {"$items": [[1, None]]}, 0.5, [[1, 0], [0, 1]], ["a", "b"], "nan", "..."]
+    assert [row["after"] for row in local.json("diff", "odd@0", "odd@1")["differences"]] == ["1"]
