@@ -285,10 +285,10 @@ class Commit:
             timeline.checkpoints = timeline.checkpoints.appended(entry, writer.write_page)
             witnessed = b"" if pickled else state
         elif new_context:
-            change = Entry(timeline.context, events, 1, step, time, note=parent)
+            change = Entry(timeline.context, events, 1, step, time, clock.time(), parent)
             timeline.contexts = timeline.contexts.appended(change, writer.write_page)
         if (events or timeline.witnesses.levels) if self._saved else new_context:
-            witness = Entry(b"", events, 1, step, time, note=pack(Witness(witnessed, timeline.context)))
+            witness = Entry(b"", events, 1, step, time, clock.time(), pack(Witness(witnessed, timeline.context)))
             timeline.witnesses = timeline.witnesses.appended(witness, writer.write_page)
         if self._saved and timeline.retention and timeline.checkpoints.size >= timeline.prune_at:
             plan = plan_prune(self._view, timeline, writer.forms.reader, timeline.retention)

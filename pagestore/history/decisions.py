@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from pagestore.errors import UsageError
+from pagestore.errors import FormatError, UsageError
 from pagestore.history.key_index import TierCache, hash_keys
 from pagestore.history.segments import Segment, in_steps, read_segments
 from pagestore.history.timeline import Timeline
@@ -76,7 +76,8 @@ def _look_up(
         if position < size:
             if segment is None or position >= segment.entry.start + segment.entry.size:
                 entry = timeline.decisions.log.last(reader, lambda entry, at=position: entry.start <= at)  # type: ignore[misc]
-                assert entry is not None
+                if entry is None or position >= entry.start + entry.size:
+                    raise FormatError(f"the index of decisions names position {position}, where there is none")
                 segment = Segment.read(reader, entry, KIND)
             if segment.about.keys[position - segment.entry.start] == keys[index]:
                 yield keys[index], segment.value(position - segment.entry.start)

@@ -8,7 +8,7 @@ from pagestore.errors import NotFoundError, ReplayError
 from pagestore.history.log import Entry
 from pagestore.history.manifest import Manifest
 from pagestore.history.segments import Position, in_steps, read_segments
-from pagestore.history.timeline import Witness
+from pagestore.history.timeline import STEP_WENT_ON, Witness, flags_of
 from pagestore.history.view import View
 from pagestore.state.snapshot import state_hash
 
@@ -51,8 +51,9 @@ def first_whole_step(view: View) -> int | float:
         return float("-inf")
     start = timeline.journal.start
     # The journal is cut at a checkpoint, whose own commit's events go with what is before it.
-    witness = next(timeline.witnesses.entries(view.reader), None)
-    return witness.step + 1 if witness and witness.start == start else (timeline.step or 0) + 1
+    base = timeline.checkpoints.last(view.reader, lambda entry: entry.start <= start)
+    cuts = [next(timeline.witnesses.entries(view.reader), None), base]
+    return min((cut.step for cut in cuts if cut and cut.start == start), default=timeline.step or 0) + 1
 
 
 def require_no_events_after(view: View, checkpoint: Entry, time: float | None = None) -> None:
@@ -83,9 +84,9 @@ def replay(view: View, base: Entry, state: Any, apply: Reducer, step: int, time:
 
     journal, after = view.timeline.journal, Manifest.read(view.reader, base.id).journal
     if after.size < journal.start:
-        if base.step == step:
+        if base.step == step and not flags_of(base) & STEP_WENT_ON:
             return state
-        raise NotFoundError(f"the journal of {view.name!r} after step {base.step} was dropped")
+        raise NotFoundError(f"the journal of {view.name!r} after the checkpoint at step {base.step} was dropped")
     later = (e for e in journal.log.entries(view.reader, lambda e: e.start <= after.size) if e.start >= after.size)
     checks = takewhile(lambda pair: within(pair[0]), witnesses_after(view, base))
     check = next(checks, None)

@@ -93,6 +93,7 @@ class Log(Record):
     def entries(self, reader: PageReader, passed: Test | None = None, *, skip_damaged: bool = False) -> Iterator[Entry]:
         """The leaves, oldest first, read as needed. With `passed`, from the last leaf that passes it, if any does."""
         waiting = [(entry, height) for height, level in enumerate(self.levels) for entry in reversed(level)]
+        visited: set[PageId] = set()
         while waiting:
             entry, height = waiting.pop()
             if passed and waiting and passed(waiting[-1][0]):
@@ -101,7 +102,7 @@ class Log(Record):
                 yield entry
                 continue
             try:
-                children = children_of(reader, entry, height)
+                children = _visit(reader, entry, height, visited)
             except DamageError:
                 if not skip_damaged:
                     raise
@@ -112,17 +113,21 @@ class Log(Record):
 
     def backwards(self, reader: PageReader) -> Iterator[Entry]:
         waiting = [(entry, height) for height, level in reversed(list(enumerate(self.levels))) for entry in level]
+        visited: set[PageId] = set()
         while waiting:
             entry, height = waiting.pop()
             if height == 0:
                 yield entry
             else:
-                waiting += [(child, height - 1) for child in children_of(reader, entry, height)]
+                waiting += [(child, height - 1) for child in _visit(reader, entry, height, visited)]
 
 
 def _seal(entries: list[Entry], height: int, write: WritePage) -> Entry:
     rows = [(entry.start, entry.size, entry.step, entry.time, entry.created, entry.note) for entry in entries]
-    node = write(Page(pack((height, rows)), tuple([entry.id for entry in entries if entry.id])))
+    return _summary(write(Page(pack((height, rows)), tuple([entry.id for entry in entries if entry.id]))), entries)
+
+
+def _summary(node: PageId, entries: list[Entry]) -> Entry:
     time = min([entry.time for entry in entries if entry.time is not None], default=None)
     return Entry(node, entries[0].start, sum([entry.size for entry in entries]), entries[0].step, time)
 
@@ -130,6 +135,20 @@ def _seal(entries: list[Entry], height: int, write: WritePage) -> Entry:
 def children_of(reader: PageReader, summary: Entry, height: int) -> list[Entry]:
     body, links, _ = reader.read(summary.id)
     stored_height, rows = unpack(body, tuple[int, list[_Row]])
-    if stored_height != height - 1 or not rows or len(links) not in (0, len(rows)):
-        raise FormatError(f"page {summary.id.hex()} is not the node that its place in a run's history calls for")
-    return [Entry(link, *row) for link, row in zip(links or [b""] * len(rows), rows, strict=True)]
+    if stored_height == height - 1 and 0 < len(rows) <= _FANOUT and len(links) in (0, len(rows)):
+        children = [Entry(link, *row) for link, row in zip(links or [b""] * len(rows), rows, strict=True)]
+        if _summary(summary.id, children) == summary:
+            return children
+    raise _misplaced(summary)
+
+
+def _visit(reader: PageReader, summary: Entry, height: int, visited: set[PageId]) -> list[Entry]:
+    """No two nodes of a log are equal, so a few made-up pages cannot pass for an endless one."""
+    if summary.id in visited:
+        raise _misplaced(summary)
+    visited.add(summary.id)
+    return children_of(reader, summary, height)
+
+
+def _misplaced(summary: Entry) -> FormatError:
+    return FormatError(f"page {summary.id.hex()} is not the node that its place in a run's history calls for")

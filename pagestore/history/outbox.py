@@ -89,9 +89,10 @@ class Outbox:
 def _unacknowledged(view: View, done: Acknowledged) -> Iterator[tuple[Segment, list[int]]]:
     others = set(done.others)
     for entry in view.timeline.effects.log.entries(view.reader, lambda entry: entry.start <= done.below):
-        indexes = [at for at in range(max(done.below - entry.start, 0), entry.size) if entry.start + at not in others]
-        if indexes:
-            yield Segment.read(view.reader, entry, KIND), indexes
+        positions = range(max(done.below, entry.start), entry.start + entry.size)
+        if not all(map(others.__contains__, positions)):
+            segment = Segment.read(view.reader, entry, KIND)
+            yield segment, [position - entry.start for position in positions if position not in others]
 
 
 def _acknowledge(view: View, delivery_ids: Iterable[str]) -> None:

@@ -5,10 +5,12 @@ from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass
 
-from pagestore.history.log import Log
+from msgspec.structs import replace
+
+from pagestore.history.log import Entry, Log
 from pagestore.history.outbox import read_acknowledged
 from pagestore.history.retention import Retention
-from pagestore.history.timeline import DISCONTINUITY, Timeline, flags_of
+from pagestore.history.timeline import DISCONTINUITY, STEP_WENT_ON, Timeline, flags_of, state_of
 from pagestore.history.view import TAG, View
 from pagestore.pages.graph import Walk
 from pagestore.pages.reader import PageReader
@@ -51,11 +53,13 @@ def pruned(view: View, timeline: Timeline, writer: DraftWriter, released: Collec
     """The timeline without the checkpoints at these steps, its oldest `events`, and its acknowledged effects."""
     reader, write = writer.forms.reader, writer.write_page
     result = copy(timeline)
-    if released:
+    if released or events:
         gone = set(released)
         entries = [entry for entry in timeline.checkpoints.entries(reader) if entry.step not in gone]
         kept = {entry.id for entry in entries}
-        result.checkpoints = Log.of(entries, write)
+        new_start = timeline.journal.start + events
+        noted = (_noting_later_events(timeline, reader, e) if e.start < new_start else e for e in entries)
+        result.checkpoints = Log.of(noted, write)
         result.contexts = Log.of((entry for entry in timeline.contexts.entries(reader) if entry.note in kept), write)
     if events:
         result.journal = timeline.journal.since(reader, writer, timeline.journal.start + events)
@@ -73,3 +77,11 @@ def pruned(view: View, timeline: Timeline, writer: DraftWriter, released: Collec
     size = result.checkpoints.size
     result.prune_at = size + 1 + size // _SLACK
     return result
+
+
+def _noting_later_events(timeline: Timeline, reader: PageReader, checkpoint: Entry) -> Entry:
+    """A tag can keep a checkpoint whose journal goes. Replay must then know whether that was all of its step."""
+    last = timeline.journal.log.last(reader, lambda entry: entry.step <= checkpoint.step)
+    if last is None or last.start < checkpoint.start:
+        return checkpoint
+    return replace(checkpoint, note=state_of(checkpoint) + bytes([flags_of(checkpoint) | STEP_WENT_ON]))

@@ -93,6 +93,8 @@ class Segment:
             about = msgspec.convert(decoder.root.about, About)
         except msgspec.ValidationError:
             raise FormatError(f"page {entry.id.hex()} is not a segment of a run's history") from None
+        if not 0 < about.size <= _PER_SEGMENT or len(about.keys) != (0 if kind == "event" else about.size):
+            raise FormatError(f"page {entry.id.hex()} is not a segment of {kind}s")
         if (about.kind, about.after.size, about.size, about.step) != (kind, entry.start, entry.size, entry.step):
             raise _broken(kind, entry)
         return cls(entry, about, decoder)

@@ -17,6 +17,7 @@ from pagestore.pages.reader import PageReader
 from pagestore.state.nodes import Record, pack, unpack
 
 PICKLED, DISCONTINUITY = 1, 2
+STEP_WENT_ON = 4  # events followed the checkpoint within its step, and were dropped
 _REMEMBERED = 24
 
 

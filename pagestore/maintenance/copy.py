@@ -44,7 +44,8 @@ def copy_runs(
     if copier.diverged:
         raise ConflictError(
             f"{', '.join(copier.diverged)} in {target.location!r} diverged from {source.location!r} and stayed as it "
-            "was; all else was copied. (A journal with a gap between the two copies counts too.) To replace it, delete it there, after a fork if its history is to be kept"
+            "was; all else was copied. A gap between their journals counts too. "
+            "To replace it, delete it there, after a fork if its history is to be kept"
         )
     return copier.report
 

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
-from pagestore.errors import BackendError, ConflictError
+from pagestore.errors import BackendError, ConflictError, FormatError
 from pagestore.pages.form import Header
 from pagestore.pages.page import Buffer, PageId
 
@@ -24,6 +24,13 @@ Progress: TypeAlias = Callable[[str, int, int | None], None]
 
 def no_progress(phase: str, done: int, total: int | None) -> None:
     """The default `Progress`."""
+
+
+OnFault: TypeAlias = Callable[[FormatError], None]
+
+
+def reraise(error: Exception) -> None:
+    raise error
 
 
 class RetryError(BackendError):
@@ -131,8 +138,8 @@ class Backend(Protocol):
     def head(self, name: str) -> Head:
         """The newest version, whose value is None if there is no such head."""
 
-    def heads(self, prefix: str = "") -> list[Head]:
-        """The existing heads whose names start with `prefix`, sorted by name."""
+    def heads(self, prefix: str = "", on_fault: OnFault = reraise) -> list[Head]:
+        """The existing heads whose names start with `prefix`, sorted by name, less those given to `on_fault`."""
 
     def source(self, head: Head | None = None, *, cached: bool = True) -> FormSource:
         """At least the pages that `head` reaches, or that any head does. Uncached, it trusts no local copy."""

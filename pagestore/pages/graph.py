@@ -3,21 +3,17 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from pagestore.errors import CorruptPageError, DamageError, MissingPageError
-from pagestore.pages.backend import FormSource
+from pagestore.pages.backend import FormSource, reraise
 from pagestore.pages.form import MAX_RANK, Header
 from pagestore.pages.page import PageId
 
 _HEADERS_PER_VIEW = 2048
 
 
-def _raise(error: DamageError) -> None:
-    raise error
-
-
 class Walk:
     """Finds what roots reach. Each page is visited once, however many times `visit` is called."""
 
-    def __init__(self, source: FormSource, on_fault: Callable[[DamageError], None] = _raise) -> None:
+    def __init__(self, source: FormSource, on_fault: Callable[[DamageError], None] = reraise) -> None:
         self.source = source
         self.linked: set[PageId] = set()  # reached through links alone: these are someone's content
         self.kept: set[PageId] = set()  # those, and the bases that they need

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from pagestore.errors import FormatError, LimitError
@@ -39,19 +40,23 @@ def build_tree(leaves: Sequence[Leaf], store: Callable[[Page], PageId]) -> PageI
 
 
 def read_leaves(root: PageId, read_many: Callable[[Sequence[PageId]], list[Page]]) -> list[Leaf]:
-    level, expected = [root], None
+    level, height = [root], None
     while True:
-        entries: list[Leaf] = []
-        for at in range(0, len(level), _MAX_FANOUT):
-            for body, links, _ in read_many(level[at : at + _MAX_FANOUT]):
-                if not links or len(body) != 1 + _ENTRY.size * len(links) or body[0] >= _MAX_HEIGHT:
+        # Equal stretches of a sequence share a node, which is read once.
+        children: dict[PageId, list[Leaf]] = {}
+        distinct = list(dict.fromkeys(level))
+        for at in range(0, len(distinct), _MAX_FANOUT):
+            batch = distinct[at : at + _MAX_FANOUT]
+            for node, (body, links, _) in zip(batch, read_many(batch), strict=True):
+                well_formed = 0 < len(links) <= _MAX_FANOUT and len(body) == 1 + _ENTRY.size * len(links)
+                if not well_formed or body[0] >= _MAX_HEIGHT or height not in (None, body[0]):
                     raise FormatError(f"the tree under page {root.hex()} has a malformed node")
-                if expected not in (None, body[0]):
-                    raise FormatError(f"the tree under page {root.hex()} is not balanced")
-                expected = body[0]
-                entries += [Leaf(link, *entry) for link, entry in zip(links, _ENTRY.iter_unpack(body[1:]), strict=True)]
-                if len(entries) > MAX_LEAVES:
-                    raise LimitError(f"the tree under page {root.hex()} has more than {MAX_LEAVES:,} leaves")
-        if not expected:
+                height = body[0]
+                pairs = zip(links, _ENTRY.iter_unpack(body[1:]), strict=True)
+                children[node] = [Leaf(link, size, mark) for link, (size, mark) in pairs]
+        if sum(map(len, map(children.__getitem__, level))) > MAX_LEAVES // (_MIN_FANOUT if height else 1) + 1:
+            raise LimitError(f"the tree under page {root.hex()} has more than {MAX_LEAVES:,} leaves")
+        entries = list(chain.from_iterable(map(children.__getitem__, level)))
+        if not height:
             return entries
-        level, expected = [entry.id for entry in entries], expected - 1
+        level, height = [entry.id for entry in entries], height - 1

@@ -194,6 +194,28 @@ def test_dropping_the_journal_is_explicit_and_changes_no_id(store):
     assert run.load(apply=add) == 37
 
 
+@pytest.mark.parametrize("step_went_on", [False, True])
+def test_a_tagged_checkpoint_outlives_its_journal(local_store, step_went_on):
+    run = counting_run(local_store, steps=1, every=1)
+    if step_went_on:
+        run.append(10, step=1)
+    run.tag("t", step=1)
+    with run.commit() as commit:
+        commit.append(2)
+        commit.save(run.load(apply=add) + 2)
+    run.prune(keep_last=1, drop_journal=True)
+    assert run.load(step=1) == 1
+    if step_went_on:
+        with pytest.raises(NotFoundError, match="dropped"):
+            run.load(step=1, apply=add)
+    else:
+        assert run.load(step=1, apply=add) == 1
+    run.rewind(1)
+    run.append(5)
+    run.append(6)
+    assert [entry.event for entry in run.journal(2)] == [5, 6]
+
+
 def test_a_reducer_that_forgets_to_return_is_told(local_store):
     with pytest.raises(ReplayError, match="returned None"):
         counting_run(local_store).load(apply=lambda state, event: None)

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from pagestore.backends.local.collector import collect
 from pagestore.backends.local.table import DAMAGE, HEAD, Database, Table, unpack_head
 from pagestore.backends.local.transaction import LocalTransaction
-from pagestore.errors import UsageError
-from pagestore.pages.backend import GcReport, Head, Progress
+from pagestore.errors import FormatError, UsageError
+from pagestore.pages.backend import GcReport, Head, OnFault, Progress, reraise
 from pagestore.pages.page import PageId
 
 
@@ -27,11 +27,15 @@ class LocalBackend:
         with self._database.read() as table:
             return table.head(name)
 
-    def heads(self, prefix: str = "") -> list[Head]:
-        start = prefix.encode()
+    def heads(self, prefix: str = "", on_fault: OnFault = reraise) -> list[Head]:
+        start, heads = prefix.encode(), []
         with self._database.read() as table:
             sweeps = table.sweeps()
-            heads = [unpack_head(start + rest, record, sweeps) for rest, record in table.scan(HEAD + start)]
+            for rest, record in table.scan(HEAD + start):
+                try:
+                    heads.append(unpack_head(start + rest, record, sweeps))
+                except FormatError as error:
+                    on_fault(error)
         return [head for head in heads if head.value is not None]
 
     def source(self, head: Head | None = None, *, cached: bool = True) -> "LocalBackend":

@@ -143,8 +143,11 @@ def unpack_head(name: bytes, stored: Buffer, sweeps: int = 0) -> Head:
     record = bytes(stored[_CHECKSUM_BYTES:])
     if _checksum(name, record) != stored[:_CHECKSUM_BYTES]:
         raise FormatError(f"the head {name.decode(errors='replace')!r} fails its checksum; restore it from a copy")
-    revision, value, roots = _head_decoder.decode(record)
-    return Head(name.decode(), value, roots, revision, sweeps)
+    try:
+        revision, value, roots = _head_decoder.decode(record)
+        return Head(name.decode(), value, roots, revision, sweeps)
+    except (msgspec.MsgspecError, UnicodeError) as error:
+        raise FormatError(f"the head {name!r} is not in a form that this release reads ({error})") from None
 
 
 def _checksum(name: bytes, record: bytes) -> bytes:

@@ -15,7 +15,7 @@ from pagestore.backends.s3.layout import HeadRecord, Ref
 from pagestore.backends.s3.packs import Packs
 from pagestore.backends.s3.source import FollowingIndex, Source
 from pagestore.backends.s3.transaction import S3Transaction
-from pagestore.pages.backend import GcReport, Head, Progress
+from pagestore.pages.backend import GcReport, Head, OnFault, Progress, reraise
 from pagestore.pages.page import PageId
 
 if TYPE_CHECKING:
@@ -39,8 +39,9 @@ class S3Backend:
     def head(self, name: str) -> Head:
         return self._heads.read(name).as_head()
 
-    def heads(self, prefix: str = "") -> list[Head]:
-        return [version.as_head() for version in self._heads.read_all(prefix) if version.record.value is not None]
+    def heads(self, prefix: str = "", on_fault: OnFault = reraise) -> list[Head]:
+        versions = self._heads.read_all(prefix, on_fault)
+        return [version.as_head() for version in versions if version.record.value is not None]
 
     def source(self, head: Head | None = None, *, cached: bool = True) -> Source:
         return self._source(self._packs if cached else Packs(self._bucket), head)

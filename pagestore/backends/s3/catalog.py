@@ -13,7 +13,7 @@ import numpy as np
 
 from pagestore.backends.s3 import layout
 from pagestore.backends.s3.layout import SLOT_BITS, Block, Entry, Ref, TierRecord
-from pagestore.backends.s3.packs import PackError, Packs, PackWriter
+from pagestore.backends.s3.packs import PackError, Packs, PackWriter, Part
 from pagestore.errors import FormatError
 from pagestore.pages.form import parse_header
 from pagestore.pages.page import PageId
@@ -73,7 +73,7 @@ class Catalog:
             tiers = {}
             for ref, read in [(ref, self._packs.part(ref, _decode_tier)) for ref in self.refs]:
                 try:
-                    tiers[ref] = read.result()
+                    tiers[ref] = _as(Tier, ref, read.result())
                 except PackError as fault:
                     self.faults[ref] = fault
             self._tiers = tiers
@@ -127,7 +127,7 @@ class Catalog:
 
     def slots(self, block: Ref) -> int:
         """How many entries the block has, whichever tiers they belong to."""
-        return len(self._packs.part(block, _decode_block).result().entries)
+        return len(self._block_entries(block))
 
     def pack_names(self) -> set[str]:
         """Every pack that the tiers need, those that they lie in too. Raises `PackError` rather than leave any out."""
@@ -151,11 +151,14 @@ class Catalog:
             return self.refs
         return (*self.refs[:start], _merge(writer, [self.tiers[ref] for ref in self.refs[start:]], entries))
 
+    def _block_entries(self, block: Ref) -> Sequence[Entry]:
+        return _as(Block, block, self._packs.part(block, _decode_block).result()).entries
+
     def _entry(self, place: Place) -> Entry:
         if self.faults and (fault := self.faults.get(place.block)):
             raise PackError(fault.pack, fault.flaw)
         try:
-            entries = self._packs.part(place.block, _decode_block).result().entries
+            entries = self._block_entries(place.block)
         except PackError as error:
             self.faults[place.block] = error
             raise
@@ -247,3 +250,10 @@ def _decode_tier(what: str, body: bytes) -> Tier:
         if np.all(tier.places >> SLOT_BITS < len(tier.blocks)) and np.all(tier.prefixes[:-1] <= tier.prefixes[1:]):
             return tier
     raise FormatError(f"{what} has a table that does not fit its blocks; restore the pack from a copy")
+
+
+def _as(kind: type[Part], ref: Ref, part: object) -> Part:
+    """The cache knows a part by its place alone, so it may hold it decoded as the other kind."""
+    if not isinstance(part, kind):
+        raise FormatError(f"{layout.pack_key(ref.extent.pack)} is named as holding a part of another kind")
+    return part

@@ -11,7 +11,7 @@ from pagestore.backends.s3 import layout
 from pagestore.backends.s3.bucket import Bucket, in_parallel
 from pagestore.backends.s3.layout import EPOCH_KEY, FORMAT_KEY, EpochRecord, HeadRecord, PackSet
 from pagestore.errors import BackendError, FormatError, NotFoundError, UsageError
-from pagestore.pages.backend import FORMAT_VERSION, Head
+from pagestore.pages.backend import FORMAT_VERSION, Head, OnFault, reraise
 
 MAX_SWAPS = 256
 
@@ -80,14 +80,23 @@ class Heads:
     def read(self, name: str) -> Version:
         return self._read_key(layout.head_key(name)) or Version(HeadRecord(name), None)
 
-    def read_all(self, prefix: str = "") -> list[Version]:
+    def read_all(self, prefix: str = "", on_fault: OnFault = reraise) -> list[Version]:
         """Every head object, those of deleted heads too, sorted by name."""
         keys = [key for key, _ in self.bucket.sizes(layout.head_key_start(prefix)) if layout.is_head_key(key)]
+
+        def read(key: str) -> Version | FormatError | None:
+            try:
+                return self._read_key(key)
+            except FormatError as error:
+                return error
+
         versions = []
-        for key, version in zip(keys, in_parallel(self._read_key, keys), strict=True):
+        for key, version in zip(keys, in_parallel(read, keys), strict=True):
             if version is None:
                 raise BackendError(f"{self.bucket.location}/{key} is listed but is not there; try again")
-            if version.record.name.startswith(prefix):
+            if isinstance(version, FormatError):
+                on_fault(version)
+            elif version.record.name.startswith(prefix):
                 versions.append(version)
         return sorted(versions, key=lambda version: version.record.name)
 
