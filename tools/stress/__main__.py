@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import click
@@ -28,6 +29,7 @@ SCENARIOS = {
     "model": Scenario(run_machine, ("lmdb", *BACKENDS), 100, "sequences of calls, against a plain model"),
     "kills": Scenario(run_kills, ("lmdb", "minio"), 200, "kill -9s of writers and collectors"),
     "crowd": Scenario(run_crowd, ("lmdb", "minio"), 30, "seconds of 8 writers, 2 readers and 2 collectors"),
+    "threads": Scenario(partial(run_crowd, threads=True), ("lmdb", "minio"), 30, "seconds of the same, as threads"),
     "pages": Scenario(run_pages, ("lmdb", "memory", "fake-s3"), None, "pages or packs, deleted and corrupted"),
     "disk": Scenario(run_disk, ("lmdb",), 50, "stores that reach a limit on file size"),
     "tmpfs": Scenario(run_tmpfs, ("lmdb",), 50, "stores that fill a small filesystem, which it mounts"),

@@ -4,6 +4,8 @@ import random
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from pagestore import ConflictError, NotFoundError
 from tools.stress.children import PATIENCE_SECONDS, Report, children
@@ -66,28 +68,39 @@ def _read(report: Report, site: Site, seed: int, until: float) -> None:
     report((counts, []))
 
 
-def _collect(report: Report, site: Site, seed: int, until: float) -> None:
+def _collect(report: Report, site: Site, seed: int, until: float, compact: bool) -> None:
     chance, counts = random.Random(seed), Counter[str]()
     with site.open() as store:
         for _ in _turns(until):
-            done = store.gc(compact=site.is_s3 and chance.random() < 0.3)
-            counts.update(collections=1, deleted_pages=done.deleted_pages)
+            done = store.gc(compact=compact and chance.random() < 0.3)
+            counts.update(collections=1, deleted_pages=done.deleted_pages, reencoded_pages=done.reencoded_pages)
     report((counts, []))
 
 
-def run_crowd(new_site: NewSite, seed: int, seconds: float) -> Counter[str]:
-    site, chance, counts = new_site(), random.Random(seed), Counter[str]()
+def _as_threads(report: Report, jobs: list[tuple[Any, ...]]) -> None:
+    def run(work: Any, *arguments: Any) -> Any:
+        heard: list[Any] = []
+        work(heard.append, *arguments)
+        return heard[0]
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        for result in [pool.submit(run, *job) for job in jobs]:
+            report(result.result())
+
+
+def run_crowd(new_site: NewSite, seed: int, seconds: float, *, threads: bool = False) -> Counter[str]:
+    """With `threads` they share one process, which is the only way that a local compaction meets a writer."""
+    site, chance = new_site(), random.Random(seed)
     with site.open() as store:
         acknowledged = {name: [commit_step(store.run(name))] for name in dict.fromkeys(_RUNS)}
-    until = time.monotonic() + seconds
+    until, patience = time.monotonic() + seconds, seconds + PATIENCE_SECONDS
+    roles = [*((_write, name) for name in _RUNS), *[(_read,), (_collect, threads or site.is_s3)] * 2]
+    jobs = [(work, site, chance.getrandbits(32), until, *rest) for work, *rest in roles]
     with children() as start:
-        writers = [start(_write, site, chance.getrandbits(32), until, name) for name in _RUNS]
-        others = [start(work, site, chance.getrandbits(32), until) for work in (_read, _collect) * 2]
-        for child, name in zip(writers + others, [*_RUNS, *[None] * len(others)], strict=True):
-            ((its_counts, steps),) = child.finish(seconds=seconds + PATIENCE_SECONDS)
-            counts += its_counts
-            if name:
-                acknowledged[name] += steps
+        workers = [start(_as_threads, jobs)] if threads else [start(*job) for job in jobs]
+        results = [result for worker in workers for result in worker.finish(seconds=patience)]
+    for name, (_, steps) in zip(_RUNS, results, strict=False):
+        acknowledged[name] += steps
     with site.open(create=False) as store:
         for name, steps in acknowledged.items():
             run = store.run(name, create=False)
@@ -95,4 +108,4 @@ def run_crowd(new_site: NewSite, seed: int, seconds: float) -> Counter[str]:
             check_steps(run)
         require_sound(store)
         site.require_nothing_left(store)
-    return counts
+    return sum((counts for counts, _ in results), Counter())

@@ -34,6 +34,7 @@ _CARRIED = ("decisions", "archives")
 picks = st.integers(0, 59)
 names = st.sampled_from("abc")
 events = st.lists(st.tuples(st.sampled_from(CHANGES), st.integers(0, 5)), max_size=4)
+collections = st.sampled_from([None, None, "gc", "compact"])
 archives = st.dictionaries(st.sampled_from("xy"), st.none() | st.integers(0, 3), max_size=2)
 
 
@@ -63,6 +64,7 @@ class Machine(RuleBasedStateMachine):
         keys=st.lists(st.integers(0, 39), max_size=5),
         retained=archives,
         effects=st.integers(0, 4),
+        meanwhile=collections,
     )
     def commit(self, name: str, changes: list[Event], how: str, **rest: Any) -> None:
         self._commit(name, changes, journaled="journal" in how, save="save" in how, **rest)
@@ -74,6 +76,13 @@ class Machine(RuleBasedStateMachine):
         for index in range(count):
             changes = [(change, chance.randrange(50)) for change in usual]
             self._commit(name, changes, save=index % every == 0, keys=[chance.randrange(40)])
+
+    @rule(pick=picks, change=st.sampled_from(["poke", "flip", "pay", "shift"]), meanwhile=collections)
+    def keep_only_the_newest(self, pick: int, change: str, meanwhile: str | None) -> None:
+        """Long enough for a delta to skip back to a page that is no checkpoint's any more."""
+        for seed in range(17):
+            self._commit(self._pick(pick), [(change, seed)], meanwhile=meanwhile if seed % 3 == 2 else None)
+            self.prune(pick, keep_last=1, keep_every=None, drop=True)
 
     @rule(pick=picks, key=st.integers(0, 720), gone=st.integers(0, 720), whole_array=st.booleans())
     def update(self, pick: int, key: int, gone: int, whole_array: bool) -> None:
@@ -169,11 +178,12 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.copied != self.models)
     @rule(pick=picks)
     def copy(self, pick: int) -> None:
-        """Bring a mirror up to date. A run that was rewound or replaced since the last copy is deleted there first."""
+        """Bring a mirror up to date. A run is deleted there first if it was rewound, or its journal has left a gap."""
         for tag in self.mirror.tags():
             self.mirror.delete_tag(tag)
         for name, known in list(self.copied.items()):
-            if name not in self.models or self.models[name].epoch is not known.epoch:
+            now = self.models.get(name, Model())
+            if now.epoch is not known.epoch or now.journal_start > known.position:
                 self.mirror.delete_run(name)
                 del self.copied[name]
         if pick % 2:
@@ -249,6 +259,9 @@ class Machine(RuleBasedStateMachine):
             check_replay(run, replace(known, released=frozenset(c.step for c in known.commits)), known.step)
             with pytest.raises(ConflictError):
                 run.save(known.state())
+            with pytest.raises(ConflictError), run.commit() as commit:
+                commit.append(("count", 0))
+                commit.decide("stale", 0)
 
     def _open(self, cache_bytes: int | None = None) -> None:
         self.store = self.site.open(cache_bytes=cache_bytes)
@@ -294,6 +307,7 @@ class Machine(RuleBasedStateMachine):
         keys: Any = (),
         retained: Any = (),
         effects: int = 0,
+        meanwhile: str | None = None,
     ) -> None:
         model, run = self.models.get(name, Model()), self._run(name)
         step, state = 0 if model.step is None else model.step + gap, model.state()
@@ -318,6 +332,8 @@ class Machine(RuleBasedStateMachine):
                     commit.retain(archive, kept[archive])
                 elif kept.pop(archive, None):
                     commit.release(archive)
+            if meanwhile:
+                self.other.gc(compact=meanwhile == "compact")
             emitted = [(commit.emit(["mail", index]), step, ["mail", index]) for index in range(effects)]
         self.models[name] = replace(model, pending=(*model.pending, *emitted))
         saved = commit.checkpoint and commit.checkpoint.id
@@ -331,8 +347,11 @@ class Machine(RuleBasedStateMachine):
         carried = carried or tuple(getattr(model.commits[-1], part) for part in _CARRIED)
         position = model.position + len(written)
         done = Committed(step, written, position, *carried, pickle.dumps(state), fingerprint(state), saved, unjournaled)
-        released = model.released - {step} if saved else model.released
-        self.models[name] = model.changed(commits=(*model.commits, done), step=step, released=released)
+        commits, released = model.commits, model.released
+        if saved and step in released:  # After a rewind, a pruned checkpoint's step can take another.
+            commits = tuple(replace(commit, checkpoint=None) if commit.step == step else commit for commit in commits)
+            released -= {step}
+        self.models[name] = model.changed(commits=(*commits, done), step=step, released=released)
         self.ever_saved |= {saved} if saved else set()
         self.counts["commits"] += 1
 

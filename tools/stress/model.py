@@ -129,6 +129,11 @@ def history_checks(run: Run, model: Model) -> list[Callable[[], None]]:
     def journal() -> None:
         require_equal(f"the journal of {run}", [(e.position, e.step, e.event) for e in run.journal()], model.journal())
 
+        # Past a checkpoint that the kept journal follows, any range of steps is whole.
+        for base in [commit for commit in model.checkpoints if commit.position >= model.journal_start][:1]:
+            found = [(e.position, e.step, e.event) for e in run.journal(base.step + 1)]
+            require_equal(f"the later journal of {run}", found, [e for e in model.journal() if e[1] > base.step])
+
     def decisions() -> None:
         require_equal(f"the decisions of {run}", list(run.decisions.items()), list(decided.items()))
         require_equal(f"undecided keys of {run}", [key for key in range(40) if key in run.decisions], sorted(decided))
