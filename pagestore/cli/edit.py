@@ -18,12 +18,15 @@ from pagestore.cli.common import (
     say,
     store_argument,
 )
+from pagestore.exchange.stand_ins import stand_ins
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.state.paths import Path, show_path
 from pagestore.units import plural
 
 
-def _import_modules(_context: click.Context, _option: click.Parameter, names: tuple[str, ...]) -> None:
+def _import_modules(context: click.Context, _option: click.Parameter, names: tuple[str, ...]) -> None:
+    """Any type that these modules do not define gets a stand-in until the verb ends."""
+    context.find_root().with_resource(stand_ins())
     if names:
         sys.path.append(os.getcwd())
     for name in names:
@@ -39,7 +42,7 @@ module_option = click.option(
     multiple=True,
     expose_value=False,
     callback=_import_modules,
-    help="Import this module of yours first, for the state's dataclasses and other types.",
+    help="Import this module of yours first, for combined flags or sets of your own types.",
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
 max_bytes_option = click.option(

@@ -130,7 +130,8 @@ def _loss_lines(loss: Loss) -> list[str]:
     if loss.dependent:
         lines.append(f"loses the sound checkpoints at {_steps(loss.dependent)}")
     counts = (loss.events, "event"), (loss.decisions, "decision"), (loss.effects, "effect")
-    if others := [plural(count, noun) for count, noun in counts if count]:
+    others = [plural(count, noun) for count, noun in counts if count]
+    if others and not (loss.is_tag and loss.deleted):
         lines.append(f"loses {', '.join(others)}")
     if loss.deleted:
         lines.append("is deleted, since it has no state left")

@@ -31,6 +31,11 @@ def describe_dtype(dtype: np.dtype[Any]) -> Any:
     return dtype.name if dtype.kind in "biufcmM" and dtypes.describe(np.dtype(dtype.name)) == described else described
 
 
+def parse_dtype(written: Any) -> np.dtype[Any]:
+    """Also takes the names that people use, such as "float32"."""
+    return dtypes.rebuild(dtypes.describe(np.dtype(written)) if isinstance(written, str) else written)
+
+
 def to_cells(array: Array) -> Any:
     """Nested lists or, if those would not give back the same bits, None."""
     kind = array.dtype.kind

@@ -10,11 +10,17 @@ from typing import Any, Literal
 import numpy as np
 
 from pagestore.errors import FormatError, LimitError, PagestoreError, UnsupportedValueError
-from pagestore.exchange.cells import MAX_CELLS, describe_dtype, from_cells, from_hex, to_cells
+from pagestore.exchange.cells import MAX_CELLS, describe_dtype, from_cells, from_hex, parse_dtype, to_cells
 from pagestore.exchange.text import MAX_DEPTH, too_deep
 from pagestore.paging.drafts import Array
-from pagestore.state import dtypes
-from pagestore.state.classes import attributes_of, blank_instances, has_identity, set_attributes
+from pagestore.state.classes import (
+    attributes_of,
+    blank_instances,
+    enum_member,
+    enum_parts,
+    has_identity,
+    set_attributes,
+)
 from pagestore.state.nodes import ClassName
 from pagestore.state.paths import Path, show_path
 from pagestore.state.registry import class_named, converter_for, converter_named, instance_kind, name_of
@@ -123,7 +129,7 @@ class Writer:
         if kind is None or name is None:
             raise UnsupportedValueError(f"{show_path(path)} is a {cls.__qualname__}, which text cannot hold")
         if kind == "enum":
-            return {"$enum": name.name, "value": value.name if value.name in cls.__members__ else part(value.value)}
+            return {"$enum": name.name, "value": part(enum_parts([value])[0])}
         fields = value._asdict() if kind == "namedtuple" else dict(attributes_of([value])[0])
         if list(fields) != name.fields:
             raise UnsupportedValueError(f"{show_path(path)} has other attributes than its fields; use `pack`")
@@ -228,8 +234,7 @@ class Reader:
             case "$object":
                 return converter_named(given).from_state(part(tree["state"]))
             case "$enum":
-                cls, member = class_named(ClassName(given, []), "enum"), part(tree["value"])
-                return cls.__members__[member] if isinstance(member, str) else cls(member)
+                return enum_member(class_named(ClassName(given, []), "enum"), part(tree["value"]))
         fields = part(tree["fields"])
         if tag == "$namedtuple":
             return class_named(ClassName(given, list(fields)), "namedtuple")._make(fields.values())
@@ -275,7 +280,7 @@ def _dict(pairs: list[Any], part: Callable[..., Any]) -> dict[Any, Any]:
 
 
 def _array(tree: dict[str, Any], cells: Any, *, scalar: bool) -> Any:
-    dtype = dtypes.rebuild(tree["dtype"]) if "dtype" in tree else None
+    dtype = parse_dtype(tree["dtype"]) if "dtype" in tree else None
     shape = () if scalar else tuple(tree["shape"]) if "shape" in tree else None
     if tree.get("order", "C") not in ("C", "F"):
         raise ValueError('its order is "C" or "F"')

@@ -102,6 +102,7 @@ class Surveyor:
     def __init__(self, backend: Backend, progress: Progress, *, quick: bool = False) -> None:
         self.backend = backend
         self.sizes: dict[PageId, int] = {}  # the stored bytes of each page that was met
+        self.unreadable_heads: list[str] = []  # why each was left out of the last `groups`
         self._progress = progress
         self._quick = quick
         self._sound: set[bytes] = set()
@@ -112,7 +113,11 @@ class Surveyor:
 
     def groups(self, only: str | None = None) -> list[list[Head]]:
         """The runs and tags, or the one head named, gathered by the forms that they see."""
-        heads = [self.backend.head(only)] if only else self.backend.heads(RUN) + self.backend.heads(TAG)
+        self.unreadable_heads = []
+        if only:
+            return [[self.backend.head(only)]]
+        listed = self.backend.heads("", lambda error: self.unreadable_heads.append(str(error)))
+        heads = [head for head in listed if head.name.startswith((RUN, TAG))]
         return [heads] if self._shared and heads else [[head] for head in heads]
 
     def survey(self, heads: Sequence[Head]) -> Survey:

@@ -64,12 +64,9 @@ def verify(
 def check(
     surveyor: Surveyor, only: str | None, *, quick: bool, record: bool, repair_from: FormSource | None = None
 ) -> VerifyReport:
-    try:
-        groups = surveyor.groups(only)
-    except FormatError as error:
-        return VerifyReport(0, 0, [], [str(error)], quick)
+    groups = surveyor.groups(only)
     faults: dict[str, Fault] = {}
-    problems: list[str] = []
+    problems = list(surveyor.unreadable_heads)
     repaired: set[PageId] = set()
     followed: set[tuple[PageId, Position | None]] = set()
     for group in groups:

@@ -1,6 +1,8 @@
 """The verbs that edit, share and mend."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -73,6 +75,48 @@ def test_a_mistake_gets_one_line_and_creates_nothing(tmp_path, arguments, status
     (line,) = cli(*arguments.split(), status=status).splitlines()
     assert message in line
     assert sorted(file.name for file in tmp_path.iterdir()) == ["broken.json", "fine.json", "s"]
+
+
+ENGINE = """
+import collections, dataclasses, enum, pagestore
+
+Agent = dataclasses.make_dataclass("Agent", ["at", "mood"], slots=True)
+Agent.__module__ = __name__
+Point = collections.namedtuple("Point", "x y")
+Mood, Can = enum.Enum("Mood", "CALM CROSS"), enum.Flag("Can", "READ WRITE")
+
+class Clock:
+    def __init__(self, ticks):
+        self.ticks = ticks
+
+pagestore.register(Clock, lambda clock: clock.ticks, Clock)
+
+def state(mood):
+    agents = [Agent(Point(x, 1), Mood.CALM) for x in range(3000)]
+    agents[2].mood = mood
+    return {"agents": agents, "boss": agents[1], "can": Can.READ, "by": {Mood.CALM: 1}, "clock": Clock(5)}
+"""
+
+
+def test_a_state_of_the_engines_own_types_is_edited_without_its_code(tmp_path):
+    def python(*arguments):
+        return subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    (tmp_path / "engine.py").write_text(ENGINE)
+    (tmp_path / "fix.toml").write_text('agents.2.mood = { "$enum" = "engine:Mood", value = "CROSS" }')
+    before, after = python(
+        "-c",
+        "from engine import *; print(pagestore.open('s').run('a').save(state(Mood.CALM)).state_hash);"
+        "print(pagestore.state_hash(state(Mood.CROSS)))",
+    ).split()
+    python("-c", "from engine import *; pagestore.open('s').run('flags').save(Can.READ | Can.WRITE)")
+    python("-m", "pagestore", "export", "s", "flags", "flags.json", "--module", "engine")
+    (tmp_path / "engine.py").unlink()
+    refused = subprocess.run([sys.executable, "-m", "pagestore", "import", "s", "c", "flags.json"], capture_output=True)
+    assert b"--module" in refused.stderr
+    python("-m", "pagestore", "export", "s", "a", "state.toml")
+    assert before in python("-m", "pagestore", "import", "s", "b", "state.toml", "--json")
+    assert after in python("-m", "pagestore", "edit", "s", "a", "fix.toml", "--json")
 
 
 @pytest.fixture

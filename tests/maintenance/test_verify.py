@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pagestore
+from pagestore.backends.local.table import HEAD
 from pagestore.history.log import Log
 from pagestore.history.segments import Chain
 from pagestore.pages.reader import PageReader
@@ -108,6 +109,16 @@ def test_a_journal_with_a_segment_taken_out_is_a_problem(memory):
     run.rewrite(without_one)
     (problem,) = memory.verify().problems
     assert "run 'a'" in problem and "broken at step 7" in problem
+
+
+def test_it_goes_on_past_a_head_that_cannot_be_read(memory):
+    memory.run("a").save(1)
+    delete_page(memory, memory.run("b").save(2).state_hash)
+    with memory.backend._database.write() as table:
+        table.put(HEAD + b"run/a", bytes(40))
+    report = memory.verify()
+    assert named(report) == {("b", 0)}
+    assert len(report.problems) == 1 and "run/a" in report.problems[0]
 
 
 def test_each_page_is_read_once_however_many_forks_reach_it(memory, monkeypatch):
