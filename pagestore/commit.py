@@ -233,7 +233,7 @@ class Commit:
 
     def _secure(self) -> None:
         """The caller may change its values after this call, so the commit must never have to be redone."""
-        if self._writer.forms.skipped_back:
+        if self._writer.forms.only_bases:
             with self._writing():
                 self._transaction.secure()
 

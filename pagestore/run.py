@@ -131,7 +131,11 @@ class Run(RunReader):
     @contextmanager
     def commit(self, step: int | None = None, *, time: float | None = None) -> Iterator[Commit]:
         """All that the `with` block does lands together when it ends, or none of it does."""
-        with self._changing(), closing(Commit(self._view, self._author, step, time)) as commit:
+        with (
+            self._changing(),
+            self._stale_is_conflict(),
+            closing(Commit(self._view, self._author, step, time)) as commit,
+        ):
             yield commit
             self._view = commit.land()
 
@@ -322,10 +326,16 @@ class Run(RunReader):
         return checkpoint
 
     def _retrying(self, attempt: Callable[[], Result]) -> Result:
-        try:
+        with self._stale_is_conflict():
             return retrying(attempt, before_again=self._catch_up_with_maintenance)
+
+    @contextmanager
+    def _stale_is_conflict(self) -> Iterator[None]:
+        """What a stale writer misses may have been collected, and then the conflict is the real cause."""
+        try:
+            yield
         except (MissingPageError, NotFoundError):
-            self._catch_up_with_maintenance()  # For a stale writer, the conflict is the real cause.
+            self._catch_up_with_maintenance()
             raise
 
     def _catch_up_with_maintenance(self) -> None:

@@ -22,14 +22,16 @@ class FormWriter:
         self.baseline = baseline
         self.reader = PageReader(transaction.source)
         self.old: dict[PageId, Header] = {}  # sound pages that the head reaches
-        self.skipped_back = False
+        self.only_bases: set[PageId] = set()  # those of them that compaction may free, as no link reaches them
         self._put: set[PageId] = set()
 
-    def trust(self, page_ids: Iterable[PageId]) -> None:
+    def trust(self, page_ids: Iterable[PageId], *, linked: bool = True) -> None:
         """Note pages that the head reaches, if they are really there."""
         damaged = self.transaction.damaged
         with self.reader.source.view() as view:
             for page_id in page_ids:
+                if linked:
+                    self.only_bases.discard(page_id)
                 if page_id in self.old or (damaged and sound_rank(page_id, view.header, damaged) is None):
                     continue
                 try:
@@ -41,7 +43,7 @@ class FormWriter:
 
     def needs(self, page_id: PageId) -> bool:
         """Whether the caller must `put` this page. Of two threads that ask, both may be told so, which is harmless."""
-        if page_id in self.old or page_id in self._put:
+        if (page_id in self.old and page_id not in self.only_bases) or page_id in self._put:
             return False
         self._put.add(page_id)
         return True
@@ -74,9 +76,9 @@ class FormWriter:
             return None, 0
         with suppress(DamageError):
             base = chains.base_for_age(age, previous, lambda at: self.old.get(at) or self.reader.header(at))
-            if base != previous:
-                self.skipped_back = True
-                self.trust([base])
+            if base not in self.old:
+                self.only_bases.add(base)
+                self.trust([base], linked=False)
             return base, age
         return None, 0
 

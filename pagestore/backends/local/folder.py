@@ -88,6 +88,16 @@ def _disk_bytes(folder: str) -> int:
     return disk.f_blocks * disk.f_frsize
 
 
+def reserve(path: str, size: int) -> None:
+    """Give a file its blocks before it is mapped: on a full disk, touching a hole in a map kills the process.
+
+    Call it only while this process holds no POSIX lock on the file, since closing the file drops those.
+    """
+    if hasattr(os, "posix_fallocate") and not (os.path.exists(path) and os.stat(path).st_blocks * 512 >= size):
+        with open(path, "ab") as file:
+            os.posix_fallocate(file.fileno(), 0, size)
+
+
 def sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -25,6 +25,7 @@ from pagestore.pages.page import Buffer
 _FORMAT = b"pagestore %d" % FORMAT_VERSION
 _WRITES_PER_READER_CHECK = 64
 _SETTINGS: dict[str, Any] = {"subdir": False, "mode": 0o666, "max_readers": 1024, "meminit": False}
+_LOCK_FILE_BYTES = 128 + 64 * _SETTINGS["max_readers"]
 
 _databases: dict[tuple[int, int], "LmdbDatabase"] = {}
 _databases_lock = threading.RLock()  # A forgotten handle can be finalised while this is held.
@@ -214,6 +215,8 @@ class LmdbDatabase:
             raise _truncated(self.folder)
         writable = os.access(self._data, os.W_OK)
         lockable = writable or os.access(self._data + "-lock", os.W_OK)
+        if writable:
+            folders.reserve(self._data + "-lock", _LOCK_FILE_BYTES)
         *larger, smallest = folders.map_sizes(self.folder, status.st_size)
         for size in larger:
             with suppress(lmdb.MemoryError):
