@@ -14,6 +14,7 @@ from tools.stress.sites import NewSite, Site, require_sound
 from tools.stress.steps import check_step, check_steps, commit_step
 
 _RUNS = (*"abcdef", "shared", "shared")
+_UNDER_A_POLICY = ("e", "f")
 
 
 def _turns(until: float) -> Iterator[None]:
@@ -26,12 +27,16 @@ def _write(report: Report, site: Site, seed: int, until: float, name: str) -> No
     chance, counts, acknowledged = random.Random(seed), Counter[str](), []
     with site.open() as store:
         run = store.run(name)
+        if name in _UNDER_A_POLICY:
+            run.set_retention(keep_last=2, drop_journal=True)
         for _ in _turns(until):
             try:
                 acknowledged.append(commit_step(run))
                 counts["commits"] += 1
                 if chance.random() < 0.3:
                     run.prune(keep_last=chance.randint(1, 4), drop_journal=chance.random() < 0.5)
+                if name != "shared" and chance.random() < 0.1:
+                    counts["deliveries"] += run.outbox.deliver(lambda effect: None)
                 if name != "shared" and chance.random() < 0.1:  # The steps that follow reuse pages that are garbage.
                     run.rewind(step := chance.choice(run.checkpoints()).step)
                     del acknowledged[step:]  # It starts at step 1.

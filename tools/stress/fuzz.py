@@ -30,7 +30,7 @@ from pagestore.pages.form import Recipe, pack_form
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import Page, page_id
 from pagestore.pages.reader import PageReader
-from pagestore.paging.reading import fill_arrays, read_blob
+from pagestore.paging.reading import fill_arrays
 from pagestore.paging.tree import read_leaves
 from pagestore.state.nodes import pack
 from tools.stress import specimen
@@ -135,8 +135,6 @@ class Decoders:
         with self.store.backend.view() as table:
             forms = {page_id(*node): whole_form(page_id(*node), node) for node in nodes}
             reader, root = PageReader(Overlay(forms, table)), page_id(*nodes[-1])
-            if len(nodes) == 1:
-                read_blob(reader, root)
             read_leaves(root, lambda pages: list(map(reader.read, pages)))
             fill_arrays(reader, [(root, np.empty(len(self.pages[links[0]].body), np.uint8))])
 

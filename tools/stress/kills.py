@@ -23,6 +23,8 @@ def _write(report: Report, site: Site, name: str, seed: int) -> None:
         report(commit_step(run))
         if chance.random() < 0.4:
             run.prune(keep_last=chance.randint(1, 3), drop_journal=chance.random() < 0.5)
+        if chance.random() < 0.3:
+            run.outbox.deliver(lambda effect: None)
         if chance.random() < 0.2:
             with suppress(NotFoundError):
                 store.delete_run(f"{name}-fork")

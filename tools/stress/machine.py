@@ -113,6 +113,21 @@ class Machine(RuleBasedStateMachine):
             self.models[name] = replace(self.models[source].through(step), pending=())
             self.counts["forks"] += 1
 
+    @rule(pick=picks, back=st.integers(0, 12))
+    def fork_at_any_step(self, pick: int, back: int) -> None:
+        """Where the model promises nothing, the fork or its load may be refused, but never wrong."""
+        name = self._pick(pick)
+        model = self.models[name]
+        step = max(model.step - back, 0)
+        with suppress(NotFoundError):
+            fork = self._run(name).fork("probe", step)
+            if model.way_to(step)[0].position >= model.journal_start:  # Or else it is that checkpoint alone.
+                for reducer in (None, apply):
+                    with suppress(NotFoundError, ReplayError):
+                        found = fingerprint(fork.load(apply=reducer))
+                        require_equal(f"the state of {fork}", found, model.way_to(step)[-1].fingerprint)
+            self.store.delete_run("probe")
+
     @rule(pick=picks, at=picks)
     def rewind(self, pick: int, at: int) -> None:
         name = self._pick(pick)

@@ -11,6 +11,7 @@ def commit_step(run: Run, author: object = None) -> int:
         commit.save(state_at(commit.step), meta={"author": author})
         commit.append(commit.step)
         commit.decide(commit.step, -commit.step)
+        commit.emit(commit.step)
         commit.retain("cold", _cold(commit.step))
     return commit.step
 
@@ -32,6 +33,8 @@ def check_steps(run: Run) -> None:
     if checkpoints:
         events = [entry.event for entry in run.journal() if entry.step > checkpoints[0].step]
         require_equal(f"the journal of {run}", events, list(range(checkpoints[0].step + 1, checkpoints[-1].step + 1)))
+        pending = [effect.effect for effect in run.outbox.pending()]  # They are delivered oldest first.
+        require_equal(f"the outbox of {run}", pending, list(range(run.step + 1 - len(pending), run.step + 1)))
 
 
 def _cold(step: int) -> list[int]:
