@@ -185,6 +185,15 @@ def test_a_list_in_a_shared_tuple_stays_shared_and_equal_lists_stay_apart(run):
     assert len({id(agent.own) for agent in back.agents}) == 4
 
 
+def test_sharing_is_found_between_distant_parts_of_a_long_column(run):
+    model = Town()
+    model.grid.notes = [{"n": [number]} for number in range(20_000)]
+    model.grid.notes[-1]["n"] = model.grid.notes[0]["n"]
+    notes = restored(run, model).grid.notes
+    assert notes == model.grid.notes
+    assert notes[-1]["n"] is notes[0]["n"]
+
+
 def test_aliases_of_mesas_own_containers_survive(run):
     model = stepped(Town(), 2)
     collector = model.datacollector

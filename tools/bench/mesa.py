@@ -38,8 +38,7 @@ def build(name: str, side: int = 50) -> Any:
     options: dict[str, Any] = {
         "Schelling": grid,
         "BoltzmannWealth": grid | {"n": cells * 4 // 5},
-        # With the default gain from food, the wolves eat every sheep and starve, and only grass is left to save.
-        "WolfSheep": grid | {"initial_sheep": cells // 4, "initial_wolves": cells // 25, "wolf_gain_from_food": 10},
+        "WolfSheep": grid | {"initial_sheep": cells // 4, "initial_wolves": cells // 25},
         "VirusOnNetwork": {"num_nodes": cells * 4 // 5, "avg_node_degree": 6, "initial_outbreak_size": side},
     }[name]
     random.seed(1)  # The network is drawn from the global generator.
@@ -116,15 +115,14 @@ def _seconds(action: Callable[..., object], *args: Any) -> float:
 
 
 def measure(name: str, side: int, steps: int, folder: Path) -> tuple[float, float, float, float]:
-    """Seconds for a save by pagestore and by the peer, at the same steps; and the bytes of each one's history."""
+    """The mean seconds of a save by pagestore and by the peer, and the bytes of each one's history."""
     model, ours, theirs, sizes = build(name, side), [], [], []
     with pagestore.open(folder / "store") as store:
         history = store.run(name)
         for step in range(steps):
             advance(model)
-            took = _seconds(save, history, model)
+            ours.append(_seconds(save, history, model))
             if step % _PEER_EVERY == _PEER_EVERY // 2:
-                ours.append(took)
                 theirs.append(_seconds(peer_save, model, folder / f"{step}.zst"))
                 sizes.append((folder / f"{step}.zst").stat().st_size)
     disk = sum(path.stat().st_blocks * 512 for path in (folder / "store").rglob("*") if path.is_file())

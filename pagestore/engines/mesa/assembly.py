@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 import weakref
 from types import FunctionType, ModuleType
 from typing import Any
@@ -96,6 +97,7 @@ class _Assembly:
 
 
 def _assign(objects: list[Any], table: Table, name: str, values: list[Any]) -> None:
+    name = sys.intern(name)  # as pickle does, which keeps attribute access fast
     in_slot = not table.own_state and name in slot_names(type(objects[0]))
     for owner, value in zip(objects, values, strict=True):
         if value is Absent.ABSENT:

@@ -50,7 +50,7 @@ def load(run: Run, step: int | None = None, *, allow_pickle: bool = False) -> An
     checkpoint = run.checkpoint(step)
     what = f"step {checkpoint.step} of run {run.name!r}"
     try:
-        recorded = {name: checkpoint.load(("versions", name)) for name in _VERSIONS}
+        recorded = {name: checkpoint.load(("versions", name), allow_pickle=True) for name in _VERSIONS}
     except NotFoundError:
         raise UsageError(f"{what} is not a Mesa checkpoint; read it with run.load()") from None
     if differing := [name for name in _VERSIONS if recorded[name] != _VERSIONS[name]]:

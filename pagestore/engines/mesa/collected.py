@@ -96,6 +96,8 @@ def _to_columns(rows: list[Any]) -> _Records | None:
 
 
 def _name(key: Any) -> Any:
+    if isinstance(key, float) and key.is_integer():
+        return int(key)
     return key.__name__ if isinstance(key, type) else key
 
 

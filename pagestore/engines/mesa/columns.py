@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import repeat
 from operator import attrgetter, call, is_, itemgetter
+from sys import intern
 from types import MethodType
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakMethod
@@ -15,9 +16,10 @@ from pagestore.engines.mesa import layout
 from pagestore.engines.mesa.layout import ROW_BITS, Column
 from pagestore.engines.mesa.plain import MAX_DEPTH, UNCOUNTED, are_owned, is_plain_array
 from pagestore.state.columns import deal, flatten, gather, number_keys, types_in, unflatten
-from pagestore.state.encoder import SCALAR_TYPES
+from pagestore.state.nodes import SCALAR_TYPES
 
 _TAKEN_APART = {list, tuple, dict, deque, WeakKeyDictionary, WeakMethod, np.ndarray}
+_SLICE = 8192  # so many values stay in the processor's cache from one pass to the next
 _SCALAR, _ROW, _OTHER = "scalar", "row", "other"
 
 
@@ -38,6 +40,9 @@ class ColumnEncoder:
     def column(self, values: list[Any], holders: int, depth: int = 0) -> Column:
         if len(values) > 1 and all(map(is_, values, repeat(values[0]))):
             return layout.Same(self.column(values[:1], UNCOUNTED, depth), len(values))
+        if len(values) > _SLICE:
+            starts = range(0, len(values), _SLICE)
+            return layout.Joined([self.column(values[at : at + _SLICE], holders + 1, depth) for at in starts])
         families = {cls: self._family(cls) for cls in types_in(values)}
         if len(set(families.values())) <= 1:
             return self._of_family(next(iter(families.values()), _SCALAR), values, holders, depth + 1)
@@ -69,7 +74,9 @@ class ColumnEncoder:
             if (references := self._references(values)) is None:
                 self._rows.adopt(values)
             return references or self.column(values, holders, depth)
-        if family is _OTHER or depth > MAX_DEPTH:
+        if family is _OTHER:
+            return self._others(values)
+        if depth > MAX_DEPTH:
             return self.pickled(values)
         if family is np.ndarray:
             if not all(map(is_plain_array, values)):
@@ -89,6 +96,14 @@ class ColumnEncoder:
             limits = self.column(list(map(attrgetter("maxlen"), values)), UNCOUNTED)
             return layout.Deques(self.sequences("list", values, 1, depth), limits)
         return self._dicts(family, values, depth)
+
+    def _others(self, values: list[Any]) -> Column:
+        """A few objects that are named over and over, such as an enum's members, are pickled once each."""
+        ids = list(map(id, values))
+        distinct = dict(zip(ids, values, strict=True))
+        if len(distinct) * 2 > len(values):
+            return self.pickled(values)
+        return layout.Choices(self.pickled(list(distinct.values())), number_keys(ids)[1])
 
     def _lengths(self, values: list[Any]) -> Column:
         return self.column(list(map(len, values)), UNCOUNTED)
@@ -127,7 +142,10 @@ class ColumnEncoder:
 
 def _repeats(keys: list[Any], fields: list[str], times: int) -> bool:
     # A dict has no key twice, so if the total is right and the pattern holds, no dict can be longer than another.
-    return len(keys) == len(fields) * times and all(map(is_, keys, fields * times))
+    if len(keys) != len(fields) * times:
+        return False
+    expected = fields * times
+    return all(map(is_, keys, expected)) or (types_in(keys) == {str} and keys == expected)
 
 
 class ColumnDecoder:
@@ -141,6 +159,8 @@ class ColumnDecoder:
                 return list(msgspec.msgpack.decode(packed))
             case layout.Same(value, size):
                 return self.column(value) * size
+            case layout.Joined(columns):
+                return flatten(map(self.column, columns))
             case layout.Mixed(tags, columns):
                 return gather(list(map(self.column, columns)), tags)
             case layout.References(tables, differences):
@@ -161,13 +181,15 @@ class ColumnDecoder:
                 return list(map(WeakKeyDictionary, dicts)) if weak else list(dicts)
             case layout.Records(fields):
                 rows = zip(*map(self.column, fields.values()), strict=True)
-                return list(map(dict, map(zip, repeat(list(fields)), rows)))
+                return list(map(dict, map(zip, repeat(list(map(intern, fields))), rows)))
             case layout.WeakMethods(functions, owners):
                 parts = self.column(functions), self.column(owners)
                 self.weakly_held += flatten(parts)
                 return list(map(WeakMethod, map(MethodType, *parts)))
             case layout.Arrays(start, stop):
                 return self._arrays[start:stop]
+            case layout.Choices(choices, picks):
+                return list(map(self.column(choices).__getitem__, picks))
             case layout.Pickled(index):
                 return self._unpickled[index]
 
@@ -177,4 +199,6 @@ def stands_alone(node: Column) -> bool:
     match node:
         case layout.Same(inner, _) | layout.Sequences(_, _, inner):
             return stands_alone(inner)
+        case layout.Joined(columns) | layout.Mixed(_, columns):
+            return all(map(stands_alone, columns))
     return isinstance(node, layout.Scalars)

@@ -28,6 +28,10 @@ class Same(_Node, frozen=True):
     size: int
 
 
+class Joined(_Node, frozen=True):
+    columns: "list[Column]"
+
+
 class Mixed(_Node, frozen=True):
     tags: list[int]
     columns: "list[Column]"
@@ -78,7 +82,26 @@ class Pickled(_Node, frozen=True):
     index: int
 
 
-Column = Scalars | Same | Mixed | References | Sequences | Deques | Dicts | Records | WeakMethods | Arrays | Pickled
+class Choices(_Node, frozen=True):
+    choices: Pickled
+    picks: list[int]
+
+
+Column = (
+    Scalars
+    | Same
+    | Joined
+    | Mixed
+    | References
+    | Sequences
+    | Deques
+    | Dicts
+    | Records
+    | WeakMethods
+    | Arrays
+    | Pickled
+    | Choices
+)
 
 
 class Table(msgspec.Struct, frozen=True, array_like=True):
