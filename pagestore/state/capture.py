@@ -70,10 +70,7 @@ def _capture(values: list[Any], allow_pickle: bool, plan: Plan, about: object) -
             break
         plan = found
     else:
-        raise UnsupportedValueError(
-            "the state changed while it was being saved; save it while nothing else runs, and if the to_state of "
-            "a type registered with mutable=False makes one object and holds it twice, register it as mutable"
-        )
+        raise UnsupportedValueError("the state changed while it was being saved; save it while nothing else runs")
     if fragile and (cyclic := nodes_on_cycles([group.needs for group in groups]) & fragile.keys()):
         raise RefusedError(
             "is part of a cycle, but can only be built from parts that are complete; break the cycle, "

@@ -73,14 +73,17 @@ class Decoder:
         self._entries: dict[int, list[Any]] = {}
         self._started: set[int] = set()
         self._in_table = False
+        self._claimed = 0
 
     def load(self, node: Node, count: int, source: Source) -> list[Any]:
+        self._claimed = 0
         with decoding():
             values = self.column(node, count, source)
             self._fill_arrays()
         return values
 
     def load_whole(self, node: Node, count: int, source: Source) -> list[Any]:
+        self._claimed = 0
         with decoding():
             return self._whole(node, count, source)
 
@@ -157,12 +160,13 @@ class Decoder:
         match node:
             case nodes.LongText():
                 data = source.data(node.data)
+                self._claim(len(data))
                 return data if node.kind == "bytes" else data.decode("utf-8", "surrogatepass")
             case nodes.LongArray():
                 dtype = dtypes.rebuild(node.dtype)
                 if (size := math.prod(node.shape[:_MAX_AXES]) * dtype.itemsize) <= nodes.LONG_BYTES:
                     raise FormatError(f"a paged array claims to have {size} bytes")
-                require_room(size)
+                self._claim(size)
                 array = np.empty(node.shape, dtype, "F" if node.fortran else "C")
                 self._unfilled.append((source.target(node.data), _memory(array)))
                 return array
@@ -174,9 +178,14 @@ class Decoder:
         keys = self._chunks(node.keys, node.length, source, self._whole)
         return dict(zip(keys, self._chunks(node.values, node.length, source, self.column), strict=True))
 
+    def _claim(self, size: int) -> None:
+        """Many values can name the same pages, so a small store can describe more than any machine holds."""
+        self._claimed += max(size, 0)
+        require_room(self._claimed)
+
     def _chunks(self, link: int, length: int, source: Source, decode: Callable[..., list[Any]]) -> list[Any]:
         items: list[Any] = []
-        require_room(length * _POINTER_BYTES)
+        self._claim(length * _POINTER_BYTES)
         for chunk in source.chunks(source.leaves(link, length)):
             items += decode(*chunk)
         return items

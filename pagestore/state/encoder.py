@@ -20,8 +20,8 @@ from pagestore.state.registry import Converter, RefusedError, converter_for, ins
 from pagestore.state.sharing import UNCOUNTED, Plan, Sightings
 
 Encode: TypeAlias = Callable[[Any, list[Any], Place, int], Node]
-States: TypeAlias = dict[int, tuple[Any, Any]]
-"""By id, each mutable value that a converter was given, and its state."""
+States: TypeAlias = dict[tuple[int, int], tuple[Any, Any]]
+"""Values that converters were given and their states, by the value's id and how often it had been met before."""
 
 _CONTAINERS = {dict: True, list: True, set: True, tuple: False, frozenset: False}  # and whether each is mutable
 _BUFFERS = (bytearray, array.array)
@@ -41,6 +41,7 @@ class Encoder:
         self.to_pickle: dict[int, tuple[int, Any]] = {}
         self.private = 0  # how many converters with arrays of their own are under way
         self._entry_numbers: dict[int, int] = {}
+        self._uses: dict[int, int] = {}
         self._states = states  # kept between passes, because a state may hold fresh objects that a plan names
         self._allow_pickle = allow_pickle
         self._building = self._hashing = 0
@@ -84,8 +85,8 @@ class Encoder:
         if kind == "namedtuple":
             if cls.__dictoffset__:
                 refuse_attributes(*values)
-            parts = encode_containers.containers(self, tuple, list(map(tuple, values)), place, UNCOUNTED)
-            return nodes.Instances(kind, name, parts)
+            plain = list(map(tuple.__getitem__, values, repeat(slice(None))))  # The class may define `__iter__`.
+            return nodes.Instances(kind, name, encode_containers.containers(self, tuple, plain, place, UNCOUNTED))
         attributes, copied = attributes_of(values), bool(slots_of(cls))
         if has_identity(cls) and not copied:
             self.sightings.note_namespaces(values, attributes)
@@ -107,11 +108,8 @@ class Encoder:
         return self.page.data(pack(plain), place, role)
 
     def converted(self, converter: Converter, values: list[Any], place: Place) -> Node:
-        if converter.mutable:
-            for value in values:
-                if id(value) not in self._states:
-                    self._states[id(value)] = value, converter.to_state(value)
-            states = [self._states[id(value)][1] for value in values]
+        if converter.mutable or converter.name.startswith("user."):
+            states = [self._kept_state(converter, value) for value in values]
         else:
             states = list(map(converter.to_state, values))
         builds = converter.contents is None
@@ -135,6 +133,13 @@ class Encoder:
             self.entries.append((value, place))
         self.referred.add(number)
         return number
+
+    def _kept_state(self, converter: Converter, value: Any) -> Any:
+        # An immutable gets a state for each place that holds it, or else its identity would show.
+        uses = self._uses[id(value)] = 0 if converter.mutable else self._uses.get(id(value), -1) + 1
+        if (id(value), uses) not in self._states:
+            self._states[id(value), uses] = value, converter.to_state(value)
+        return self._states[id(value), uses][1]
 
     def _of_type(self, cls: type, values: list[Any], place: Place, holders: int) -> Node:
         if cls in SCALAR_TYPES:

@@ -16,6 +16,8 @@ from pagestore.state.registry import RefusedError, converter_for, instance_kind
 Path: TypeAlias = tuple[Any, ...]
 
 _MAX_WALK_DEPTH = 4 * MAX_DEPTH
+_KEYS = reprlib.Repr()
+_KEYS.maxstring = _KEYS.maxother = _KEYS.maxlong = 200
 
 
 def as_path(path: object) -> Path:
@@ -24,7 +26,7 @@ def as_path(path: object) -> Path:
 
 
 def show_path(path: Sequence[Any], root: str = "state") -> str:
-    return root + "".join(f"[{reprlib.repr(key)}]" for key in path)
+    return root + "".join(f"[{_KEYS.repr(key)}]" for key in path)
 
 
 def no_such_path(path: Path) -> NotFoundError:
@@ -49,7 +51,7 @@ def follow(value: Any, path: Path, start: int = 0) -> Any:
                 raise KeyError(key)
             else:
                 value = value[key]
-        except (LookupError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError, NotImplementedError):
             raise no_such_path(path[: depth + 1]) from None
     return value
 
@@ -65,7 +67,7 @@ def assign(owner: Any, path: Path, value: Any) -> None:
             owner[path[-1]] = value
     except LookupError:
         raise no_such_path(path) from None
-    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError, NotImplementedError) as error:
         raise UsageError(f"cannot set {show_path(path)}: {error}") from None
 
 
@@ -73,7 +75,7 @@ def remove(owner: Any, path: Path) -> None:
     follow(owner, path, len(path) - 1)
     try:
         del (vars(owner) if type(owner) is SimpleNamespace else owner)[path[-1]]
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"cannot delete {show_path(path)}: {error}") from None
 
 

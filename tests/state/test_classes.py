@@ -1,7 +1,10 @@
 import enum
 import sys
+from abc import ABC
+from collections import namedtuple
 from dataclasses import dataclass, make_dataclass
 from types import ModuleType
+from typing import Generic, TypeVar
 
 import pytest
 
@@ -9,6 +12,10 @@ import pagestore
 from pagestore import UnsupportedValueError, UsageError, state_hash
 from pagestore.state import registry
 from tests.state.exact import round_trip
+
+
+class Tagged(Generic[TypeVar("Tag")]):
+    pass
 
 
 @pytest.fixture
@@ -66,6 +73,17 @@ def test_members_are_found_by_name(run, define):
     define(enum.Flag("Thing", {"A": 1}))
     with pytest.raises(UnsupportedValueError, match="model:Thing no longer has the member 'B'"):
         run.load()
+
+
+def test_abstract_generic_and_slotted_bases_are_plain(define):
+    slotted = make_dataclass("Base", ["a"], slots=True)
+    cls = define(make_dataclass("Thing", ["b"], bases=(slotted, Tagged, ABC)))
+    assert round_trip([cls(1, 2), cls(3, 4)]) == [cls(1, 2), cls(3, 4)]
+
+
+def test_a_named_tuple_is_stored_by_its_fields_whatever_it_iterates_over(define):
+    cls = define(type("Thing", (namedtuple("Thing", "a b"),), {"__iter__": lambda _: iter("xy")}))
+    assert round_trip(cls(1, 2)).b == 2
 
 
 def test_a_local_class_must_be_registered(define):

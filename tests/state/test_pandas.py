@@ -91,6 +91,11 @@ def test_frames():
         check(value)
 
 
+def test_arrays_of_times_keep_their_freq():
+    for array in (ZONED.array, ZONED.tz_localize(None).array, pd.timedelta_range("1h", periods=2, freq="h").array):
+        assert pd.Index(check(array)).freq == pd.Index(array).freq
+
+
 def test_scalars():
     repeated_hour = pd.Timestamp("2021-10-31 01:30:00.000000001", tz="UTC").tz_convert("Europe/Paris")
     values = [

@@ -94,6 +94,19 @@ def test_registered_types_share_and_are_built_from_complete_parts():
     assert first.total == other.total == 3
 
 
+def test_an_immutable_registered_type_may_make_fresh_views_and_its_identity_does_not_count():
+    class Window:
+        def __init__(self, cells):
+            self.cells = cells
+
+    pagestore.register(Window, lambda value: [value.cells[:]], lambda state: Window(*state), mutable=False)
+    u = np.zeros(5)
+    window = Window(u[1:])
+    assert state_hash([u, window, window]) == state_hash([u, window, Window(u[1:])])
+    loaded, window = round_trip([u, window])
+    assert np.shares_memory(loaded, window.cells)
+
+
 def test_a_cycle_through_a_registered_type_is_refused():
     box = Box([])
     box.content.append(box)
@@ -151,6 +164,7 @@ def test_which_array_owns_the_memory_does_not_count():
 def test_views_of_records_and_of_other_buffers():
     records = np.array([(1, 2.0)] * 3, [("a", "i4"), ("b", "f8")])
     check_exact([records[["a"]], records["b"], records])
+    assert state_hash([records, records[0]]) == state_hash([records, records.copy()[0]])
     for buffer in (bytearray(8), array.array("B", bytes(8))):
         view, loaded = round_trip([np.frombuffer(buffer, "u1")[2:], buffer])
         view[0] = 7

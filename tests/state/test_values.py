@@ -76,6 +76,8 @@ VALUES = {
     ],
     "masked arrays": [
         np.ma.array([1.0, 2.0]),
+        np.ma.array([(1, 2.0)], [("a", "i1"), ("b", "f4")], mask=[(True, False)]),
+        np.ma.array([None, "a"], mask=[True, False]),
         np.ma.array([1, 2], mask=[False, False]),
         np.ma.array(np.arange(9000.0), mask=np.arange(9000) % 2, fill_value=-1, hard_mask=True),
     ],
@@ -203,6 +205,14 @@ def test_a_key_of_a_subclass_is_refused_even_beside_equal_plain_keys(key):
 def test_a_fault_inside_a_registered_type_is_located():
     with pytest.raises(UnsupportedValueError, match=re.escape("state[0] (in its Box)['f']")):
         state_hash([Box({"f": print})])
+
+
+@pytest.mark.parametrize("dtype", ["i1", "f4", "U1", "O", "M8[s]", "i1,f4"])
+def test_looking_at_a_masked_array_does_not_change_its_hash(dtype):
+    masked = np.ma.array(np.zeros(2, dtype), mask=True)
+    before = state_hash(masked)
+    assert "fill_value" in repr(masked)
+    assert state_hash(masked) == before
 
 
 def test_a_uuid_keeps_whether_it_is_safe():

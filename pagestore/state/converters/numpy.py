@@ -54,10 +54,16 @@ def _dtype(state: Any) -> Any:
 
 def _masked_state(array: Any) -> tuple[Any, ...]:
     mask = np.ma.getmask(array)
-    # Reading `fill_value` fills in the default. That must not count as a change, nor happen to the caller's array.
-    probe = array.view()
-    _ = probe.fill_value
-    return array.data, None if mask is np.ma.nomask else mask, np.array(probe._fill_value), array.hardmask
+    return array.data, None if mask is np.ma.nomask else mask, _chosen_fill(array), array.hardmask
+
+
+def _chosen_fill(array: Any) -> Array | None:
+    """None for the default, which merely reading `fill_value` writes into an array."""
+    if array._fill_value is None:
+        return None
+    fill, unset = np.array(array._fill_value), np.ma.MaskedArray(array.data)
+    default = np.array(unset.fill_value, fill.dtype if fill.dtype.hasobject else None)
+    return None if (fill.dtype, repr(fill.tolist())) == (default.dtype, repr(default.tolist())) else fill
 
 
 def _masked(state: tuple[Any, ...]) -> Any:
@@ -102,7 +108,7 @@ def _add(cls: type, to_state: Any, from_state: Any, **options: Any) -> None:
 _add(np.ndarray, _objects_state, _objects)
 _add(np.str_, str.__str__, np.str_, mutable=False)
 _add(np.bytes_, bytes, lambda state: np.bytes_(expect(state, bytes)), mutable=False)
-_add(np.void, np.array, lambda state: state[()], mutable=False)
+_add(np.void, lambda value: np.array(value).copy(), lambda state: state[()], mutable=False)
 _add(np.ma.MaskedArray, _masked_state, _masked)
 _add(type(np.ma.masked), lambda _: None, lambda _: np.ma.masked, mutable=False)
 _add(np.random.SeedSequence, lambda value: value.state, _seed_sequence)

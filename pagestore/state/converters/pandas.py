@@ -30,6 +30,10 @@ _INDEXES = (
 _MAX_LOOSE_COLUMNS = 64  # Pandas warns about a frame of many separate blocks.
 
 
+def _refuse_attributes(value: Any) -> None:
+    refuse_attributes(value, own=lambda name: name.startswith("_") or name == "sortorder" or hasattr(type(value), name))
+
+
 def _zone_state(zone: Any) -> Any:
     """Pandas 2 names zones with pytz, whose classes are made on demand."""
     if type(zone).__module__.partition(".")[0] == "pytz":
@@ -52,8 +56,6 @@ def _values_state(holder: Any) -> Any:
 
 def _array_state(array: Any) -> Any:
     dtype = array.dtype
-    if isinstance(dtype, np.dtype):
-        return array.to_numpy().view()
     if type(array) in _MASKED.values():
         # What lies under the mask is left over from earlier values.
         return type(array).__name__, array.to_numpy(dtype.numpy_dtype, na_value=dtype.type(0)).view(), array.isna()
@@ -100,6 +102,7 @@ def _values(state: Any) -> Any:
 def _index_state(index: Any) -> tuple[Any, ...]:
     if type(index) not in _INDEXES:
         raise RefusedError(f"has a {type(index).__name__}, which cannot be saved exactly; use one of pandas' indexes")
+    _refuse_attributes(index)
     if type(index) is pd.RangeIndex:
         return "range", range(index.start, index.stop, index.step), index.name
     if type(index) is pd.MultiIndex:
@@ -130,7 +133,7 @@ def _index(state: tuple[Any, ...]) -> Any:
 
 
 def _extras_state(value: Any) -> tuple[Any, bool]:
-    refuse_attributes(value, own=lambda name: name.startswith("_") or hasattr(type(value), name))
+    _refuse_attributes(value)
     return dict(value.attrs), value.flags.allows_duplicate_labels
 
 
@@ -187,11 +190,6 @@ def _timestamp(state: tuple[Any, ...]) -> Any:
     return stamp if stamp.fold == state[2] else stamp.replace(fold=state[2])
 
 
-def _array(state: Any) -> Any:
-    values = _values(state)
-    return pd.array(values) if isinstance(values, np.ndarray) else values
-
-
 def _add(cls: type, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any], *, mutable: bool = True) -> None:
     add_converter(Converter(f"pandas.{cls.__name__}", cls, to_state, from_state, mutable, private_arrays=True))
 
@@ -205,13 +203,13 @@ for _cls in (
     pd.Categorical,
     pd.arrays.StringArray,
     pd.arrays.ArrowStringArray,
-    pd.arrays.DatetimeArray,
-    pd.arrays.TimedeltaArray,
     pd.arrays.PeriodArray,
     pd.arrays.IntervalArray,
     pd.arrays.SparseArray,
 ):
-    _add(_cls, _array_state, _array)
+    _add(_cls, _array_state, _values)
+for _cls in (pd.arrays.DatetimeArray, pd.arrays.TimedeltaArray):  # As indexes, to keep their freq.
+    _add(_cls, lambda array: _index_state(pd.Index(array)), lambda state: _index(state).array)
 for _cls in vars(pd.offsets).values():
     if isinstance(_cls, type) and issubclass(_cls, pd.offsets.BaseOffset):
         _add(_cls, _offset_state, partial(_offset, _cls), mutable=False)
