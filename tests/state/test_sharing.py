@@ -24,7 +24,9 @@ def test_random_graphs_keep_their_shape(run, size, graphs):
         assert state_hash(loaded) == checkpoint.state_hash
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x,), Frozen, Pair, Agent, Slotted, lambda x: {"k": x}, Box])
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: (x,), Frozen, Pair, Agent, Slotted, lambda x: {"k": x}, lambda x: {0: x}, Box]
+)
 @pytest.mark.parametrize("size", [20, 1500])
 def test_one_object_held_twice_in_a_column_is_noticed_and_outside_references_are_not(wrap, size):
     state = [wrap([n]) for n in range(size)]
