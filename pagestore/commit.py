@@ -17,7 +17,7 @@ from pagestore.history.key_index import TierCache
 from pagestore.history.log import Entry
 from pagestore.history.manifest import ArchiveRoot, Context, Manifest
 from pagestore.history.pruning import plan_prune, pruned
-from pagestore.history.timeline import DISCONTINUITY, PICKLED, Timeline, Witness, state_of
+from pagestore.history.timeline import DISCONTINUITY, PICKLED, UNCOMPARABLE, Timeline, Witness, state_of
 from pagestore.history.view import View
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.pages.page import PageId, parse_id
@@ -283,7 +283,7 @@ class Commit:
             note = state + bytes([pickled * PICKLED | self._discontinuity * DISCONTINUITY])
             entry = Entry(writer.write_page(manifest.page()), events, 1, step, time, clock.time(), note)
             timeline.checkpoints = timeline.checkpoints.appended(entry, writer.write_page)
-            witnessed = b"" if pickled else state
+            witnessed = UNCOMPARABLE if pickled else state
         elif new_context:
             change = Entry(timeline.context, events, 1, step, time, clock.time(), parent)
             timeline.contexts = timeline.contexts.appended(change, writer.write_page)

@@ -8,7 +8,7 @@ from pagestore.errors import NotFoundError, ReplayError
 from pagestore.history.log import Entry
 from pagestore.history.manifest import Manifest
 from pagestore.history.segments import Position, in_steps, read_segments
-from pagestore.history.timeline import STEP_WENT_ON, Witness, flags_of
+from pagestore.history.timeline import STEP_WENT_ON, UNCOMPARABLE, Witness, flags_of
 from pagestore.history.view import View
 from pagestore.state.snapshot import state_hash
 
@@ -72,7 +72,7 @@ def require_no_events_after(view: View, checkpoint: Entry, time: float | None = 
 def witnesses_after(view: View, base: Entry) -> Iterator[tuple[Entry, str]]:
     """Each later checkpoint's place and state hash, whether or not it was pruned. Pickled states have none."""
     for entry in in_steps(view.timeline.witnesses, view.reader, base.step + 1, None):
-        if state := Witness.of(entry).state:
+        if (state := Witness.of(entry).state) not in (b"", UNCOMPARABLE):
             yield entry, state.hex()
 
 

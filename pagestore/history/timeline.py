@@ -11,13 +11,14 @@ from pagestore.history.key_index import KeyIndex
 from pagestore.history.log import Entry, Log
 from pagestore.history.manifest import Manifest
 from pagestore.history.retention import Retention
-from pagestore.history.segments import Chain, Position
+from pagestore.history.segments import Chain, Position, in_steps
 from pagestore.pages.page import ID_BYTES, PageId
 from pagestore.pages.reader import PageReader
 from pagestore.state.nodes import Record, pack, unpack
 
 PICKLED, DISCONTINUITY = 1, 2
 STEP_WENT_ON = 4  # events followed the checkpoint within its step, and were dropped
+UNCOMPARABLE = b"?"
 _REMEMBERED = 24
 
 
@@ -40,7 +41,7 @@ def flags_of(checkpoint: Entry) -> int:
 class Witness(NamedTuple):
     """What a commit between or with events left, which outlives a pruned checkpoint and links to nothing."""
 
-    state: PageId  # empty if it saved none, or one whose id proves nothing
+    state: PageId  # empty if it saved none; `UNCOMPARABLE` for a pickled one, whose id proves nothing
     context: PageId
 
     @classmethod
@@ -152,6 +153,7 @@ class Timeline(Record):
     def through_step(self, reader: PageReader, step: int) -> Self:
         """The run as it was at the end of `step`. It writes nothing."""
         base = self.base_for(reader, step)
+        self._require_no_silent_change(reader, base, step)
         manifest = Manifest.read(reader, base.id)
         cut = copy(self)
         cut.step = step
@@ -186,6 +188,14 @@ class Timeline(Record):
         cut = self.through_step(reader, origin.step)
         cut.uid, cut.origin, cut.effects, cut.writers, cut.rewinds = b"", origin, Chain(), {}, []
         return cut.next_version(writer)
+
+    def _require_no_silent_change(self, reader: PageReader, base: Entry, step: int) -> None:
+        """With no event after it, `base` would pass for the state at `step`, and no replay would check that."""
+        for entry in in_steps(self.witnesses, reader, base.step + 1, step + 1) if base.step < step else ():
+            if entry.start > base.start:
+                return
+            if Witness.of(entry).state not in (b"", state_of(base)):
+                raise NotFoundError(f"the state of step {entry.step} was pruned; the checkpoint before is {base.step}")
 
     def _context_at(self, reader: PageReader, cut: "Timeline", base: Manifest) -> PageId:
         witness = cut.witnesses.newest
