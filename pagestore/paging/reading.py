@@ -17,11 +17,6 @@ def read_pages(reader: PageReader, page_ids: Sequence[PageId]) -> Iterator[Page]
         yield from reader.read_many(page_ids[at : at + _WINDOW_PAGES])
 
 
-def read_blob(reader: PageReader, root: PageId) -> bytes:
-    leaves = read_leaves(root, reader.read_many)
-    return b"".join([page.body for page in read_pages(reader, [leaf.id for leaf in leaves])])
-
-
 def fill_arrays(reader: PageReader, arrays: Sequence[tuple[PageId, Octets]]) -> None:
     """Decode each root's pages straight into its array."""
     reader.source.prefetch([root for root, _ in arrays])
