@@ -54,7 +54,7 @@ def _require_full(error: BackendError) -> None:
 def _fill(report: Report, site: Site, squeeze: Squeeze, seed: str) -> None:
     chance, counts = random.Random(seed), Counter[str]()
     try:
-        with squeeze(site, chance.choice([0, 4096, 8192, 12288, 20480])):
+        with squeeze(site, chance.choice(range(0, 120_000, 4096))):
             site.open().close()
     except BackendError as error:
         _require_full(error)
