@@ -29,4 +29,4 @@ def corrupt_page(store, page_id):
         form = bytearray(table.form(page_id))
         start = (table.header(page_id).header_bytes + len(form)) // 2
         form[start:] = form[start:].translate(bytes(range(255, -1, -1)))
-        table.put_form(page_id, bytes(form))
+        table.put_forms({page_id: bytes(form)})

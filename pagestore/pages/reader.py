@@ -47,9 +47,10 @@ class PageReader:
             raise CorruptPageError(wanted, "its bytes do not match its id")
         return Page(body, header.links, header.domain)
 
-    def read_many(self, wanted: Sequence[PageId]) -> list[Page]:
+    def read_many(self, wanted: Sequence[PageId], *, large: bool = False) -> list[Page]:
+        """Threads pay only for `large` pages. On small ones they just take turns at the GIL."""
         self.source.prefetch(wanted)
-        return parallel_map(self.read, wanted)
+        return parallel_map(self.read, wanted) if large else list(map(self.read, wanted))
 
     def _rebuild(self, view: FormView, wanted: PageId, out: Octets | None, depth: int) -> tuple[Header, Buffer]:
         chain: list[tuple[PageId, Header, Buffer]] = []

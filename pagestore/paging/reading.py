@@ -12,9 +12,9 @@ _WINDOW_BYTES = 256 << 20
 _WINDOW_PAGES = 512
 
 
-def read_pages(reader: PageReader, page_ids: Sequence[PageId]) -> Iterator[Page]:
+def read_pages(reader: PageReader, page_ids: Sequence[PageId], *, large: bool = False) -> Iterator[Page]:
     for at in range(0, len(page_ids), _WINDOW_PAGES):
-        yield from reader.read_many(page_ids[at : at + _WINDOW_PAGES])
+        yield from reader.read_many(page_ids[at : at + _WINDOW_PAGES], large=large)
 
 
 def fill_arrays(reader: PageReader, arrays: Sequence[tuple[PageId, Octets]]) -> None:

@@ -15,7 +15,7 @@ from pagestore.paging.forms import FormWriter
 from pagestore.paging.tree import Leaf, build_tree, read_leaves
 
 # Below this size a delta saves too little to pay for the second read.
-_MIN_DELTA_BYTES = 2048
+_MIN_DELTA_BYTES = 512
 _QUEUE_BYTES = 16 << 20
 _PARALLEL_BYTES = 256 << 10
 

@@ -130,7 +130,7 @@ def _batches(encoder: Encoder, entries: list[tuple[Any, Place]]) -> Iterator[tup
 
     for _, run in groupby(entries, batch_key):
         values, places = map(list, zip(*run, strict=True))
-        for piece in cut_into_pieces(None, values):
+        for piece in cut_into_pieces(values):
             yield piece.items, Place(f"{places[0].path[-_LABEL_CHARACTERS:]}{piece.mark or ''}")
 
 

@@ -9,7 +9,7 @@ import dataclasses
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import repeat
+from itertools import islice, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -36,12 +36,22 @@ class Piece(NamedTuple):
     mark: int
 
 
-def cut_into_pieces(keys: list[Any] | None, items: list[Any]) -> Iterator[Piece]:
-    cuts = find_cuts(items) if keys is None else find_cuts(keys, keys=True)
+def cut_into_pieces(items: list[Any]) -> Iterator[Piece]:
+    return (Piece(None, items[start:stop], mark) for start, stop, mark in _spans(items, keys=False))
+
+
+def cut_dict(mapping: dict[Any, Any]) -> Iterator[Piece]:
+    # A list of all the values would be two more passes over them that miss the processor's cache.
+    keys, values = list(mapping), iter(mapping.values())
+    for start, stop, mark in _spans(keys, keys=True):
+        yield Piece(keys[start:stop], list(islice(values, stop - start)), mark)
+
+
+def _spans(items: list[Any], *, keys: bool) -> Iterator[tuple[int, int, int]]:
     start = 0
-    for stop, mark in [*cuts, (len(items), 0)]:
+    for stop, mark in [*find_cuts(items, keys=keys), (len(items), 0)]:
         if stop > start:
-            yield Piece(None if keys is None else keys[start:stop], items[start:stop], mark)
+            yield start, stop, mark
         start = stop
 
 

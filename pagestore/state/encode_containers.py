@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterable
+from itertools import chain
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from pagestore.paging.drafts import Chunk, ChunksDraft
 from pagestore.paging.tree import Leaf
 from pagestore.state import nodes
 from pagestore.state.columns import Unread, flatten, kinds_of, types_in
-from pagestore.state.cuts import Piece, cut_into_pieces
+from pagestore.state.cuts import Piece, cut_dict, cut_into_pieces
 from pagestore.state.draft_page import PageBuilder, Place
 from pagestore.state.encode_leaves import is_plain_text, long_leaf, rows_of
 from pagestore.state.nodes import LONG_ITEMS, SCALAR_TYPES, SEQUENCE_KINDS, Node
@@ -51,13 +52,13 @@ def long(encoder: "Encoder", value: Any, place: Place, extra: int) -> Node:
     """One value of any kind that is too long for its parent's page."""
     cls = type(value)
     if cls is dict:
-        return paged(encoder, cls, cut_into_pieces(list(value), list(value.values())), place, extra + 2)
+        return paged(encoder, cls, cut_dict(value), place, extra + 1)
     if cls is list:
-        return paged(encoder, cls, cut_into_pieces(None, value), place, extra + 1)
+        return paged(encoder, cls, cut_into_pieces(value), place, extra + 1)
     if isinstance(value, Unread) or cls not in SEQUENCE_KINDS:
         return long_leaf(encoder, value, place)
     members = list(value) if cls is tuple else sorted_members(value)
-    return paged(encoder, cls, cut_into_pieces(None, members), place, UNCOUNTED)
+    return paged(encoder, cls, cut_into_pieces(members), place, UNCOUNTED)
 
 
 def paged(
@@ -88,7 +89,7 @@ def paged(
 
 
 def _dicts(encoder: "Encoder", values: list[Any], lengths: list[int], uniform: bool, place: Place, extra: int) -> Node:
-    keys = flatten(values)
+    keys = list(chain.from_iterable(values))
     if len(values) > 1 and types_in(keys) == {str}:
         fields = keys[: lengths[0]]
         if uniform and keys == fields * len(values):

@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 
 
 def scalars(encoder: "Encoder", values: list[Any], types: set[type], place: Place) -> Node:
-    sized = str in types or bytes in types
-    if types <= SCALAR_TYPES and not (sized and max(map(len if len(types) == 1 else length_hint, values)) > LONG_BYTES):
+    if types <= SCALAR_TYPES and not ((str in types or bytes in types) and _any_is_long(values, len(types) == 1)):
         try:
             return nodes.Scalars(encoder.data(values, place, "scalars"))
         except (OverflowError, UnicodeEncodeError):
@@ -75,6 +74,11 @@ def is_plain_text(text: str) -> bool:
         return len(text.encode()) <= 4 * LONG_BYTES
     except UnicodeEncodeError:
         return False
+
+
+def _any_is_long(values: list[Any], all_sized: bool) -> bool:
+    size = len if all_sized else length_hint
+    return sum(map(size, values)) > LONG_BYTES and max(map(size, values)) > LONG_BYTES  # A sum is the quicker.
 
 
 def _long_leaves(encoder: "Encoder", values: list[Any], place: Place) -> Node:

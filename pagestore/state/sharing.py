@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import combinations, repeat
-from operator import attrgetter, is_
+from operator import attrgetter, countOf, is_
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ class Sightings:
         `holders` is how many references the encoder itself has to each value, at the least. An object with only
         those and its owner's cannot be held anywhere else, which is much cheaper to learn than to track it.
         """
-        if len(values) > 8 and holders > 0 and max(map(sys.getrefcount, values)) <= _LONE + holders:
+        if len(values) > 8 and holders > 0 and countOf(map(sys.getrefcount, values), _LONE + holders) == len(values):
             return None
         seen, ids = self.seen, list(map(id, values))
         if self.plan.shared.isdisjoint(ids) and seen.keys().isdisjoint(ids) and len(set(ids)) == len(ids):

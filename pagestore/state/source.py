@@ -42,7 +42,9 @@ class Source:
         leaves = self.leaves(data)
         require_room(sum(leaf.size for leaf in leaves))
         bodies = []
-        for leaf, page in zip(leaves, read_pages(self.reader, [leaf.id for leaf in leaves]), strict=True):
+        for leaf, page in zip(
+            leaves, read_pages(self.reader, [leaf.id for leaf in leaves], large=len(leaves) > 4), strict=True
+        ):
             if len(page.body) != leaf.size:
                 raise FormatError(f"page {leaf.id.hex()} is not of the size that its tree records")
             bodies.append(page.body)

@@ -144,9 +144,8 @@ def test_a_delta_that_still_reads_is_kept_and_lets_go_of_its_bad_base(memory):
     with memory.backend._database.write() as table:  # Only the cell that the delta overwrites goes wrong.
         page = pagestore.pages.reader.PageReader(memory.backend.source()).read(bytes.fromhex(base))
         wrong = page._replace(body=bytes(page.body[:-8]) + bytes(8))
-        table.put_form(
-            bytes.fromhex(base), pagestore.pages.chains.whole_form(bytes.fromhex(base), wrong, headers[base].width)
-        )
+        form = pagestore.pages.chains.whole_form(bytes.fromhex(base), wrong, headers[base].width)
+        table.put_forms({bytes.fromhex(base): form})
     assert salvaged(memory)["a"].damaged == [0]
     assert np.array_equal(run.load(1), changed)
 

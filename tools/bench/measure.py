@@ -48,7 +48,9 @@ def ms(seconds: float) -> str:
 
 
 def mb(size: float) -> str:
-    return f"{size / 1e6:,.1f} MB" if size >= 1e5 else f"{size / 1e3:,.2f} kB"
+    return (
+        f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:,.0f} kB" if size >= 1e4 else f"{size / 1e3:,.2f} kB"
+    )
 
 
 def times(ratio: float) -> str:

@@ -1,5 +1,6 @@
 """pagestore and its peers behind one interface. Every save is durable, and every load starts from a fresh handle."""
 
+import gc
 import importlib.util
 import os
 import pickle
@@ -99,6 +100,23 @@ class PickleZstd(Pickle):
 
     def _load(self, file: Any) -> Any:
         return pickle.load(zstandard.ZstdDecompressor().stream_reader(file))
+
+
+class PausedPickleZstd(PickleZstd):
+    """Pauses the cycle collector while it loads, as pagestore does."""
+
+    name = "pickle + zstd, collector paused"
+
+    @staticmethod
+    def handles(state: Any) -> bool:
+        return "agents" in state
+
+    def _load(self, file: Any) -> Any:
+        gc.disable()
+        try:
+            return super()._load(file)
+        finally:
+            gc.enable()
 
 
 def durable_sqlite(path: Path) -> sqlite3.Connection:

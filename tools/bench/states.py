@@ -3,16 +3,17 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from operator import methodcaller
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
 from tools.bench.measure import digest, mb, ms, print_table, require, timed, times
-from tools.bench.peers import Icechunk, Pagestore, Peer, Pickle, PickleZstd, Restic, Sqlite
+from tools.bench.peers import Icechunk, Pagestore, PausedPickleZstd, Peer, Pickle, PickleZstd, Restic, Sqlite
 from tools.bench.workloads import WORKLOADS
 
 RATIOS = ["First save", "Save", "Restore, median", "Restore, worst", "Disk a checkpoint"]
+_OTHER_PEERS = Pickle, PickleZstd, PausedPickleZstd, Sqlite, Icechunk, Restic
 _OTHER_PEERS_STEPS = 5
 _RIVAL_RESTORES = 20
 
@@ -39,7 +40,7 @@ def race(states: Iterator[Any], steps: int, peers: Sequence[type[Peer]], root: P
             result.saves.append(timed(result.peer.save, step, state)[0])
             if step % stride:
                 result.peer.forget(step)
-    del state
+    del state, states  # A restore is timed as in a new process, without the simulation's objects.
     for result in results:
         result.peer.close()
     for step in range(steps):
@@ -71,12 +72,9 @@ def run(scale: float, *only: str) -> None:
                     WORKLOADS[name](scale), 10 if name == "dense" else 100, [Pagestore, rival], Path(root)
                 )
                 yield [f"`{name}`", rival.name, *beside(ours, theirs)]
-                states = WORKLOADS[name](scale)
-                first = next(states)
-                others = [
-                    p for p in (Pickle, PickleZstd, Sqlite, Icechunk, Restic) if p is not rival and p.handles(first)
-                ]
-                rest = [] if only else race(chain([first], states), _OTHER_PEERS_STEPS, others, Path(root))
+                others = [] if only else [peer for peer in _OTHER_PEERS if peer is not rival]
+                others = list(filter(methodcaller("handles", next(WORKLOADS[name](scale))), others))
+                rest = race(WORKLOADS[name](scale), _OTHER_PEERS_STEPS, others, Path(root)) if others else []
                 for result in (theirs, *rest):
                     _, save, restore, _, size = result.figures()
                     peer_rows.append(

@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from pagestore import CorruptPageError, DamageError, MissingPageError, PagestoreError, Store
-from pagestore.backends.local.table import PAGE
+from pagestore.backends.local.slabs import NUMBER_BYTES
+from pagestore.backends.local.table import LARGE, PAGE, SLAB
 from tests import damage
 from tools.stress import specimen
 from tools.stress.model import require_equal
@@ -16,12 +17,17 @@ from tools.stress.states import apply, fingerprint, first_state
 
 
 def _corrupt_header(store: Store, page_id: str) -> None:
-    key = PAGE + bytes.fromhex(page_id)
+    key = bytes.fromhex(page_id)
     with store.backend._database.write() as table:
-        for place in list(table.keys(key)):
-            entry = bytearray(table.get(place))
-            entry[12] ^= 1
-            table.put(place, bytes(entry))
+        place = bytes(table.get(PAGE + key))
+        name = SLAB + place[:NUMBER_BYTES]
+        for holder in (name, LARGE + key):
+            if (value := table.get(holder)) is not None:
+                entry = bytearray(value)
+                slot = int.from_bytes(place[NUMBER_BYTES:], "little")
+                start = int.from_bytes(entry[4 + 4 * slot : 8 + 4 * slot], "little") if holder == name else 0
+                entry[start + 12] ^= 1
+                table.put(holder, bytes(entry))
 
 
 _HARMS = {

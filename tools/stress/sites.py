@@ -27,6 +27,7 @@ _LOW_LIMITS = {
     "history.key_index._PER_PAGE": 8,
     "backends.local.transaction._BATCH_BYTES": 24 << 10,
     "backends.local.collector._SCANNED_PER_BATCH": 32,
+    "backends.local.collector._SLABS_PER_BATCH": 2,
     "backends.local.collector._REENCODED_PER_BATCH": 2,
     "backends.s3.packs.PACK_BYTES": 64 << 10,
     "backends.s3.transaction.PACK_BYTES": 64 << 10,

@@ -6,15 +6,18 @@ the batch, and keeps its pages, or after it, and stores again whatever it finds 
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
+from pagestore.backends.local.slabs import NUMBER_BYTES, slots_in_use, thinned
 from pagestore.backends.local.table import (
     DAMAGE,
     HEAD,
     LEASE,
     PAGE,
+    SLAB,
     SWEEPS_KEY,
     TOKEN_BYTES,
     Database,
@@ -32,6 +35,7 @@ from pagestore.pages.rebase import lighter_forms
 _SCANNED_PER_BATCH = 8192
 _BYTES_PER_BATCH = 128 << 20
 _REENCODED_PER_BATCH = 1024
+_SLABS_PER_BATCH = 128
 _PAUSE_FOR_WRITERS = 0.001
 
 
@@ -108,6 +112,8 @@ def collect(database: Database, source: FormSource, *, dry_run: bool, compact: b
             sizes = list(batch.values()) if dry_run else _sweep(database, marks, batch)
             deleted_pages += len(sizes)
             deleted_bytes += sum(sizes)
+        if not dry_run:
+            _thin_slabs(database, progress)
         returned_bytes = database.shrink() if compact else 0
         return GcReport(
             live_pages=len(marks.walk.kept),
@@ -131,8 +137,8 @@ def _unmarked(database: Database, marks: _Marks, progress: Progress) -> Iterator
         with database.read() as table:
             for key in islice(table.keys(PAGE, start), _SCANNED_PER_BATCH):
                 scanned += 1
-                page_id = key[len(PAGE) : len(PAGE) + ID_BYTES]
-                if not marks.keeps(page_id) and page_id not in batch:
+                page_id = key[len(PAGE) :]
+                if not marks.keeps(page_id):
                     batch[page_id] = table.stored_bytes(page_id)
                     batch_bytes += batch[page_id]
                     if batch_bytes > _BYTES_PER_BATCH:
@@ -142,7 +148,7 @@ def _unmarked(database: Database, marks: _Marks, progress: Progress) -> Iterator
         progress("sweeping", scanned, None)
         if batch:
             yield batch
-        start = key[len(PAGE) : len(PAGE) + ID_BYTES] + b"\xff"
+        start = key[len(PAGE) :] + b"\0"
 
 
 def _sweep(database: Database, marks: _Marks, batch: dict[PageId, int]) -> list[int]:
@@ -158,6 +164,24 @@ def _sweep(database: Database, marks: _Marks, batch: dict[PageId, int]) -> list[
         table.put(SWEEPS_KEY, (table.sweeps() + 1).to_bytes(8, "little"))
     time.sleep(_PAUSE_FOR_WRITERS)  # The write lock is not fair.
     return [batch[page_id] for page_id in dead]
+
+
+def _thin_slabs(database: Database, progress: Progress) -> None:
+    """Drop the slots that no id names. Writers only ever name new slabs, so a slot that is dead stays dead."""
+    live: dict[bytes, list[int]] = defaultdict(list)
+    with database.read() as table:
+        for _, place in table.scan(PAGE):
+            live[bytes(place[:NUMBER_BYTES])].append(int.from_bytes(place[NUMBER_BYTES:], "little"))
+        wasteful = [name for name, slab in table.scan(SLAB) if slots_in_use(slab) != len(live.get(name, ()))]
+    for start in range(0, len(wasteful), _SLABS_PER_BATCH):
+        progress("thinning", start, len(wasteful))
+        with database.write() as table:
+            for name in wasteful[start : start + _SLABS_PER_BATCH]:
+                if slots := live.get(name):
+                    table.put(SLAB + name, thinned(table.get(SLAB + name) or b"", set(slots), max(slots)))
+                else:
+                    table.delete(SLAB + name)
+        time.sleep(_PAUSE_FOR_WRITERS)
 
 
 def _tidy(database: Database, marks: _Marks) -> None:
@@ -194,7 +218,7 @@ def _reencode(database: Database, source: FormSource, progress: Progress) -> int
 
 def _replace(database: Database, forms: dict[PageId, bytes]) -> None:
     with database.write() as table:
-        while forms:
-            page_id, form = forms.popitem()
+        for page_id in forms:
             table.delete_form(page_id)
-            table.put_form(page_id, form)
+        table.put_forms(forms)
+    forms.clear()

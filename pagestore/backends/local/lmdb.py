@@ -8,6 +8,7 @@ import errno
 import fcntl
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
@@ -23,8 +24,9 @@ from pagestore.pages.backend import FORMAT_VERSION
 from pagestore.pages.page import Buffer
 
 _FORMAT = b"pagestore %d" % FORMAT_VERSION
+_PAUSES_FOR_A_SLOT = [0.001] * 100 + [0.01] * 100 + [0.1] * 100
 _WRITES_PER_READER_CHECK = 64
-_SETTINGS: dict[str, Any] = {"subdir": False, "mode": 0o666, "max_readers": 1024, "meminit": False}
+_SETTINGS: dict[str, Any] = {"subdir": False, "mode": 0o666, "max_readers": 254, "meminit": False}
 _LOCK_FILE_BYTES = 128 + 64 * _SETTINGS["max_readers"]
 
 _databases: dict[tuple[int, int], "LmdbDatabase"] = {}
@@ -100,11 +102,13 @@ class LmdbDatabase:
         self._writes += write
         if write and self._writes % _WRITES_PER_READER_CHECK == 1:
             environment.reader_check()  # A killed reader would keep free space from being reused.
-        try:
-            return environment.begin(write=write, buffers=True)
-        except lmdb.ReadersFullError:
-            environment.reader_check()
-            return environment.begin(write=write, buffers=True)
+        for pause in _PAUSES_FOR_A_SLOT:
+            try:
+                return environment.begin(write=write, buffers=True)
+            except lmdb.ReadersFullError:
+                if not environment.reader_check():
+                    time.sleep(pause)  # A slot is held only while one page is read.
+        return environment.begin(write=write, buffers=True)
 
     def hold_lease(self) -> bytes:
         token = b"\1" + os.urandom(TOKEN_BYTES - 1)
@@ -327,6 +331,18 @@ class _LmdbTable(Table):
                     return
                 yield key
 
+    def scan(self, prefix: bytes) -> Iterator[tuple[bytes, Buffer]]:
+        cursor = self._transaction.cursor()
+        if cursor.set_range(prefix):
+            for key, value in cursor.iternext():
+                if key[: len(prefix)] != prefix:
+                    return
+                yield bytes(key[len(prefix) :]), value
+
+    def last_slab(self) -> bytes:
+        cursor = self._transaction.cursor()
+        return bytes(cursor.key()) if cursor.last() else b""
+
 
 def _truncated(folder: str) -> FormatError:
     return FormatError(f"the data file of {folder!r} is cut short, as by an unfinished copy; copy or restore it again")
@@ -338,7 +354,7 @@ def _explain(folder: str, error: Exception) -> PagestoreError:
     if isinstance(error, lmdb.MapFullError | lmdb.MapResizedError | lmdb.MemoryError):
         cause = "it outgrew this process's address space; open it again, with a higher `ulimit -v` if one is set"
     elif isinstance(error, lmdb.ReadersFullError):
-        cause = f"more than {_SETTINGS['max_readers']} threads are reading it at once"
+        cause = f"more than {_SETTINGS['max_readers']} threads have been reading it at once for ten seconds"
     elif isinstance(error, lmdb.ReadonlyError | PermissionError):
         cause = "permission is denied"
     elif isinstance(error, lmdb.DiskError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):

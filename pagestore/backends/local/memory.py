@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
-from pagestore.backends.local.table import TOKEN_BYTES, Table
+from pagestore.backends.local.table import SLAB, TOKEN_BYTES, Table
+from pagestore.pages.page import Buffer
 
 
 class MemoryDatabase:
@@ -59,6 +60,7 @@ class _MemoryTable(Table):
         if error is not None:
             for key, value in self._undo.items():
                 self._set(key, value)
+            self._shelves[SLAB[0]] = dict(sorted(self._shelves.get(SLAB[0], {}).items()))
         self._lock.release()
 
     def get(self, key: bytes) -> bytes | None:
@@ -78,6 +80,12 @@ class _MemoryTable(Table):
     def keys(self, prefix: bytes, start: bytes = b"") -> Iterator[bytes]:
         shelf = self._shelves.get(prefix[0], {})
         return iter(sorted(key for key in shelf if key.startswith(prefix) and key >= prefix + start))
+
+    def scan(self, prefix: bytes) -> Iterator[tuple[bytes, Buffer]]:
+        return ((key[len(prefix) :], self._shelves[prefix[0]][key]) for key in self.keys(prefix))
+
+    def last_slab(self) -> bytes:
+        return next(reversed(self._shelves.get(SLAB[0], {})), b"")
 
     def _set(self, key: bytes, value: bytes | None) -> None:
         shelf = self._shelves.setdefault(key[0], {})

@@ -7,17 +7,19 @@ from typing import Protocol, Self
 import msgspec
 from blake3 import blake3
 
+from pagestore.backends.local.slabs import NUMBER_BYTES, fill_slabs, pack_slab, slot_of
 from pagestore.errors import FormatError
 from pagestore.pages.backend import FormView, Head
 from pagestore.pages.form import Header, parse_header
 from pagestore.pages.page import Buffer, PageId
 
-PAGE, HEAD, LEASE, DAMAGE = b"p", b"h", b"l", b"d"
+PAGE, LARGE, HEAD, LEASE, DAMAGE = b"p", b"b", b"h", b"l", b"d"
+SLAB = b"z"  # The last keys of all, so that a new slab is an append.
 FORMAT_KEY, SWEEPS_KEY = b"format", b"sweeps"
 TOKEN_BYTES = 8
 
 _CHECKSUM_BYTES = 16
-_LARGE, _LARGE_FORM_BYTES = b"+", 32 << 10
+_LARGE_FORM_BYTES = 32 << 10
 _STUB, _STUB_BYTES = 0xFF, 5
 
 
@@ -41,37 +43,52 @@ class Table(Protocol):
 
     def scan(self, prefix: bytes) -> Iterator[tuple[bytes, Buffer]]:
         """The entries under `prefix`, in order and without it."""
-        for key in self.keys(prefix):
-            yield key[len(prefix) :], self.get(key) or b""
+
+    def last_slab(self) -> bytes:
+        """The highest key under `SLAB`, or else any lower one."""
 
     def form(self, page_id: PageId) -> Buffer | None:
-        entry = self.get(PAGE + page_id)
-        return self.get(PAGE + page_id + _LARGE) if entry and entry[0] == _STUB else entry
+        entry = self._entry(page_id)
+        return self.get(LARGE + page_id) if entry and entry[0] == _STUB else entry
 
     def header(self, page_id: PageId) -> Header | None:
-        entry = self.get(PAGE + page_id)
+        entry = self._entry(page_id)
         if entry is None:
             return None
         if not entry or entry[0] != _STUB:
             return parse_header(page_id, entry)
-        if not self.has(PAGE + page_id + _LARGE):
+        if not self.has(LARGE + page_id):
             return None
         return parse_header(page_id, entry[_STUB_BYTES:], _stored_bytes(entry))
 
     def stored_bytes(self, page_id: PageId) -> int:
-        return _stored_bytes(self.get(PAGE + page_id) or b"")
+        return _stored_bytes(self._entry(page_id) or b"")
 
-    def put_form(self, page_id: PageId, form: bytes) -> None:
-        """LMDB reads all of a value to return any of it, so a large form gets a second entry with just its header."""
-        if len(form) > _LARGE_FORM_BYTES:
-            self.put(PAGE + page_id + _LARGE, form)
-            header = form[: parse_header(page_id, form).header_bytes]
-            form = bytes([_STUB]) + len(form).to_bytes(_STUB_BYTES - 1, "little") + header
-        self.put(PAGE + page_id, form)
+    def put_forms(self, forms: Mapping[PageId, bytes]) -> None:
+        """LMDB reads all of a value to return any of it, so a large form lies apart, with its header in the slab."""
+        entries = dict(forms)
+        for page_id, form in forms.items():
+            if len(form) > _LARGE_FORM_BYTES:
+                self.put(LARGE + page_id, form)
+                header = form[: parse_header(page_id, form).header_bytes]
+                entries[page_id] = bytes([_STUB]) + len(form).to_bytes(_STUB_BYTES - 1, "little") + header
+        last = self.last_slab()
+        first = int.from_bytes(last[len(SLAB) :], "big") + 1 if last.startswith(SLAB) else 0
+        for number, slab in enumerate(fill_slabs(entries), first):
+            name = number.to_bytes(NUMBER_BYTES, "big")
+            self.put(SLAB + name, pack_slab(list(slab.values())))
+            for slot, page_id in enumerate(slab):
+                self.put(PAGE + page_id, name + slot.to_bytes(2, "little"))
 
     def delete_form(self, page_id: PageId) -> None:
+        """Its slot stays until the collector thins the slab."""
         self.delete(PAGE + page_id)
-        self.delete(PAGE + page_id + _LARGE)
+        self.delete(LARGE + page_id)
+
+    def _entry(self, page_id: PageId) -> Buffer | None:
+        place = self.get(PAGE + page_id)
+        slab = None if place is None else self.get(SLAB + place[:NUMBER_BYTES])
+        return None if place is None or slab is None else slot_of(slab, int.from_bytes(place[NUMBER_BYTES:], "little"))
 
     def sweeps(self) -> int:
         """A counter that rises whenever a page is deleted."""

@@ -125,27 +125,23 @@ class LocalTransaction:
 
     def _store(self, table: Table, batch: Mapping[PageId, bytes]) -> None:
         swept = table.sweeps() != self._sweeps
+        damaged = table.damaged() if self.damaged else set()
+        new: dict[PageId, bytes] = {}
+        view = Overlay(new, table)
         for page_id, form in batch.items():
-            if page_id in self.damaged or table.has(PAGE + page_id):
-                if sound_rank(page_id, table.header, table.damaged() if self.damaged else ()) is None:
-                    self._replace(table, page_id, form)
-                else:
-                    require_same_links(page_id, table.header(page_id), parse_header(page_id, form).links)
-            else:
-                if swept:
-                    self._check_bases(table, page_id, form)
-                table.put_form(page_id, form)
-
-    def _check_bases(self, table: Table, page_id: PageId, form: bytes) -> None:
-        if sound_rank(page_id, Overlay({page_id: form}, table).header, ()) is None:
-            raise RetryError("a delta base was collected during this commit; commit again")
-
-    def _replace(self, table: Table, page_id: PageId, form: bytes) -> None:
-        """Other deltas may stand on this page, and only a whole form is sure to rank below them all."""
-        header = parse_header(page_id, form)
-        if header.bases:
-            self._check_bases(table, page_id, form)
-            form = whole_form(page_id, PageReader(Overlay({page_id: form}, table)).read(page_id), header.width)
-        table.delete_form(page_id)
-        table.put_form(page_id, form)
-        table.delete(DAMAGE + page_id)
+            replaces = page_id in damaged or table.has(PAGE + page_id)
+            if replaces and sound_rank(page_id, view.header, damaged) is not None:
+                require_same_links(page_id, view.header(page_id), parse_header(page_id, form).links)
+                continue
+            new[page_id] = form
+            if (swept or replaces) and sound_rank(page_id, view.header, ()) is None:
+                raise RetryError("a delta base was collected during this commit; commit again")
+            if replaces:
+                # Other deltas may stand on this page, and only a whole form is sure to rank below them all.
+                if (header := parse_header(page_id, form)).bases:
+                    new[page_id] = whole_form(page_id, PageReader(view).read(page_id), header.width)
+                table.delete_form(page_id)
+                table.delete(DAMAGE + page_id)
+                damaged.discard(page_id)
+        if new:
+            table.put_forms(new)

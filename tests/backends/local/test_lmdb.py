@@ -56,7 +56,8 @@ def test_a_forked_pool_saves_and_the_parent_reads_on(local_store):
     assert [local_store.run(name).load()[0] for name in "abcd"] == [7] * 4
 
 
-def test_more_killed_readers_than_slots(local_store):
+def test_more_killed_readers_than_slots(local_store, monkeypatch):
+    monkeypatch.setattr("pagestore.backends.local.lmdb._PAUSES_FOR_A_SLOT", [0])
     local_store.run("a").save(1)
 
     def fill_the_slots():
