@@ -21,7 +21,7 @@ from pagestore.history.timeline import DISCONTINUITY, PICKLED, UNCOMPARABLE, Tim
 from pagestore.history.view import View
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.pages.page import PageId, parse_id
-from pagestore.paging.cache import SaveCache
+from pagestore.paging.cache import Baseline, BaselineReader, SaveCache
 from pagestore.paging.drafts import PageDraft
 from pagestore.paging.writer import DraftWriter
 from pagestore.state.capture import Capture, capture
@@ -112,7 +112,7 @@ class Commit:
         assignments = [(as_path(path), value) for path, value in (changes or {}).items()]
         deletions = [as_path(path) for path in delete]
         whole = bool(self._transaction.damaged)  # Pages that are passed over unread could be among the damaged.
-        reader = self._writer.forms.reader
+        reader = BaselineReader(self._transaction.source, self._baseline)
         captured = edited(reader, state_of(newest), assignments, deletions, whole=whole, allow_pickle=allow_pickle)
         self.save_captured(captured, capture_meta(meta), partial=True)
         self._secure()
@@ -132,7 +132,7 @@ class Commit:
         # A generator may give one object again and again, changed each time.
         batch = events if isinstance(events, list) else [private_copy(event, name=journal.KIND) for event in events]
         with self._writing():
-            self._write_events(self._events + batch)
+            self._write_events(self._events + batch if self._events else batch)
 
     def decide(self, key: decisions.Key, record: Any) -> None:
         """Add an immutable record. If the run has another record under `key`, the commit fails when it ends."""
@@ -188,7 +188,7 @@ class Commit:
         newest = self._view.timeline.checkpoints.newest
         with self._writing():
             self._partial = partial
-            self._writer.forms.baseline = self._author.cache.check_out(self._view.name)
+            self._writer.forms.baseline = self._baseline
             state = self._writer.write(captured.draft, state_of(newest) if newest else None)
             self._saved = state, self._writer.write(meta) if meta else b"", captured.pickled
 
@@ -219,6 +219,7 @@ class Commit:
         self._unusable = "this commit has ended; start another with run.commit()"
         self._transaction.close()
         del self._writer
+        vars(self).pop("_baseline", None)  # The caller may keep this commit, but must not keep a cache with it.
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -241,6 +242,10 @@ class Commit:
         newest = self._view.timeline.checkpoints.newest
         if self._saved or (newest and newest.step == self.step):
             raise _step_taken(self._view.name, f"already has a checkpoint at step {self.step}")
+
+    @cached_property
+    def _baseline(self) -> Baseline:
+        return self._author.cache.check_out(self._view.name)
 
     @cached_property
     def _earlier_effects(self) -> int:

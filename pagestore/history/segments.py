@@ -58,7 +58,7 @@ class Chain(Record):
         for at in range(0, len(values), _PER_SEGMENT):
             batch = values[at : at + _PER_SEGMENT]
             about = About(kind, end, len(batch), step, time, keys[at : at + _PER_SEGMENT])
-            captured = capture(batch, name=kind, about=about)
+            captured = capture(batch, name=kind, about=about, is_slice=True)
             if captured.shares and len(batch) > 1:  # Each value is its own, whatever else was in its commit.
                 captured = capture([private_copy(value, name=kind) for value in batch], name=kind, about=about)
             page = writer.write(captured.draft)

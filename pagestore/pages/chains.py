@@ -52,6 +52,11 @@ def base_for_age(age: int, previous: PageId, header_of: Callable[[PageId], Heade
     return previous
 
 
+def most_changes(base: Header) -> int:
+    """With more changed words than this, a patch would hardly ever fit the budget, and is not worth trying."""
+    return base.budget // 3
+
+
 def patch_form(
     page_id: PageId, page: Page, width: int, base: Base, age: int, positions: Positions | None = None
 ) -> bytes | None:
@@ -61,8 +66,8 @@ def patch_form(
     """
     body = octets(page.body)
     if positions is None:
-        positions = changed_words(octets(base.body), body, width)
-    if positions is None or len(positions) > base.header.budget:
+        positions = changed_words(octets(base.body), body, width, most_changes(base.header))
+    if positions is None:
         return None
     payload = encode_patch(body, width, base.header.body_bytes, positions)
     return _delta_form(page_id, page, PATCH, width, [base], age, payload)

@@ -19,12 +19,12 @@ def words(data: Octets, width: int) -> np.ndarray[Any, Any]:
     return data[: len(data) // width * width].view(_WORDS[width])
 
 
-def changed_words(base: Octets, body: Octets, width: int) -> Positions | None:
-    """Where the part that both have differs, or None if most of it does."""
+def changed_words(base: Octets, body: Octets, width: int, limit: int) -> Positions | None:
+    """Where the part that both have differs, or None if most of it does, or more than `limit` words."""
     shared = min(len(base), len(body))
     differing = words(base[:shared], width) != words(body[:shared], width)
     count = np.count_nonzero(differing)
-    if count * 2 > len(differing):
+    if count > min(len(differing) // 2, limit):
         return None
     return differing.nonzero()[0] if count else np.empty(0, np.intp)
 

@@ -26,7 +26,7 @@ def compress_against(data: Buffer, reference: Buffer) -> bytes:
     bits = max((len(data) + len(reference)).bit_length(), 10)
     # The level's own table is too small to index the whole reference.
     parameters = zstandard.ZstdCompressionParameters.from_level(
-        1, window_log=bits, hash_log=min(max(bits - 3, 10), 18), min_match=7, write_content_size=True
+        1, window_log=bits, hash_log=min(max(bits - 2, 10), 18), min_match=7, write_content_size=True
     )
     return zstandard.ZstdCompressor(compression_params=parameters, dict_data=_dictionary(reference)).compress(data)
 

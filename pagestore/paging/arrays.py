@@ -65,12 +65,13 @@ class ArrayWriter:
         forms = self._forms
         live = array_page(self._draft, index)
         previous = self._old[index].id if index < len(self._old) else None
-        kept = None
-        if previous in forms.old and previous is not None:
+        kept, limit = None, 0
+        if previous is not None and (header := forms.old.get(previous)):
+            limit = chains.most_changes(header)
             # Pages that have moved are still needed as their neighbours' bases.
             kept = forms.baseline.before.get(previous) if self._moved else forms.baseline.take(previous)
         copy = None if kept is None or len(kept) != len(live) else octets(kept)
-        positions = None if copy is None else changed_words(copy, live, self._width)
+        positions = None if copy is None else changed_words(copy, live, self._width, limit)
         if previous and kept and copy is not None and positions is not None and not len(positions):
             forms.baseline.keep(previous, kept)
             return array_leaf(copy, previous)
@@ -175,4 +176,4 @@ class ArrayWriter:
 
 
 def _alike(live: Octets, kept: Octets) -> bool:
-    return changed_words(kept[:_SAMPLE_BYTES], live[:_SAMPLE_BYTES], 8) is not None
+    return changed_words(kept[:_SAMPLE_BYTES], live[:_SAMPLE_BYTES], 8, _SAMPLE_BYTES) is not None

@@ -1,9 +1,12 @@
 """Keeps the pages of each run's last save, so that the next save can compare with them instead of reading them."""
 
 import threading
+from collections.abc import Sequence
 from functools import cache
 
-from pagestore.pages.page import Buffer, PageId
+from pagestore.pages.backend import FormSource
+from pagestore.pages.page import Buffer, Page, PageId, page_id
+from pagestore.pages.reader import PageReader
 
 
 @cache
@@ -73,3 +76,18 @@ class SaveCache:
     def clear(self) -> None:
         with self._lock:
             self._runs, self._used = {}, 0
+
+
+class BaselineReader(PageReader):
+    """Takes pages from a baseline, where their hash shows that they are sound and have no links."""
+
+    def __init__(self, source: FormSource, baseline: Baseline) -> None:
+        super().__init__(source)
+        self._baseline = baseline
+
+    def read_many(self, wanted: Sequence[PageId], *, large: bool = False) -> list[Page]:
+        bodies = zip(wanted, map(self._baseline.get, wanted), strict=True)
+        pages = {key: Page(body) for key, body in bodies if isinstance(body, bytes) and page_id(body) == key}
+        missing = [key for key in wanted if key not in pages]
+        pages.update(zip(missing, super().read_many(missing, large=large), strict=True))
+        return [pages[key] for key in wanted]

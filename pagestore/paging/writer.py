@@ -17,7 +17,7 @@ from pagestore.paging.tree import Leaf, build_tree, read_leaves
 # Below this size a delta saves too little to pay for the second read.
 _MIN_DELTA_BYTES = 512
 _QUEUE_BYTES = 16 << 20
-_PARALLEL_BYTES = 256 << 10
+_WORTH_A_THREAD = 24 << 10  # for the average page; on smaller ones threads just take turns at the GIL
 
 
 class DraftWriter:
@@ -45,6 +45,12 @@ class DraftWriter:
         if isinstance(draft, PageDraft):
             return self._page(Page(draft.body, self._children(draft, previous)), 0, previous, position)
         old = self._old_leaves(previous)
+        carried = (
+            {chunk.page for chunk in draft.chunks if isinstance(chunk.page, bytes)}
+            if isinstance(draft, ChunksDraft)
+            else ()
+        )
+        self.forms.trust(leaf.id for leaf in old if leaf.id not in carried)
         if isinstance(draft, ArrayDraft):
             leaves = ArrayWriter(self.forms, draft, old).write(parallel=draft.array.nbytes > PAGE_BYTES)
         elif isinstance(draft, BlobDraft):
@@ -79,11 +85,9 @@ class DraftWriter:
         if previous is None:
             return []
         try:
-            leaves = read_leaves(previous, self.forms.read_old)
+            return read_leaves(previous, self.forms.read_old)
         except (DamageError, FormatError):  # Two labels can collide, and then this may not be a tree at all.
             return []
-        self.forms.trust(leaf.id for leaf in leaves)
-        return leaves
 
     def _page(self, page: Page, width: int, previous: PageId | None, position: int) -> PageId:
         new_id = _checked_id(page)
@@ -107,7 +111,7 @@ class DraftWriter:
             return
         forms, queue = self.forms, self._queue
         forms.reader.source.prefetch([old for *_, old, _ in queue if old and not forms.baseline.get(old)])
-        if self._queue_bytes > _PARALLEL_BYTES:
+        if self._queue_bytes > _WORTH_A_THREAD * max(len(queue), 8):
             parallel_map(lambda job: forms.put_after(*job), queue)
         else:
             for job in queue:

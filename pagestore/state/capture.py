@@ -37,11 +37,15 @@ def capture(
     guess: Plan = _NO_SHARING,
     name: str = "state",
     about: object = None,
+    is_slice: bool = False,
 ) -> Capture:
-    """A column of values as one root page. Large arrays are not copied, so store the draft before they change."""
+    """A column of values as one root page. Large arrays are not copied, so store the draft before they change.
+
+    `is_slice` says that `values` was sliced from a list that is still alive, which then counts as their owner.
+    """
     try:
         try:
-            return _capture(values, allow_pickle, guess, about)
+            return _capture(values, allow_pickle, guess, about, 1 + is_slice)
         except (RefusedError, LimitError, RecursionError) as error:
             if not allow_pickle or (isinstance(error, RefusedError) and error.final):
                 raise
@@ -52,13 +56,13 @@ def capture(
         raise LimitError(f"the {name} is nested too deeply; keep long chains in a list or dict") from None
 
 
-def _capture(values: list[Any], allow_pickle: bool, plan: Plan, about: object) -> Capture:
+def _capture(values: list[Any], allow_pickle: bool, plan: Plan, about: object, holders: int) -> Capture:
     states: States = {}
     surveyed = False
     for _ in range(_MAX_PASSES):
         encoder = Encoder(plan, states, allow_pickle)
         try:
-            root = nodes.Root(encoder.column(values[:], Place(), 1), about=about)
+            root = nodes.Root(encoder.column(values[:], Place(), holders), about=about)
             groups, fragile = _shared_groups(encoder) if encoder.entries else ([], {})
         except (LimitError, RecursionError):
             if surveyed:

@@ -5,15 +5,17 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, islice
 from operator import index as as_index
 from typing import Any, Self
 
+import numpy as np
 from msgspec.structs import replace
 
 from pagestore.errors import NotFoundError
-from pagestore.pages.page import PageId
+from pagestore.pages.page import Buffer, Page, PageId, octets
 from pagestore.pages.reader import PageReader
+from pagestore.paging.reading import read_pages
 from pagestore.paging.tree import Leaf
 from pagestore.state import dtypes, nodes
 from pagestore.state.decoder import INTEGERS, NATURALS, SHAPES, Decoder, decoding
@@ -21,6 +23,9 @@ from pagestore.state.nodes import Node, pack
 from pagestore.state.paths import Path, follow, no_such_path
 from pagestore.state.registry import converter_named
 from pagestore.state.source import Source
+
+_PAGES_PER_SEARCH = 128
+_MAX_NEEDLES = 100  # With more, decoding every page is quicker.
 
 
 @dataclass(frozen=True)
@@ -147,19 +152,38 @@ def key_pages(
     decoder: Decoder, source: Source, leaves: Sequence[Leaf], wanted: Sequence[Any]
 ) -> Iterator[tuple[int, list[Any]]]:
     """A long dict's keys, page by page, starting with the pages whose bytes hold a wanted key."""
+
+    def keys_of(number: int, page: Page) -> list[Any]:
+        node, inner = source.open(page)
+        return decoder.load_whole(node, leaves[number].size, inner)
+
     needles = [pack(key) for key in wanted if type(key) is int and abs(key) < 2**63]
     needles += [pack(key) for key in wanted if type(key) is str and key.isprintable()]
     later = []
-    for number, chunk in enumerate(source.chunks(leaves)):
-        node = chunk[0]
-        data = node.values if isinstance(node, nodes.Scalars) else None
-        if isinstance(data, bytes) and len(needles) <= 32 and not any(map(data.__contains__, needles)):
-            later.append((number, chunk))
-        else:
-            yield number, decoder.load_whole(*chunk)
+    pages = enumerate(read_pages(source.reader, [leaf.id for leaf in leaves]))
+    while batch := list(islice(pages, _PAGES_PER_SEARCH)):
+        likely = _containing([page.body for _, page in batch], needles)
+        for index, (number, page) in enumerate(batch):
+            if index in likely:
+                yield number, keys_of(number, page)
+            else:
+                later.append((number, page))
     # A key can equal one of another type, as 1.0 equals 1, so its bytes prove nothing by their absence.
-    for number, chunk in later:
-        yield number, decoder.load_whole(*chunk)
+    for number, page in later:
+        yield number, keys_of(number, page)
+
+
+def _containing(bodies: list[Buffer], needles: list[bytes]) -> set[int]:
+    """The bodies that may hold a needle. NumPy finds a byte ten times as fast as `in` finds a few."""
+    found: set[int] = set()
+    if len(needles) <= _MAX_NEEDLES:
+        data, ends = octets(b"".join(bodies)), list(accumulate(map(len, bodies)))
+        for needle in needles:
+            places = np.flatnonzero(data == needle[-1])
+            for back, byte in enumerate(needle[-2:-9:-1], 1):
+                places = places[data.take(places - back, mode="clip") == byte]
+            found.update(np.searchsorted(ends, places, "right").tolist())
+    return found
 
 
 def slice_column(node: Node, count: int, start: int, stop: int, source: Source) -> Node:

@@ -10,12 +10,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, repeat
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagestore.paging.blobs import MIXER
+from pagestore.paging.blobs import MIXER, sliding_words
 from pagestore.paging.drafts import Array
 from pagestore.state.columns import deal, flatten, number_keys, types_in
 from pagestore.state.nodes import LONG_BYTES, LONG_ITEMS, MAX_PAGE_ITEMS
@@ -131,15 +131,32 @@ def _fingerprints(values: list[Any], depth: int, *, whole: bool) -> Array:
         prints[usable] = _fingerprints(deal(values, usable.tolist(), 2)[1], depth, whole=whole)
         return prints
     if cls in (str, bytes):
-        data = values if cls is bytes else map(str.encode, values, repeat("utf-8"), repeat("surrogatepass"))
-        return np.fromiter(map(zlib.crc32, data), np.uint64, len(values))
+        return _text_fingerprints(values, lengths)
     parts = map(dict.values, values) if cls is dict else values
     if not whole:
-        return _fingerprints(list(map(next, map(iter, parts))), depth - 1, whole=False)
+        firsts = map(itemgetter(0), values) if cls in (tuple, list) else map(next, map(iter, parts))
+        return _fingerprints(list(firsts), depth - 1, whole=False)
     fields = _fingerprints(flatten(parts), depth - 1, whole=True)
     starts = np.cumsum(lengths) - lengths
     places = (np.arange(len(fields)) - np.repeat(starts, lengths)).astype(np.uint64)
     return np.add.reduceat(_mix(fields + _mix(places)), starts)
+
+
+def _text_fingerprints(texts: list[Any], lengths: Array) -> Array:
+    """From the length and the low bytes of eight characters at the start, in the middle and at the end."""
+    if type(texts[0]) is bytes:
+        data = b"".join(texts)
+    elif (joined := "".join(texts)).isascii():
+        data = joined.encode()
+    else:
+        data = joined.encode("utf-32-le", "surrogatepass")[::4]
+    windows = sliding_words(np.frombuffer(data + bytes(8), np.uint8), 1)
+    starts, slack = np.cumsum(lengths) - lengths, np.maximum(lengths - 8, 0)
+    # Shifting drops the bytes that belong to the next text.
+    prints = _mix(windows[starts] << (8 * (8 + slack - lengths)).astype(np.uint64)) + lengths.astype(np.uint64)
+    if slack.any():
+        prints += (_mix(windows[starts + slack // 2]) * MIXER + windows[starts + slack]) * (slack > 0)
+    return prints
 
 
 def _by_group(values: list[Any], tags: list[int], count: int, depth: int, whole: bool) -> Array:
