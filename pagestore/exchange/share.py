@@ -19,15 +19,13 @@ from pagestore.maintenance.transfer import transfer
 from pagestore.maintenance.verify import check_chain
 from pagestore.names import checked_name
 from pagestore.pages.backend import Backend, Progress, retrying
+from pagestore.pages.bulk import BulkReader, batches, map_pages
 from pagestore.pages.chains import whole_form
 from pagestore.pages.form import Header, parse_header
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import ID_BYTES, PageId
 from pagestore.pages.reader import PageReader
-from pagestore.pages.workers import parallel_map
 from pagestore.state import nodes
-
-_BATCH_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def pack(known: View, file: FileName, step: int | None, *, overwrite: bool, prog
         content = {page_id: headers[page_id] for page_id in reversed(headers) if page_id in walk.linked}
         with new_file(Path(file), overwrite=overwrite) as stream:
             description = Description(view.name, timeline.to_bytes(), delivered)
-            write_packed(stream, description, len(content), _forms(view.reader, content, progress))
+            write_packed(stream, description, len(content), _forms(BulkReader(view.reader.source), content, progress))
             return PackReport(view.name, timeline.checkpoints.size, timeline.step, len(content), stream.tell())
 
     return known.read(write)
@@ -106,50 +104,33 @@ def _alone(view: View, step: int) -> Timeline:
     return alone
 
 
-def _forms(reader: PageReader, content: Mapping[PageId, Header], progress: Progress) -> Iterator[tuple[PageId, bytes]]:
+def _forms(reader: BulkReader, content: Mapping[PageId, Header], progress: Progress) -> Iterator[tuple[PageId, bytes]]:
     done = 0
-    for batch in _batches(content):
+    for batch in batches(content, content):
         reader.source.prefetch(batch)
-        yield from zip(batch, parallel_map(lambda page: _form(reader, page, content.keys()), batch), strict=True)
+        yield from zip(batch, map_pages(lambda page: _form(reader, page, content.keys()), batch, content), strict=True)
         done += len(batch)
         progress("packing", done, len(content))
 
 
-def _form(reader: PageReader, page_id: PageId, content: Set[PageId]) -> bytes:
+def _form(reader: BulkReader, page_id: PageId, content: Set[PageId]) -> bytes:
     """A delta on a page that is not content is made whole, or the file would give away states that it leaves out."""
-    page = reader.read(page_id)
-    with reader.source.view() as view:
-        if (form := view.form(page_id)) is None:
-            raise MissingPageError(page_id)
-        header = parse_header(page_id, form)
-        if all(base in content for base in header.bases):
-            return bytes(form)
-    return whole_form(page_id, page, header.width)
-
-
-def _batches(headers: Mapping[PageId, Header]) -> Iterator[list[PageId]]:
-    batch: list[PageId] = []
-    size = 0
-    for page_id, header in headers.items():
-        batch.append(page_id)
-        size += header.body_bytes + header.header_bytes
-        if size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    yield batch
+    form, page = reader.checked_form(page_id)
+    header = parse_header(page_id, form)
+    return form if all(base in content for base in header.bases) else whole_form(page_id, page, header.width)
 
 
 def _checked_timeline(packed: PackedFile, progress: Progress) -> Timeline:
     """Anyone can work out a checksum, so the pages are checked too, even those that the store has already."""
-    timeline, reader = Timeline.from_bytes(packed.description.timeline), PageReader(packed)
+    timeline, reader = Timeline.from_bytes(packed.description.timeline), BulkReader(packed)
     if packed.description.acknowledged is not None:
         nodes.unpack(packed.description.acknowledged, Acknowledged)
     if timeline.step is None or any(log.levels and not log.levels[0] for log in timeline.logs().values()):
         raise packed.refusal("describes no run")
     try:
         headers, done = dict(Walk(packed).visit(timeline.roots())), 0
-        for batch in _batches(headers):
-            done += len(parallel_map(lambda page_id: len(reader.read(page_id).body), batch))
+        for batch in batches(reversed(headers), headers):
+            done += len(map_pages(lambda page_id: len(reader.read(page_id).body), batch, headers))
             progress("checking", done, len(headers))
         _check_history(reader, timeline, timeline.step)
     except (ReplayError, FormatError) as error:

@@ -13,14 +13,13 @@ from pagestore.errors import BackendError, DamageError
 from pagestore.history.log import Entry, Log, children_of
 from pagestore.history.view import RUN, TAG
 from pagestore.pages.backend import Backend, FormSource, Head, Progress
+from pagestore.pages.bulk import BulkReader, map_pages
 from pagestore.pages.form import MAX_RANK, Header
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
-from pagestore.pages.workers import parallel_map
 
 _BATCH_PAGES = 1024
-_WORTH_A_THREAD = 16 << 10
 _MAX_PASSES = 50
 
 
@@ -55,7 +54,7 @@ class Survey:
 
     @cached_property
     def reader(self) -> PageReader:
-        return PageReader(self.source)
+        return BulkReader(self.source)
 
     @cached_property
     def causes(self) -> list[PageId]:
@@ -174,10 +173,7 @@ class Surveyor:
         # The walk meets the newest pages first. The other way round, they lie much as they were written.
         unread = [page_id for page_id in reversed(batch) if names[page_id] not in self._sound]
         found.source.prefetch(unread)
-        parallel_map(check, [page_id for page_id in unread if batch[page_id].body_bytes >= _WORTH_A_THREAD])
-        for page_id in unread:
-            if batch[page_id].body_bytes < _WORTH_A_THREAD:
-                check(page_id)
+        map_pages(check, unread, batch)
 
 
 def _copy_name(found: Survey, page_id: PageId, known: dict[PageId, bytes], depth: int = 0) -> bytes:

@@ -1,19 +1,15 @@
 """Sends what some roots reach from any source of forms into a transaction."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from pagestore.errors import MissingPageError
-from pagestore.pages.backend import FormSource, FormView, Progress, Transaction, no_progress
+from pagestore.pages.backend import FormSource, Progress, Transaction, no_progress
+from pagestore.pages.bulk import BulkReader, batches, map_pages
 from pagestore.pages.chains import whole_form
 from pagestore.pages.form import MAX_RANK, RANK_STEP, Header, Recipe, pack_form, parse_header
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
-from pagestore.pages.workers import parallel_map
-
-_BATCH_BYTES = 32 << 20
 
 
 class Transferred(NamedTuple):
@@ -36,11 +32,11 @@ def transfer(
     )
     ranks = _Ranks(transaction, reused)
     sent_pages = sent_bytes = 0
-    for batch in _batches(_bases_first(lacking, headers), headers):
+    reader = BulkReader(source)
+    for batch in batches(_bases_first(lacking, headers), headers):
         source.prefetch(batch)
-        for page_id, form in zip(
-            batch, parallel_map(lambda page_id: _checked_form(source, page_id), batch), strict=True
-        ):
+        forms = map_pages(lambda page_id: reader.checked_form(page_id)[0], batch, headers)
+        for page_id, form in zip(batch, forms, strict=True):
             form = ranks.fit(source, page_id, form)
             transaction.put(page_id, form)
             sent_bytes += len(form)
@@ -80,29 +76,6 @@ class _Ranks:
         return self._ranks.get(base, MAX_RANK)
 
 
-class _OpenView:
-    """A source whose every view is one that is open already."""
-
-    def __init__(self, view: FormView) -> None:
-        self._view = view
-
-    def view(self) -> AbstractContextManager[FormView]:
-        return nullcontext(self._view)
-
-    def prefetch(self, page_ids: Sequence[PageId]) -> None:
-        pass
-
-
-def _checked_form(source: FormSource, page_id: PageId) -> bytes:
-    """One view serves both reads, so that the form that is sent is the one that was checked."""
-    with source.view() as view:
-        form = view.form(page_id)
-        if form is None:
-            raise MissingPageError(page_id)
-        PageReader(_OpenView(view)).read(page_id)
-        return bytes(form)
-
-
 def _with_lacking_bases(
     transaction: Transaction, headers: Mapping[PageId, Header], level: list[PageId], reused: set[PageId]
 ) -> dict[PageId, None]:
@@ -127,16 +100,3 @@ def _bases_first(page_ids: Iterable[PageId], headers: Mapping[PageId, Header]) -
         elif waiting.pop() in unsent:
             unsent.remove(page_id)
             yield page_id
-
-
-def _batches(page_ids: Iterable[PageId], headers: Mapping[PageId, Header]) -> Iterator[list[PageId]]:
-    batch: list[PageId] = []
-    size = 0
-    for page_id in page_ids:
-        batch.append(page_id)
-        size += headers[page_id].stored_bytes
-        if size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

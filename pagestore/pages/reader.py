@@ -14,16 +14,19 @@ from pagestore.pages.patch import apply_patch
 from pagestore.pages.whole import decode_lanes
 from pagestore.pages.workers import parallel_map
 
-_RECENT_BASE_BYTES = 48 << 20
+_RECENT_BYTES = 48 << 20
+_ENTRY_BYTES = 256  # about what Python adds to each body that is kept
 
 
 class PageReader:
     """The `StatePageProvider` over any backend's forms."""
 
+    remembered_page_bytes = 0
+
     def __init__(self, source: FormSource) -> None:
         self.source = source
-        # Neighbouring pages with two bases share one of them, all the way down their chains.
-        self._recent_bases: dict[PageId, Buffer] = {}
+        self._recent: dict[PageId, tuple[bytes, int]] = {}  # bodies that may be bases, with the depth of their chains
+        self._recent_bytes = 0
 
     def get(self, page_id: str | bytes) -> bytes:
         body, links, domain = self.read(parse_id(page_id))
@@ -42,9 +45,14 @@ class PageReader:
     def read(self, wanted: PageId, out: Octets | None = None) -> Page:
         """The page. With `out`, which must be of the body's size, the body is decoded into it."""
         with self.source.view() as view:
-            header, body = self._rebuild(view, wanted, out, 0)
+            return self.read_in(view, wanted, out)
+
+    def read_in(self, view: FormView, wanted: PageId, out: Octets | None = None) -> Page:
+        header, body, depth = self._rebuild(view, wanted, out, 0)
         if page_id(body, header.links, header.domain) != wanted:
             raise CorruptPageError(wanted, "its bytes do not match its id")
+        if 0 < len(body) <= self.remembered_page_bytes:
+            self._remember(wanted, body, depth)
         return Page(body, header.links, header.domain)
 
     def read_many(self, wanted: Sequence[PageId], *, large: bool = False) -> list[Page]:
@@ -52,9 +60,10 @@ class PageReader:
         self.source.prefetch(wanted)
         return parallel_map(self.read, wanted) if large else list(map(self.read, wanted))
 
-    def _rebuild(self, view: FormView, wanted: PageId, out: Octets | None, depth: int) -> tuple[Header, Buffer]:
+    def _rebuild(self, view: FormView, wanted: PageId, out: Octets | None, above: int) -> tuple[Header, Buffer, int]:
+        """The header, the body, and the depth of its chain. `above` is the depth of the forms that wait for it."""
         chain: list[tuple[PageId, Header, Buffer]] = []
-        current = wanted
+        current, depth = wanted, 0
         while True:
             form = view.form(current)
             if form is None:
@@ -62,34 +71,49 @@ class PageReader:
             header = parse_header(current, form)
             chain.append((current, header, memoryview(form)[header.header_bytes :]))
             depth += RANK_STEP.get(len(header.bases), 0)
-            if depth > MAX_RANK:
-                raise CorruptPageError(wanted, "its delta chain is too deep")
-            if len(header.bases) != 1:
+            _check_depth(wanted, above + depth)
+            if len(header.bases) != 1 or header.bases[0] in self._recent:
                 break
             current = header.bases[0]
         top = chain[0][1]
         if out is not None and len(out) != top.body_bytes:
             raise CorruptPageError(wanted, "it is not of the size that its parent records")
-        body: Buffer = b"".join([self._shared_base(view, base, depth) for base in header.bases])
+        body: Buffer = b""
+        if header.bases:
+            bodies, depths = zip(*[self._base(view, base, above + depth) for base in header.bases], strict=True)
+            body, depth = b"".join(bodies), depth + max(depths)
+            _check_depth(wanted, above + depth)
         for current, header, payload in reversed(chain):
             try:
                 body = _decode(header, payload, body, out)
             except (ValueError, IndexError, ZeroDivisionError, struct.error) as error:
                 raise CorruptPageError(current, f"its payload cannot be decoded: {error}") from None
         if out is None or _array_behind(body) is out:
-            return top, body
+            return top, body, depth
         out[:] = octets(body)
-        return top, out.data
+        return top, out.data, depth
 
-    def _shared_base(self, view: FormView, base: PageId, depth: int) -> Buffer:
-        body = self._recent_bases.get(base)
-        if body is None:
-            body = self._rebuild(view, base, None, depth)[1]
-            kept = list(self._recent_bases.copy().items())
-            if sum(len(other) for _, other in kept) > _RECENT_BASE_BYTES:
-                self._recent_bases = dict(kept[len(kept) // 4 + 1 :])
-            self._recent_bases[base] = body
-        return body
+    def _base(self, view: FormView, base: PageId, above: int) -> tuple[bytes, int]:
+        """Neighbouring pages with two bases share one of them, all the way down their chains."""
+        return self._recent.get(base) or self._remember(base, *self._rebuild(view, base, None, above)[1:])
+
+    def _remember(self, key: PageId, body: Buffer, depth: int) -> tuple[bytes, int]:
+        self._recent_bytes += len(body) + _ENTRY_BYTES
+        if self._recent_bytes > _RECENT_BYTES:
+            kept = list(self._recent.copy().items())
+            self._recent = dict(kept[len(kept) // 4 + 1 :])
+            self._recent_bytes = len(body) + sum(len(other) + _ENTRY_BYTES for other, _ in self._recent.copy().values())
+        entry = self._recent[key] = bytes(body), depth
+        return entry
+
+    def forget(self) -> None:
+        """Drop the bodies that were kept as bases."""
+        self._recent, self._recent_bytes = {}, 0
+
+
+def _check_depth(wanted: PageId, depth: int) -> None:
+    if depth > MAX_RANK:
+        raise CorruptPageError(wanted, "its delta chain is too deep")
 
 
 def _decode(header: Header, payload: Buffer, base: Buffer, out: Octets | None) -> Buffer:
