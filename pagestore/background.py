@@ -2,15 +2,16 @@
 
 import atexit
 import os
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pagestore.errors import BackendError
+from pagestore.forks import now_and_after_fork
 from pagestore.pages.page import Octets
 from pagestore.pages.workers import parallel_map
 from pagestore.paging.drafts import ArrayDraft, BlobDraft, Draft, walk
@@ -28,7 +29,6 @@ class PendingSave:
         self.step = step
         self._future = future
         self._buffers = buffers
-        self._reported = False
 
     def done(self) -> bool:
         return self._future.done()
@@ -36,7 +36,7 @@ class PendingSave:
     def wait(self, timeout: float | None = None) -> "Checkpoint":
         """The checkpoint, or the save's error. Raises `TimeoutError` if it is still running."""
         self._future.exception(timeout)
-        self._reported = True
+        _outstanding.pop(self._future, None)
         return self._future.result()
 
     result = wait
@@ -45,10 +45,11 @@ class PendingSave:
 class Saver:
     """One run's queue."""
 
-    def __init__(self) -> None:
+    def __init__(self, store_id: bytes, name: str) -> None:
+        self.store_id = store_id
+        self.name = name
         self._spare: list[Octets]
-        self._reset()
-        _savers.add(self)
+        now_and_after_fork(self, Saver._reset)
 
     @property
     def newest_step(self) -> int | None:
@@ -61,8 +62,10 @@ class Saver:
             if save._future.exception():
                 # Those behind it are refused, and this one error stands for them all.
                 wait([later._future for later in self._pending])
-                self._pending.clear()
-                if not save._reported:
+                unreported = save._future in _outstanding
+                while self._pending:
+                    _outstanding.pop(self._pending.pop()._future, None)
+                if unreported:
                     save.wait()
             else:
                 self._spare, save._buffers = self._pending.popleft()._buffers, []
@@ -76,8 +79,12 @@ class Saver:
                 raise BackendError(f"step {step} was not saved, because the save of step {previous.step} failed")
             return store()
 
-        self._pending.append(PendingSave(step, self._thread.submit(run), buffers))
-        return self._pending[-1]
+        future = self._thread.submit(run)
+        save = PendingSave(step, future, buffers)
+        self._pending.append(save)
+        _outstanding[future] = self
+        future.add_done_callback(_forget_if_saved)
+        return save
 
     def _reset(self) -> None:
         self._pending: deque[PendingSave] = deque()
@@ -109,19 +116,27 @@ def _copy(job: tuple[ArrayDraft, Octets, int]) -> None:
     buffer[at : at + _COPY_BYTES] = draft.read(at, at + _COPY_BYTES)
 
 
-_savers: weakref.WeakSet[Saver] = weakref.WeakSet()
+# Saves that are under way, or whose failure nobody has heard of. It keeps their queues when the handles are dropped.
+_outstanding: dict["Future[Checkpoint]", Saver] = {}
+os.register_at_fork(after_in_child=_outstanding.clear)
+
+
+def _forget_if_saved(future: "Future[Checkpoint]") -> None:
+    if future.exception() is None:
+        _outstanding.pop(future, None)
+
+
+def wait_for_saves(store_id: bytes, name: str | None = None) -> None:
+    """Wait for a store's saves, or for one run's, and leave their failures to be reported."""
+    savers = _outstanding.copy().items()
+    if futures := [future for future, saver in savers if saver.store_id == store_id and name in (None, saver.name)]:
+        wait(futures)
 
 
 @atexit.register
-def _report_at_exit() -> None:
-    """A program that never closes its store still hears of a failure."""
-    for saver in list(_savers):
-        saver.settle()
-
-
-def _forget_parents_saves() -> None:
-    for saver in list(_savers):
-        saver._reset()
-
-
-os.register_at_fork(after_in_child=_forget_parents_saves)
+def settle_saves(store_id: bytes | None = None) -> None:
+    """Wait for a store's saves, or at exit for all, and raise the error of any that failed."""
+    with ExitStack() as stack:
+        for saver in set(_outstanding.copy().values()):
+            if store_id in (None, saver.store_id):
+                stack.callback(saver.settle)

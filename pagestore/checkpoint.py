@@ -108,7 +108,7 @@ class Checkpoint:
         require_environment(self.environment, environment, f"step {self.step} of {self._view.name!r}")
 
     def read(self, action: Callable[[PageReader], Result]) -> Result:
-        """Run `action` on its pages. If they were released and collected meanwhile, that is `NotFoundError`."""
+        """Internal: run `action` on its pages. If they were pruned and collected meanwhile, it is `NotFoundError`."""
 
         def attempt(view: View) -> Result:
             if view is not self._view and not view.timeline.holds(view.reader, self._entry):

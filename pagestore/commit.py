@@ -20,6 +20,7 @@ from pagestore.history.pruning import plan_prune, pruned
 from pagestore.history.timeline import DISCONTINUITY, PICKLED, UNCOMPARABLE, Timeline, Witness, state_of
 from pagestore.history.view import View
 from pagestore.names import checked_name, checked_step, checked_time
+from pagestore.pages.backend import Transaction
 from pagestore.pages.page import PageId, parse_id
 from pagestore.paging.cache import Baseline, BaselineReader, SaveCache
 from pagestore.paging.drafts import PageDraft
@@ -42,11 +43,16 @@ class Author:
     participants: dict[str, ArchiveParticipant] = field(default_factory=dict)
     tiers: TierCache = field(default_factory=dict)
     plan: Plan = field(default_factory=Plan)
+    in_flight: Timeline | None = None  # what it is committing, for `Run` to recognise after an interrupt
 
     def capture(self, state: Any, allow_pickle: bool) -> Capture:
         captured = capture([state], allow_pickle=allow_pickle, guess=self.plan)
         self.plan = captured.plan
         return captured
+
+    def swap_head(self, view: View, transaction: Transaction, timeline: Timeline) -> View:
+        self.in_flight = timeline
+        return View(view.backend, transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
 
 
 def next_step(name: str, newest: int | None, step: int | None) -> int:
@@ -92,7 +98,7 @@ class Commit:
     def save(self, state: Any, *, meta: Any = None, allow_pickle: bool = False) -> None:
         """Make this commit a checkpoint. Its state counts as including all of this commit's events."""
         self._require_free_step()
-        self.save_captured(self._author.capture(state, allow_pickle), capture_meta(meta))
+        self._save_captured(self._author.capture(state, allow_pickle), capture_meta(meta))
         self._secure()
 
     def update(
@@ -109,12 +115,14 @@ class Commit:
         if newest is None:
             raise NotFoundError(f"run {self._view.name!r} has no checkpoint to update; save a whole state first")
         journal.require_no_events_after(self._view, newest)
+        if not isinstance(changes, Mapping | None) or isinstance(delete, str | bytes):
+            raise UsageError("update takes a dict from path to value, and in delete= a list of paths")
         assignments = [(as_path(path), value) for path, value in (changes or {}).items()]
         deletions = [as_path(path) for path in delete]
         whole = bool(self._transaction.damaged)  # Pages that are passed over unread could be among the damaged.
         reader = BaselineReader(self._transaction.source, self._baseline)
         captured = edited(reader, state_of(newest), assignments, deletions, whole=whole, allow_pickle=allow_pickle)
-        self.save_captured(captured, capture_meta(meta), partial=True)
+        self._save_captured(captured, capture_meta(meta), partial=True)
         self._secure()
 
     def mark_discontinuity(self) -> None:
@@ -138,7 +146,7 @@ class Commit:
         """Add an immutable record. If the run has another record under `key`, the commit fails when it ends."""
         if self._unusable:
             raise UsageError(self._unusable)
-        decisions.check_key(key)
+        key = decisions.check_key(key)
         if key in self._decided:
             decisions.require_same_record(key, self._decided[key], record)
         else:
@@ -182,8 +190,8 @@ class Commit:
         with self._writing():
             return EnginePages(self._writer.forms)
 
-    def save_captured(self, captured: Capture, meta: PageDraft | None, *, partial: bool = False) -> None:
-        """For `Run`: the second half of `save`. `partial` says that the draft reuses stored parts unread."""
+    def _save_captured(self, captured: Capture, meta: PageDraft | None, *, partial: bool = False) -> None:
+        """The second half of `save`. `partial` says that the draft reuses stored parts unread."""
         self._require_free_step()
         newest = self._view.timeline.checkpoints.newest
         with self._writing():
@@ -192,12 +200,11 @@ class Commit:
             state = self._writer.write(captured.draft, state_of(newest) if newest else None)
             self._saved = state, self._writer.write(meta) if meta else b"", captured.pickled
 
-    def set_params(self, params: PageDraft) -> None:
-        """For `Run`."""
+    def _set_params(self, params: PageDraft) -> None:
         self._timeline.params = self._writer.write(params)
 
-    def land(self) -> View:
-        """For `Run`: commit, and return the run's new view."""
+    def _land(self) -> View:
+        """Commit, and return the run's new view."""
         with self._writing():
             changed = self._events or self._decided or self._effects or self._saved
             if not (
@@ -207,19 +214,18 @@ class Commit:
         if self._saved:
             self._ask_participants()
         timeline = self._final_timeline()
-        view = View(self._view.backend, self._transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
+        view = self._author.swap_head(self._view, self._transaction, timeline)
         view.context = self._context
         if self._saved and timeline.checkpoints.newest:
             self.checkpoint = Checkpoint(view, timeline.checkpoints.newest)
             self._author.cache.check_in(view.name, self._writer.forms.baseline, partial=self._partial)
         return view
 
-    def close(self) -> None:
-        """For `Run`."""
+    def _close(self) -> None:
         self._unusable = "this commit has ended; start another with run.commit()"
         self._transaction.close()
-        del self._writer
-        vars(self).pop("_baseline", None)  # The caller may keep this commit, but must not keep a cache with it.
+        for name in ("_writer", "_baseline", "pages"):  # The caller may keep this commit, but not a cache with it.
+            vars(self).pop(name, None)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -4,16 +4,16 @@ import random
 import threading
 import time as clock
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from copy import copy
 from dataclasses import replace
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from pagestore.background import PendingSave, Saver
 from pagestore.checkpoint import Checkpoint
 from pagestore.commit import Author, Commit, capture_meta, next_step
-from pagestore.errors import ConflictError, MissingPageError, NotFoundError, UsageError
+from pagestore.errors import ConflictError, MissingPageError, NotFoundError, PagestoreError, UsageError
+from pagestore.forks import now_and_after_fork
 from pagestore.history.archives import ArchiveParticipant
 from pagestore.history.branching import create_branch
 from pagestore.history.environment import Environment, require_environment
@@ -48,12 +48,12 @@ class Run(RunReader):
         self.declared_environment = environment
         self._view = view
         self._author = Author(store.writer_id, store.cache, environment)
-        self._lock = threading.RLock()
-        self._committing = False
         self._saver: Saver | None = None
+        now_and_after_fork(self, Run._reset_lock)
 
     @property
     def view(self) -> View:
+        """Internal: the run as this handle knows it, once its background saves have landed."""
         self.wait()
         return self._view
 
@@ -71,7 +71,11 @@ class Run(RunReader):
     def refresh(self) -> None:
         """Catch up with what others have committed."""
         with self._lock:
-            self._view = self.view.newest()
+            known = self.view
+            newest = known.newest()
+            if known.head.value is None and newest.head.value is None:
+                newest.timeline.retention = known.timeline.retention  # It waits for the first commit.
+            self._view = newest
 
     def wait(self) -> None:
         """Wait for this handle's background saves, and raise the error of one that failed."""
@@ -120,24 +124,23 @@ class Run(RunReader):
             captured, meta_draft = self._author.capture(state, allow_pickle), capture_meta(meta)
 
             def store() -> Checkpoint:
-                return self._checkpoint(at, when, lambda commit: commit.save_captured(captured, meta_draft))
+                return self._checkpoint(at, when, lambda commit: commit._save_captured(captured, meta_draft))
 
             if not background:
                 return store()
-            self._saver = self._saver or Saver()
-            self.store.watch(self._saver)
+            self._saver = self._saver or Saver(self.store.writer_id, self.name)
             return self._saver.submit(at, filter(None, (captured.draft, meta_draft)), store)
 
     @contextmanager
     def commit(self, step: int | None = None, *, time: float | None = None) -> Iterator[Commit]:
         """All that the `with` block does lands together when it ends, or none of it does."""
-        with (
-            self._changing(),
-            self._stale_is_conflict(),
-            closing(Commit(self._view, self._author, step, time)) as commit,
-        ):
-            yield commit
-            self._view = commit.land()
+        with self._changing(), self._settling_outcome():
+            commit = Commit(self._view, self._author, step, time)
+            try:
+                yield commit
+                self._view = commit._land()
+            finally:
+                commit._close()
 
     def append(self, event: Any, step: int | None = None, *, time: float | None = None) -> None:
         """Commit one event."""
@@ -155,7 +158,7 @@ class Run(RunReader):
         allow_pickle: bool = False,
     ) -> Checkpoint:
         """Save the newest state with these paths set and then those deleted, reading only the pages that they touch."""
-        deletions = list(delete)
+        deletions = list(delete) if isinstance(delete, Iterator) else delete  # An attempt may be repeated.
         with self._changing():
             return self._checkpoint(
                 step, time, lambda commit: commit.update(changes, deletions, meta=meta, allow_pickle=allow_pickle)
@@ -178,7 +181,7 @@ class Run(RunReader):
         def build(commit: Commit) -> None:
             commit.save(state, allow_pickle=allow_pickle)
             if params_draft:
-                commit.set_params(params_draft)
+                commit._set_params(params_draft)
 
         with self._changing():
             return state, self._checkpoint(0, None, build).step
@@ -251,33 +254,34 @@ class Run(RunReader):
 
     def prune(self, *, dry_run: bool = False, **rules: Any) -> PruneReport:
         """Release the checkpoints that the rules of `Retention`, or with none the standing policy, do not keep."""
-        policy = self.retention if not rules and self.retention else _retention(rules)
-        view = self.view
-        plan = self._retrying(lambda: plan_prune(view, view.timeline, view.reader, policy))
-        if not dry_run and view.head.value is not None:
-            self.rewrite(lambda timeline, writer: pruned(view, timeline, writer, plan.released, plan.dropped_events))
+        policy = self.retention if not rules and self.retention else Retention.of(rules)
+        with self._lock:
+            view = self.view
+            plan = self._retrying(lambda: plan_prune(view, view.timeline, view.reader, policy))
+            if not dry_run and view.head.value is not None:
+                self.rewrite(lambda old, writer: pruned(view, old, writer, plan.released, plan.dropped_events))
         return replace(plan, dry_run=dry_run)
 
     def set_retention(self, **rules: Any) -> None:
         """Prune by these rules as part of later checkpoints' commits. With none, keep everything again."""
-        policy = _retention(rules) if rules else None
-
-        view = self.view
-        changed = copy(view.timeline)
-        changed.retention, changed.prune_at = policy, 0
-        if view.head.value is None:  # It is stored with the run's first commit.
-            self._view = View(view.backend, view.head, changed)
-        else:
+        policy = Retention.of(rules) if rules else None
+        with self._lock:
+            with self._changing():
+                view, changed = self._view, copy(self._view.timeline)
+                changed.retention, changed.prune_at = policy, 0
+                if view.head.value is None:  # It is stored with the run's first commit.
+                    self._view = View(view.backend, view.head, changed)
+                    return
             self.rewrite(lambda timeline, writer: changed)
 
     def rewrite(self, change: Callable[[Timeline, DraftWriter], Timeline]) -> None:
-        """Swap the head for a changed timeline. For pagestore's own layers."""
+        """Internal: swap the head for a changed timeline."""
 
         def attempt() -> None:
             view = self._view
             with closing(view.backend.begin(view.head)) as transaction:
                 timeline = change(view.timeline, DraftWriter(transaction))
-                self._view = View(view.backend, transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
+                self._view = self._author.swap_head(view, transaction, timeline)
 
         with self._changing():
             self._retrying(attempt)
@@ -288,6 +292,10 @@ class Run(RunReader):
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r} at step {self._view.timeline.step}>"
+
+    def _reset_lock(self) -> None:
+        self._lock = threading.RLock()
+        self._committing = False
 
     def _settle(self, at_most: int) -> None:
         if self._saver is not None:
@@ -311,9 +319,12 @@ class Run(RunReader):
         self, step: int | None, time: float | None, build: Callable[[Commit], None], *, migrating: bool = False
     ) -> Commit:
         def attempt() -> Commit:
-            with closing(Commit(self._view, self._author, step, time, migrating)) as commit:
+            commit = Commit(self._view, self._author, step, time, migrating)
+            try:
                 build(commit)
-                self._view = commit.land()
+                self._view = commit._land()
+            finally:
+                commit._close()
             return commit
 
         return self._retrying(attempt)
@@ -326,17 +337,27 @@ class Run(RunReader):
         return checkpoint
 
     def _retrying(self, attempt: Callable[[], Result]) -> Result:
-        with self._stale_is_conflict():
+        with self._settling_outcome():
             return retrying(attempt, before_again=self._catch_up_with_maintenance)
 
     @contextmanager
-    def _stale_is_conflict(self) -> Iterator[None]:
-        """What a stale writer misses may have been collected, and then the conflict is the real cause."""
+    def _settling_outcome(self) -> Iterator[None]:
         try:
             yield
         except (MissingPageError, NotFoundError):
+            # What a stale writer misses may have been collected, and then the conflict is the real cause.
             self._catch_up_with_maintenance()
             raise
+        except (KeyboardInterrupt, SystemExit):
+            # A signal mostly comes during the wait for the disk, so the commit has landed. It must not conflict later.
+            if sent := self._author.in_flight:
+                with suppress(PagestoreError):
+                    newest = self._view.newest()
+                    if newest.head.value == sent.to_bytes():
+                        self._view = newest
+            raise
+        finally:
+            self._author.in_flight = None
 
     def _catch_up_with_maintenance(self) -> None:
         head = self._view.backend.head(self._view.head.name)
@@ -349,16 +370,6 @@ class Run(RunReader):
         if newest is None:
             raise NotFoundError(f"run {self.name!r} has no commit yet")
         return newest if step is None else checked_step(step)
-
-
-def _retention(rules: dict[str, Any]) -> Retention:
-    unknown = rules.keys() - set(Retention.__struct_fields__)
-    if unknown:
-        raise UsageError(f"{min(unknown)} is not a retention rule; use {', '.join(Retention.__struct_fields__)}")
-    plain: dict[str, Any] = {
-        name: value.total_seconds() if isinstance(value, timedelta) else value for name, value in rules.items()
-    }
-    return Retention(**plain)
 
 
 def _reopen(store: "Store", name: str, environment: Environment | None) -> Run:

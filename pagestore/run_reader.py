@@ -10,6 +10,7 @@ from pagestore.errors import NotFoundError, UsageError
 from pagestore.history.decisions import Decisions
 from pagestore.history.environment import Environment
 from pagestore.history.journal import JournalEntry, Reducer, read_journal, replay, require_no_events_after
+from pagestore.history.log import Entry
 from pagestore.history.params import read_params
 from pagestore.history.retention import Retention
 from pagestore.history.segments import in_steps
@@ -28,7 +29,7 @@ class RunReader:
 
     @property
     def view(self) -> View:
-        """The run as this handle knows it. For pagestore's own layers."""
+        """Internal: the run as this handle knows it."""
         raise NotImplementedError
 
     @property
@@ -85,11 +86,9 @@ class RunReader:
     ) -> list[Checkpoint]:
         """The checkpoints with `start <= step < stop`, oldest first; with `last`, only so many of the newest."""
         known = self.view
-        end = (
-            min(checked_step(stop), (known.timeline.step or 0) + 1)
-            if stop is not None
-            else (known.timeline.step or 0) + 1
-        )
+        end = (known.timeline.step or 0) + 1
+        if stop is not None:
+            end = min(end, checked_step(stop))
         first = None if start is None else checked_step(start)
 
         def list_them(view: View) -> list[Checkpoint]:
@@ -173,12 +172,22 @@ class RunReader:
             newest = min(newest, max(steps))
         target = newest if step is None else step
         base = timeline.base_for(view.reader, target)
-        if time is not None and base.time is not None and base.time > time:
-            base = timeline.base_for(view.reader, base.step - 1)
+        limit = known.timeline.journal.end.size
+        if time is not None and _goes_past(view, base, time):
+            base, limit = timeline.base_for(view.reader, base.step - 1), min(limit, base.start)
         checkpoint = Checkpoint(view, base)
         checkpoint.check_environment(self.declared_environment)
         state = checkpoint.load(allow_pickle=allow_pickle)
-        return replay(view, base, state, apply, target, time, known.timeline.journal.end.size)
+        return replay(view, base, state, apply, target, time, limit)
+
+
+def _goes_past(view: View, checkpoint: Entry, time: float) -> bool:
+    """A checkpoint with no time of its own is as late as the last event that it includes."""
+    latest: Entry | None = checkpoint
+    if checkpoint.time is None:
+        included = view.timeline.journal.log.through(view.reader, lambda entry: entry.start < checkpoint.start)
+        latest = included.last(view.reader, lambda entry: entry.time is not None)
+    return latest is not None and not latest.is_by(time)
 
 
 def _checked_point(step: int | None, time: float | None) -> tuple[int | None, float | None]:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from pagestore.backends import MEMORY, open_backend
-from pagestore.background import Saver
+from pagestore.background import settle_saves, wait_for_saves
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import FormatError, NotFoundError, UsageError
 from pagestore.history.environment import Environment
@@ -57,7 +57,10 @@ def open(
 
 
 class Store:
-    """Get one from `pagestore.open`. It may be shared by threads, and pickled for other processes."""
+    """Get one from `pagestore.open`. It may be shared by threads, and pickled for other processes.
+
+    `backend`, `cache`, `writer_id` and `require_writable` are internal: they serve pagestore's own layers.
+    """
 
     def __init__(
         self,
@@ -74,7 +77,7 @@ class Store:
         self.cache = SaveCache(cache_bytes)
         self.writer_id = os.urandom(8)
         self._options = {"cache_bytes": cache_bytes, "background_queue": background_queue, "single_host": single_host}
-        self._savers: set[Saver] = set()
+        self._closed = False
 
     @property
     def location(self) -> str:
@@ -88,16 +91,19 @@ class Store:
         """A handle on a run, which exists from its first commit. `environment` is what this program runs under."""
         if environment is not None and not isinstance(environment, Environment):
             raise UsageError("environment= takes a pagestore.Environment")
-        head = self.backend.head(RUN + checked_name(name, "a run"))
+        wait_for_saves(self.writer_id, checked_name(name, "a run"))
+        head = self.backend.head(RUN + name)
         if head.value is None and (self.readonly or not create):
             raise self._no_such("run", name)
         return Run(self, View(self.backend, head), environment)
 
     def runs(self) -> list[str]:
+        wait_for_saves(self.writer_id)
         return [head.name.removeprefix(RUN) for head in self.backend.heads(RUN)]
 
     def delete_run(self, name: str) -> None:
         """Release all that a run retains. Its forks and tags keep what they share with it."""
+        wait_for_saves(self.writer_id, name)
         self._delete(RUN, "run", name)
         with suppress(NotFoundError):
             self._delete(OUTBOX, "run", name)
@@ -171,6 +177,7 @@ class Store:
         if not isinstance(target, Store):
             raise UsageError(f"copy_to takes an open store, such as pagestore.open({target!r})")
         target.require_writable()
+        wait_for_saves(self.writer_id)
         return copy_runs(self.backend, target.backend, runs, progress)
 
     def pack(
@@ -220,19 +227,19 @@ class Store:
 
     def close(self) -> None:
         """Wait for background saves, and raise the error of any that failed."""
-        with ExitStack() as stack:
-            stack.callback(self.backend.close)
-            stack.callback(self.cache.clear)
-            while self._savers:
-                stack.callback(self._savers.pop().settle)
+        self._closed = True
+        with closing(self.backend):
+            try:
+                settle_saves(self.writer_id)
+            finally:
+                self.cache.clear()
 
     def require_writable(self) -> None:
+        """Internal."""
+        if self._closed:
+            raise UsageError(f"the store {self.location!r} is closed; open it again")
         if self.readonly:
             raise UsageError(f"the store {self.location!r} was opened with readonly=True")
-
-    def watch(self, saver: Saver) -> None:
-        """For `Run`: have `close` wait for this queue."""
-        self._savers = {other for other in self._savers if other.newest_step is not None} | {saver}
 
     def __enter__(self) -> Self:
         return self

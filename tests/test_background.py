@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -92,3 +93,35 @@ def test_a_program_that_just_ends_still_saves(tmp_path):
     subprocess.run([sys.executable, "-c", code, tmp_path / "s"], check=True)
     with pagestore.open(tmp_path / "s") as store:
         assert store.run("a").load().sum() == 10**6
+
+
+def test_a_new_handle_sees_the_saves_of_one_that_was_dropped_and_their_copies_are_freed(local_store):
+    copies = []
+    for step in range(5):
+        pending = local_store.run("a").save(np.full(100_000, step), background=True)
+        copies.append(weakref.ref(pending._buffers[0]))
+        assert pending.step == step
+    assert local_store.runs() == ["a"]
+    assert local_store.run("a").load()[0] == 4
+    assert [copy() for copy in copies[:3]] == [None] * 3
+
+
+def test_a_failure_is_reported_though_every_handle_was_dropped(tmp_path):
+    code = """
+import gc, sys, concurrent.futures, pagestore
+store = pagestore.open(sys.argv[1])
+stale = store.run("a")
+store.run("a").save(0)
+concurrent.futures.wait([stale.save(1, background=True)._future])
+del store, stale
+gc.collect()
+"""
+    ended = subprocess.run([sys.executable, "-c", code, tmp_path / "s"], capture_output=True, text=True, check=False)
+    assert "ConflictError" in ended.stderr
+
+
+def test_a_closed_store_takes_no_save(local_store):
+    run = local_store.run("a")
+    local_store.close()
+    with pytest.raises(pagestore.UsageError, match="closed"):
+        run.save(0, background=True)

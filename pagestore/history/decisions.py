@@ -1,15 +1,19 @@
 """The decision archive: immutable records by key, in the order that they were made."""
 
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from pagestore.errors import FormatError, UsageError
 from pagestore.history.key_index import TierCache, hash_keys
 from pagestore.history.segments import Segment, in_steps, read_segments
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import View
+from pagestore.names import checked_step
 from pagestore.pages.reader import PageReader
 from pagestore.paging.writer import DraftWriter
 from pagestore.state.snapshot import content_size, state_hash
@@ -40,9 +44,18 @@ def is_key(key: object) -> bool:
     return type(key) is int and -(2**63) <= key < 2**63
 
 
-def check_key(key: object) -> None:
-    if not is_key(key):
-        raise UsageError(f"a decision's key is a 64-bit int or a str of up to {_MAX_KEY_CHARACTERS} characters")
+def check_key(key: Key) -> Key:
+    """The key as it is stored."""
+    if is_key(key) or is_key(key := _plain(key)):
+        return key
+    raise UsageError(
+        f"a decision's key is a 64-bit int or a str of up to {_MAX_KEY_CHARACTERS} characters, not {reprlib.repr(key)}"
+    )
+
+
+def _plain(key: Any) -> Any:
+    """Ids often come out of an array."""
+    return key.item() if isinstance(key, np.integer | np.str_) else key
 
 
 def require_same_record(key: Key, earlier: Any, record: Any) -> None:
@@ -94,7 +107,7 @@ class Decisions(Mapping[Key, Any]):
         return self._size
 
     def __getitem__(self, key: Key) -> Any:
-        if is_key(key):
+        if is_key(key := _plain(key)):
             for _, record in self._view.read(lambda at: list(_look_up(at.reader, at.timeline, [key], self._size, {}))):
                 return record
         raise KeyError(key)
@@ -118,6 +131,9 @@ class Decisions(Mapping[Key, Any]):
         """Decisions with `start <= step < stop`, oldest first, within both budgets but always at least one."""
         if limit < 1 or max_bytes < 1:
             raise UsageError("a query's limit and max_bytes must be at least 1")
+        if not isinstance(cursor, str | None):
+            raise UsageError(f"a cursor is the text that the page before gave as .cursor, not {reprlib.repr(cursor)}")
+        start, stop = (None if step is None else checked_step(step) for step in (start, stop))
         return self._view.read(lambda at: self._query(at, start, stop, cursor, limit, max_bytes))
 
     def _query(

@@ -1,9 +1,12 @@
 """Which checkpoints a retention policy keeps."""
 
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from itertools import accumulate, takewhile
+from typing import Any, Self
 
 import msgspec
+import numpy as np
 
 from pagestore.errors import UsageError
 from pagestore.history.log import Entry
@@ -22,14 +25,26 @@ class Retention(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     max_events: int | None = None  # journal events since a checkpoint
     drop_journal: bool = False  # also drop the events before the oldest checkpoint that these rules keep
 
+    @classmethod
+    def of(cls, rules: dict[str, Any]) -> Self:
+        if unknown := rules.keys() - set(cls.__struct_fields__):
+            raise UsageError(f"{min(unknown)} is not a retention rule; use {', '.join(cls.__struct_fields__)}")
+        plain = {name: _plain(value) for name, value in rules.items()}
+        if isinstance(age := rules.get("keep_within"), timedelta | np.timedelta64):
+            plain["keep_within"] = float(np.timedelta64(age) / np.timedelta64(1, "s"))
+        return cls(**plain)
+
     def __post_init__(self) -> None:
+        if type(self.drop_journal) is not bool:
+            raise UsageError(f"drop_journal must be True or False, not {self.drop_journal!r}")
         given = {name: value for name in _LEAST if (value := getattr(self, name)) is not None}
         if not given:
             raise UsageError(f"say what to keep, with at least one of {', '.join(_LEAST)}")
         for name, value in given.items():
             kinds = (int, float) if name == "keep_within" else (int,)
             if type(value) not in kinds or not _LEAST[name] <= value < 2**63:
-                raise UsageError(f"{name} must be a number of at least {_LEAST[name]}, not {value!r}")
+                kind = "a number" if float in kinds else "a whole number"
+                raise UsageError(f"{name} must be {kind} of at least {_LEAST[name]}, not {value!r}")
 
     def steps_to_keep(
         self, checkpoints: Sequence[Entry], events: int, now: float, added_bytes: Callable[[Entry], int]
@@ -57,6 +72,10 @@ class Retention(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
         if self.thin:
             wanted.update(_thinned(steps, self.thin))
         return wanted
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) and value.dtype.kind in "biuf" else value
 
 
 def _thinned(steps: Sequence[int], density: int) -> Iterator[int]:

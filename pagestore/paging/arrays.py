@@ -5,7 +5,7 @@ then brought up to date. Ids and forms come from that copy, so a page is sound e
 writing to the array.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -24,6 +24,7 @@ PAGE_BYTES = 1 << 20
 _SAMPLE_BYTES = 4096
 _READS_BEFORE_GIVING_UP = 8
 _NEGLIGIBLE_SHARE = 32
+_MOST_PAGES_TO_MOVE = 128
 
 
 def array_leaf(body: Octets, leaf_id: PageId) -> Leaf:
@@ -52,14 +53,32 @@ class ArrayWriter:
         # One allocation gets huge pages from the kernel, which makes filling it several times faster.
         cold = not self._moved and not any(leaf.id in forms.baseline.before for leaf in old)
         room = max(forms.baseline.room, 0) // PAGE_BYTES * PAGE_BYTES
-        self._fresh = np.empty(min(draft.array.nbytes, room) if cold else 0, np.uint8)
+        fresh = np.empty(min(draft.array.nbytes, room) if cold else 0, np.uint8)
+        self._slots: dict[int, list[Octets]] = defaultdict(list)  # by size
+        for at in reversed(range(0, len(fresh), PAGE_BYTES)):
+            slot = fresh[at : at + PAGE_BYTES]
+            self._slots[len(slot)].append(slot)
 
     def write(self, *, parallel: bool) -> list[Leaf]:
         # One thread more than cores, because one is usually waiting for the disk.
         leaves = parallel_map(self._write_page, range(self._count), CORES + 1 if parallel else 1)
         for leaf in self._old:
             self._forms.baseline.take(leaf.id)
+        self._free_sparse_blocks(leaves)
         return leaves
+
+    def _free_sparse_blocks(self, leaves: list[Leaf]) -> None:
+        """A kept page holds on to all of the block that it is a slice of, and of equal pages only one is kept."""
+        kept = self._forms.baseline.after
+        blocks: dict[tuple[int, int], set[PageId]] = defaultdict(set)
+        for leaf in leaves:
+            body = kept.get(leaf.id)
+            if isinstance(body, memoryview) and (block := getattr(body.obj, "base", None)) is not None:
+                blocks[id(block), len(block)].add(leaf.id)
+        for (_, size), page_ids in blocks.items():
+            unused = size - len(page_ids) * PAGE_BYTES
+            if unused * _NEGLIGIBLE_SHARE > size and len(page_ids) <= _MOST_PAGES_TO_MOVE:
+                kept.update((key, octets(kept[key]).copy().data) for key in page_ids)
 
     def _write_page(self, index: int) -> Leaf:
         forms = self._forms
@@ -77,7 +96,7 @@ class ArrayWriter:
             return array_leaf(copy, previous)
         compared = copy is not None
         if copy is None or self._moved or not copy.flags.writeable:
-            copy, positions = self._private_copy(index, live), None
+            copy, positions = self._private_copy(live), None
             compared = False
         elif positions is None:
             copy[:] = live
@@ -89,12 +108,15 @@ class ArrayWriter:
             hopeless = compared and positions is None
             delta = None if hopeless else self._delta(new_id, page, index, previous, positions)
             forms.put(new_id, page, self._width, delta)
-        forms.baseline.keep(new_id, copy.data)
-        return array_leaf(copy, new_id)
+        leaf = array_leaf(copy, new_id)
+        if not forms.baseline.keep(new_id, copy.data) and not compared:
+            self._slots[len(copy)].append(copy)  # The rest of the allocation then stays untouched, and costs nothing.
+        return leaf
 
-    def _private_copy(self, index: int, live: Octets) -> Octets:
-        copy = self._fresh[index * PAGE_BYTES : (index + 1) * PAGE_BYTES]
-        if len(copy) != len(live):
+    def _private_copy(self, live: Octets) -> Octets:
+        try:
+            copy = self._slots[len(live)].pop()
+        except IndexError:
             return live.copy()
         copy[:] = live
         return copy

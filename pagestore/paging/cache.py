@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 from functools import cache
 
+from pagestore.forks import now_and_after_fork
 from pagestore.pages.backend import FormSource
 from pagestore.pages.page import Buffer, Page, PageId, page_id
 from pagestore.pages.reader import PageReader
@@ -36,12 +37,15 @@ class Baseline:
             self.room += len(body or b"")
         return body
 
-    def keep(self, page_id: PageId, body: Buffer) -> None:
+    def keep(self, page_id: PageId, body: Buffer) -> bool:
+        """False if it has this page already, or has no room."""
         with self._lock:
             self.room += len(self.before.pop(page_id, b""))
-            if page_id not in self.after and len(body) <= self.room:
-                self.room -= len(body)
-                self.after[page_id] = body
+            if page_id in self.after or len(body) > self.room:
+                return False
+            self.room -= len(body)
+            self.after[page_id] = body
+            return True
 
 
 class SaveCache:
@@ -49,6 +53,9 @@ class SaveCache:
 
     def __init__(self, capacity: int | None) -> None:
         self._capacity = capacity
+        now_and_after_fork(self, SaveCache._reset)
+
+    def _reset(self) -> None:
         self._runs: dict[str, tuple[dict[PageId, Buffer], int]] = {}
         self._used = 0
         self._lock = threading.Lock()

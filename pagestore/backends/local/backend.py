@@ -70,4 +70,6 @@ class LocalBackend:
         if database is not None:
             database.close()
 
-    __del__ = close
+    def __del__(self) -> None:
+        if self._open_database is not None:
+            self._open_database.abandon()

@@ -9,6 +9,7 @@ import fcntl
 import os
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Self
@@ -30,13 +31,15 @@ _SETTINGS: dict[str, Any] = {"subdir": False, "mode": 0o666, "max_readers": 254,
 _LOCK_FILE_BYTES = 128 + 64 * _SETTINGS["max_readers"]
 
 _databases: dict[tuple[int, int], "LmdbDatabase"] = {}
-_databases_lock = threading.RLock()  # A forgotten handle can be finalised while this is held.
+_databases_lock = threading.Lock()
+_given_up: list["LmdbDatabase"] = []  # once for each handle that has ended, until `_databases_lock` is free
 
 
 def open_database(path: str, *, create: bool, single_host: bool) -> "LmdbDatabase":
     folder = os.path.realpath(path)
     try:
         with _databases_lock:
+            _release_handles()
             if not os.path.isfile(os.path.join(folder, DATA)):
                 folders.prepare_for_new_store(folder, create=create, single_host=single_host)
                 _create(folder)
@@ -45,14 +48,18 @@ def open_database(path: str, *, create: bool, single_host: bool) -> "LmdbDatabas
             status = os.stat(folder)
             identity = status.st_dev, status.st_ino
             database = _databases.get(identity) or LmdbDatabase(folder, identity)
+            if database.was_replaced():
+                raise BackendError(f"the files of {folder!r} were replaced while it was open; close it first")
             database.handles += 1
             _databases[identity] = database
-            if database.was_replaced():
-                database.close()
-                raise BackendError(f"the files of {folder!r} were replaced while it was open; close it first")
             return database
     except (OSError, lmdb.Error) as error:
         raise _explain(folder, error) from None
+
+
+def _release_handles() -> None:
+    while _given_up:
+        _given_up.pop().release_handle()
 
 
 def _create(folder: str) -> None:
@@ -76,6 +83,7 @@ class LmdbDatabase:
         self.folder = folder
         self.handles = 0
         self.gate = Gate()
+        self.last_write: tuple[int, weakref.ref[_LmdbTable]] | None = None  # its thread, and its table
         self._identity = identity
         self._data = os.path.join(folder, DATA)
         self._environment: lmdb.Environment | None = None
@@ -185,14 +193,26 @@ class LmdbDatabase:
         return self._environment is not None and os.stat(self._data).st_ino != self._inode
 
     def close(self) -> None:
+        _given_up.append(self)
         with _databases_lock:
-            self.handles -= 1
-            if self.handles == 0:
-                del _databases[self._identity]
-                self.gate.shut()
-                self._closed = True
-                self._disconnect()
-                self.gate.open()
+            _release_handles()
+
+    def abandon(self) -> None:
+        _given_up.append(self)
+        if _databases_lock.acquire(blocking=False):
+            try:
+                _release_handles()
+            finally:
+                _databases_lock.release()
+
+    def release_handle(self) -> None:
+        self.handles -= 1
+        if self.handles == 0:
+            del _databases[self._identity]
+            self.gate.shut()
+            self._closed = True
+            self._disconnect()
+            self.gate.open()
 
     def forget_parent(self) -> None:
         """After a fork. Closing the inherited environment would release the parent's reader slots."""
@@ -285,13 +305,18 @@ class _LmdbTable(Table):
     def __init__(self, database: LmdbDatabase, write: bool) -> None:
         self._database = database
         self._write = write
+        self._transaction: Any = None
 
     def __enter__(self) -> Self:
-        self._database.gate.enter()
         try:
-            self._transaction = self._database.begin(self._write)
+            self._database.gate.enter(self)
+            if self._write:
+                self._begin_writing()
+            else:
+                self._transaction = self._database.begin(False)
         except BaseException as error:
-            self._database.gate.leave()
+            self._transaction = None
+            self._database.gate.leave(self)
             if isinstance(error, OSError | lmdb.Error):
                 raise _explain(self._database.folder, error) from None
             raise
@@ -306,8 +331,8 @@ class _LmdbTable(Table):
         except lmdb.Error as failure:
             error = failure
         finally:
-            del self._transaction  # A forked child can drop the environment only if nothing else refers to it.
-            self._database.gate.leave()
+            self._transaction = None  # A forked child can drop the environment only if nothing refers to it.
+            self._database.gate.leave(self)
         if isinstance(error, lmdb.Error):
             raise _explain(self._database.folder, error) from None
 
@@ -342,6 +367,14 @@ class _LmdbTable(Table):
     def last_slab(self) -> bytes:
         cursor = self._transaction.cursor()
         return bytes(cursor.key()) if cursor.last() else b""
+
+    def _begin_writing(self) -> None:
+        """Writes never nest, so one that this thread still has open was cut off by Ctrl-C, and holds the lock."""
+        thread, last = threading.get_ident(), self._database.last_write
+        if last and last[0] == thread and (table := last[1]()) and table._transaction is not None:
+            table._transaction.abort()
+        self._transaction = self._database.begin(True)
+        self._database.last_write = thread, weakref.ref(self)
 
 
 def _truncated(folder: str) -> FormatError:
@@ -380,7 +413,7 @@ def _after_fork_in_parent() -> None:
 
 def _after_fork_in_child() -> None:
     global _databases_lock
-    _databases_lock = threading.RLock()
+    _databases_lock = threading.Lock()
     for database in list(_databases.values()):
         database.forget_parent()
 

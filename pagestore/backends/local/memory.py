@@ -45,6 +45,8 @@ class MemoryDatabase:
     def close(self) -> None:
         self._shelves = {}
 
+    abandon = close
+
 
 class _MemoryTable(Table):
     def __init__(self, shelves: dict[int, dict[bytes, bytes]], lock: threading.RLock) -> None:

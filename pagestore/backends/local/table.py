@@ -147,6 +147,9 @@ class Database(Protocol):
 
     def close(self) -> None: ...
 
+    def abandon(self) -> None:
+        """`close` for a finaliser, which can run in any thread inside any lock, and so must never wait."""
+
 
 _head_decoder = msgspec.msgpack.Decoder(tuple[int, bytes | None, tuple[bytes, ...]])
 
