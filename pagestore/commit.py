@@ -137,6 +137,8 @@ class Commit:
 
     def extend(self, events: Iterable[Any]) -> None:
         """Add many events, faster than one by one."""
+        if isinstance(events, Mapping | str | bytes):
+            raise UsageError(f"extend takes many events; use append for a {type(events).__name__} that is one event")
         # A generator may give one object again and again, changed each time.
         batch = events if isinstance(events, list) else [private_copy(event, name=journal.KIND) for event in events]
         with self._writing():

@@ -168,6 +168,8 @@ class Run(RunReader):
         self, init: Callable[[], Any], params: Any = None, *, apply: Reducer | None = None, allow_pickle: bool = False
     ) -> tuple[Any, int]:
         """The newest state and its step. A new run gets `init()`, saved as step 0 along with `params`."""
+        if not callable(init):
+            raise UsageError("resume takes a function that builds the first state, such as lambda: state")
         view = self.view
         if view.timeline.step is not None:
             require_environment(self.environment, self.declared_environment, f"run {self.name!r}")
@@ -212,6 +214,10 @@ class Run(RunReader):
 
     def add_participant(self, name: str, participant: ArchiveParticipant) -> None:
         """Ask `participant` for its roots at each checkpoint of this handle, and keep them as `name/root`."""
+        if not hasattr(participant, "archive_roots"):
+            raise UsageError(
+                f"a participant needs a method archive_roots(pages); a {type(participant).__name__} has none"
+            )
         self.wait()
         self._author.participants[checked_name(name, "a participant")] = participant
 

@@ -92,6 +92,19 @@ def test_update_refuses_what_is_not_a_collection_of_paths(local_store, arguments
     assert run.step == 0
 
 
+def test_an_argument_of_the_wrong_kind_is_refused_at_the_call(local_store):
+    run = local_store.run("a")
+    with pytest.raises(UsageError, match="function"):
+        run.resume({"n": 0})
+    with pytest.raises(UsageError, match="archive_roots"):
+        run.add_participant("plugin", {})
+    with run.commit() as commit:
+        with pytest.raises(UsageError, match="use append"):
+            commit.extend({"kind": "birth", "id": 3})
+        commit.save(0)
+    assert (run.load(), list(run.journal())) == (0, [])
+
+
 def test_the_cache_keeps_to_its_bound_when_most_pages_are_equal(tmp_path):
     state = [np.zeros(1 << 19) for _ in range(12)]
     for index, array in enumerate(state):

@@ -23,7 +23,7 @@ def ends(function):
 
 
 def interrupt_at(moment):
-    """Python handles a signal as a function starts or a built-in one returns. The list shows whether it came to that."""
+    """Python handles a signal as a function starts or a built-in one returns. The list shows if one was raised."""
     moments, fired = itertools.count(), []
 
     def profile(frame, event, argument):
