@@ -37,3 +37,4 @@ def fill_arrays(reader: PageReader, arrays: Sequence[tuple[PageId, Octets]]) -> 
     for window in windows:
         reader.source.prefetch([page_id for page_id, _ in window])
         parallel_map(lambda job: reader.read(*job), window)
+    reader.forget()  # A checkpoint's handle keeps its reader.
