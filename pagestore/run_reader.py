@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -17,6 +18,8 @@ from pagestore.history.segments import in_steps
 from pagestore.history.timeline import Origin, state_of
 from pagestore.history.view import View
 from pagestore.names import checked_step, checked_time
+from pagestore.pages.bulk import BulkReader
+from pagestore.pages.reader import PageReader
 from pagestore.state.cursor import Cursor
 from pagestore.state.paths import as_path, follow, no_such_path
 
@@ -138,17 +141,20 @@ class RunReader:
         """The value at `path` by step, for `pandas.Series`. Steps whose state has no such path are left out."""
         keys, values = as_path(path), {}
         checkpoints = self.checkpoints(start, stop)
+        bulk = BulkReader(checkpoints[0]._view.reader.source) if checkpoints else None
+
+        def read(checkpoint: Checkpoint, reader: PageReader) -> None:
+            quickest = bulk if bulk and bulk.source is reader.source else reader
+            root = Cursor.at_root(quickest, state_of(checkpoint._entry), allow_pickle=allow_pickle)
+            with suppress(NotFoundError):
+                values[checkpoint.step] = root.load(keys)
+
         for index, checkpoint in enumerate(checkpoints):
-            if index % _SERIES_READ_AHEAD == 0:
-                ahead = checkpoints[index : index + _SERIES_READ_AHEAD]
-                checkpoint._view.reader.source.prefetch([state_of(later._entry) for later in ahead])
-
-            def read(reader: Any, checkpoint: Checkpoint = checkpoint) -> None:
-                root = Cursor.at_root(reader, state_of(checkpoint._entry), allow_pickle=allow_pickle)
-                with suppress(NotFoundError):
-                    values[checkpoint.step] = root.load(keys)
-
-            checkpoint.read(read)
+            if bulk and index % _SERIES_READ_AHEAD == 0:
+                bulk.source.prefetch(
+                    [state_of(later._entry) for later in checkpoints[index : index + _SERIES_READ_AHEAD]]
+                )
+            checkpoint.read(partial(read, checkpoint))
         if checkpoints and not values:
             raise NotFoundError(f"{no_such_path(keys)} in any checkpoint of run {self.name!r}")
         return values

@@ -275,7 +275,7 @@ class Store:
     def _delete(self, prefix: str, kind: str, name: str) -> None:
         def attempt() -> None:
             head = self.backend.head(prefix + checked_name(name, f"a {kind}"))
-            if head.value is None:
+            if head.value is None and not head.pending:
                 raise self._no_such(kind, name)
             with closing(self.backend.begin(head)) as transaction:
                 transaction.commit(None, ())

@@ -59,6 +59,7 @@ class Head(NamedTuple):
     roots: tuple[PageId, ...] = ()
     revision: int = 0  # raised by users' changes only, and never used twice for one name
     token: object = None  # the backend's own
+    pending: bool = False  # whether it keeps pages for a commit that may have been killed, until its next swap
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class GcReport:
     reusable_bytes: int = 0  # free for new pages, but still taken from the filesystem
     returned_bytes: int = 0  # given back to the filesystem or the bucket
     pending_bytes: int = 0  # held for writes under way
+    pending_heads: tuple[str, ...] = ()  # such as "run/NAME": those whose next commit or deletion frees them
     reencoded_pages: int = 0
     dry_run: bool = False
 

@@ -74,7 +74,10 @@ class Site:
             store.delete_run(name)
         for name in store.tags():
             store.delete_tag(name)
-        store.gc()
+        for head in store.gc().pending_heads:  # A first commit that was killed has no run to be listed as.
+            kind, _, name = head.partition("/")
+            (store.delete_run if kind == "run" else store.delete_tag)(name)
+            store.gc()
         left = self._packs() if self.is_s3 else damage.stored_pages(store)
         assert not left, f"an empty store still holds {sorted(left)[:3]}, of {len(left)}"
 
