@@ -22,7 +22,9 @@ def test_a_pages_examples_run_in_order(page, tmp_path):
 
 
 def test_links_lead_to_files():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!\w+:)([^)#]+\.[a-z]+)[)#]", page.read_text())]
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\((?!\w+:)([^)#]+\.[a-z]+)[)#]", page.read_text())
+    ]
     assert links
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
