@@ -91,7 +91,7 @@ LONG = list(range(5000))
         (LONG, [-1, *LONG[:4000], *LONG[4001:], -2], [((0,), "added"), ((4000,), "removed"), ((5000,), "added")]),
         (LONG[:512], LONG[:513], [((512,), "added")]),
         (dict.fromkeys(LONG), dict.fromkeys([*LONG[1:], 0]), [((), "order")]),
-        (dict.fromkeys(LONG), dict.fromkeys(LONG[1:]) | {3000: 1}, [((0,), "removed"), ((3000,), "type")]),
+        (dict.fromkeys(LONG), dict.fromkeys(LONG[1:]) | {3000: 1}, [((3000,), "type"), ((0,), "removed")]),
         (Agent(1, 2.0), Agent(1, 3.0), [(("wealth",), "changed")]),
         (Spot(1, 2), Spot(1, 3), [(("y",), "changed")]),
         (Spot(1, 2), (1, 2), [((), "type")]),
@@ -152,6 +152,23 @@ def test_only_pages_that_differ_are_read(bytes_read):
     assert sum(bytes_read) < 2.8 * 2**20
     bytes_read.clear()
     assert compare(new, new) == bytes_read == []
+
+
+def test_a_limit_ends_the_reading_of_a_long_dict(bytes_read):
+    old = {key: {"name": f"agent-{key}", "wealth": key} for key in range(40_000)}
+    new = {key: {**old[key], "wealth": -1} if key % 100 == 1 else old[key] for key in old if key % 500}
+    new[0] = old[0]
+    checkpoints = saved(old, new)
+    bytes_read.clear()
+    first = compare(*checkpoints, limit=10)
+    pages_for_ten = len(bytes_read)
+    bytes_read.clear()
+    every = compare(*checkpoints, limit=None)
+    assert pages_for_ten * 4 < len(bytes_read)
+    assert first == every[:10]
+    changed = [((key, "wealth"), "changed") for key in range(1, 40_000, 100)]
+    removed = [((key,), "removed") for key in range(500, 40_000, 500)]
+    assert sorted((d.path, d.kind) for d in every) == sorted([*changed, *removed, ((), "order")])
 
 
 def test_a_change_in_a_shared_object_is_found_behind_equal_pages():

@@ -47,7 +47,16 @@ class _Pair(NamedTuple):
     new: Any
 
 
+class _Meeting(NamedTuple):
+    """Where a shared object was first met, and opposite which."""
+
+    partner: int | None
+    path: Path
+    turn: int
+
+
 Token: TypeAlias = Callable[[Any], Hashable]
+_Entries: TypeAlias = dict[Hashable, tuple[Any, Any]]
 _Steps: TypeAlias = Iterator[Difference | _Pair]
 
 
@@ -76,7 +85,7 @@ class _Comparison:
         self._skips = skip_equal_pages
         self._skipped = False
         self._compared: set[tuple[int, int]] = set()
-        self._partners: tuple[dict[int, tuple[int | None, Path]], ...] = {}, {}
+        self._partners: tuple[dict[int, _Meeting], ...] = {}, {}
 
     def run(self, start: _Pair) -> Iterator[Difference]:
         """On a stack of its own, because chains of shared objects can be of any length."""
@@ -97,10 +106,12 @@ class _Comparison:
 
     def _tokens(self) -> list[Token]:
         """For each side. Entry numbers shift, so a shared object goes by the one it was paired with, or by content."""
+        turns = [len(partners) for partners in self._partners]  # Later pairings must not rename it midway.
 
         def name(side: int, shared: Reference) -> Hashable:
-            partner = self._partners[side].get(shared.entry, (None,))[0]
-            if partner is not None and self._partners[1 - side][partner][0] == shared.entry:
+            met = self._partners[side].get(shared.entry)
+            partner = met.partner if met and met.turn < turns[side] else None
+            if partner is not None and self._partners[1 - side][partner].partner == shared.entry:
                 return "paired", shared.entry if side else partner
             return token(resolve(shared))
 
@@ -142,9 +153,9 @@ class _Comparison:
         entries = [side.entry if isinstance(side, Reference) else None for side in (old, new)]
         sides = []
         for partners, entry, partner in zip(self._partners, entries, reversed(entries), strict=True):
-            met = None if entry is None else partners.setdefault(entry, (partner, path))
-            apart = met and met[1] != path and (partner is None or met[0] != partner)
-            sides.append(f"the same object as {show_path(met[1])}" if met and apart else "a separate object")
+            met = None if entry is None else partners.setdefault(entry, _Meeting(partner, path, len(partners)))
+            apart = met and met.path != path and (partner is None or met.partner != partner)
+            sides.append(f"the same object as {show_path(met.path)}" if met and apart else "a separate object")
         if sides[0] != sides[1]:
             yield Difference(path, "sharing", sides[0], sides[1])
 
@@ -180,25 +191,41 @@ class _Comparison:
         sides = [list(zip(key_chunks(side), item_chunks(side), strict=True)) for side in (old, new)]
         was_ids, now_ids = ({keys.id for keys, _ in side if keys.id} for side in sides)
         common = was_ids & now_ids if self._skips else set()
-        # A page of keys that both have stands for all of its keys, in the order as well.
-        was, now = map(_by_token, (_loose_entries(side, common) for side in sides), self._tokens())
+        self._skipped |= bool(common)
+        tokens = self._tokens()
+        was: _Entries = {}
+        now: _Entries = {}
+        waiting: _Entries = {}  # of `was`, not compared yet
+        # Keys are compared as soon as both sides have shown them, so a caller that has enough reads no further.
+        # That a key is gone, new or out of order can be told only after the last page.
+        for number, pages in enumerate(zip_longest(*sides), 1):
+            olds, news = map(_enter, (was, now), (_page_entries(page, common) for page in pages), tokens)
+            waiting.update(olds)
+            if number < max(map(len, sides)):
+                for entry in (*olds, *news):
+                    if entry in waiting and entry in now:
+                        yield from self._entries(path, waiting.pop(entry), now[entry])
         orders = [entry for entry in was if entry in now], [entry for entry in now if entry in was]
         for here, there in zip(*orders, strict=True):
             if here != there:
                 keys = [key.read()[0] if isinstance(key, Chunk) else key for key in (was[here][0], now[there][0])]
                 yield Difference(path, "order", describe(keys[0]), describe(keys[1]))
                 break
-        for entry, (key, item) in was.items():
-            if entry not in now:
+        for entry, (key, item) in waiting.items():
+            if entry in now:
+                yield from self._entries(path, (key, item), now[entry])
+            else:
                 yield _removed((*path, rebuilt(key)), item)
-            elif not isinstance(key, Chunk):
-                if type(key) not in (str, int):  # A key may be an object with contents of its own.
-                    yield _Pair((*path, rebuilt(key)), key, now[entry][0])
-                yield from _items(path, [(key, item, now[entry][1])])
-            elif not self._skip(item.id, now[entry][1].id):
-                yield from _items(path, zip(key.read(), item.read(), now[entry][1].read(), strict=True))
-        self._skipped |= bool(common)
         yield from (_added((*path, rebuilt(key)), item) for entry, (key, item) in now.items() if entry not in was)
+
+    def _entries(self, path: Path, old: tuple[Any, Any], new: tuple[Any, Any]) -> _Steps:
+        key, item = old
+        if not isinstance(key, Chunk):
+            if type(key) not in (str, int):  # A key may be an object with contents of its own.
+                yield _Pair((*path, rebuilt(key)), key, new[0])
+            yield from _items(path, [(key, item, new[1])])
+        elif not self._skip(item.id, new[1].id):
+            yield from _items(path, zip(key.read(), item.read(), new[1].read(), strict=True))
 
     def _sets(self, path: Path, old: Any, new: Any) -> _Steps:
         sides = item_chunks(old), item_chunks(new)
@@ -206,7 +233,7 @@ class _Comparison:
         common = was_ids & now_ids if self._skips else set()
         self._skipped |= bool(common)
         members = (read_chunks([chunk for chunk in side if chunk.id not in common]) for side in sides)
-        was, now = map(_by_token, (zip(side, repeat(None)) for side in members), self._tokens())
+        was, now = map(_enter, ({}, {}), (zip(side, repeat(None)) for side in members), self._tokens())
         for entry, (member, _) in was.items():
             yield _Pair(path, member, now[entry][0]) if entry in now else _removed(path, member)
         yield from (_added(path, member) for entry, (member, _) in now.items() if entry not in was)
@@ -269,22 +296,25 @@ def _align(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[b
         yield True, range(olds.stop, len(old)), range(news.stop, len(new))
 
 
-def _loose_entries(pages: list[tuple[Chunk, Chunk]], common: set[bytes]) -> Iterator[tuple[Any, Any]]:
-    for keys, items in pages:
-        yield from [(keys, items)] if keys.id in common else zip(keys.read(), items.read(), strict=True)
+def _page_entries(page: tuple[Chunk, Chunk] | None, common: set[bytes]) -> Iterable[tuple[Any, Any]]:
+    """A page of keys that both sides have stands for all of its keys, in the order as well."""
+    if page is None:
+        return ()
+    keys, items = page
+    return [page] if keys.id in common else zip(keys.read(), items.read(), strict=True)
 
 
-def _by_token(entries: Iterable[tuple[Any, Any]], token_of: Token) -> dict[Hashable, tuple[Any, Any]]:
-    """Keys that look alike, as two NaNs do, are matched in their order."""
-    found: dict[Hashable, tuple[Any, Any]] = {}
-    repeats: Counter[Hashable] = Counter()
+def _enter(known: _Entries, entries: Iterable[tuple[Any, Any]], token_of: Token) -> _Entries:
+    """Add the entries by token, and return just them. Keys that look alike, as two NaNs do, go by their order."""
+    added: _Entries = {}
+    latest: dict[Hashable, int] = {}
     for entry in entries:
-        mark = entry[0].id if isinstance(entry[0], Chunk) else token_of(entry[0])
-        if mark in found:
-            repeats[mark] += 1
-            mark = repeats[mark], mark
-        found[mark] = entry
-    return found
+        mark = first = entry[0].id if isinstance(entry[0], Chunk) else token_of(entry[0])
+        while mark in known:
+            latest[first] = latest.get(first, 0) + 1
+            mark = latest[first], first
+        known[mark] = added[mark] = entry
+    return added
 
 
 def _cells(path: Path, old: StoredArray, new: StoredArray) -> _Steps:
