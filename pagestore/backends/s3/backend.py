@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -12,8 +11,8 @@ from pagestore.backends.s3.bucket import Bucket
 from pagestore.backends.s3.collector import Collector
 from pagestore.backends.s3.heads import Heads
 from pagestore.backends.s3.layout import HeadRecord, Ref
-from pagestore.backends.s3.packs import Packs
-from pagestore.backends.s3.source import FollowingIndex, Source
+from pagestore.backends.s3.packs import Listing, Packs
+from pagestore.backends.s3.source import CheckedSource, FollowingIndex, Source
 from pagestore.backends.s3.transaction import S3Transaction
 from pagestore.pages.backend import GcReport, Head, OnFault, Progress, reraise
 from pagestore.pages.page import PageId
@@ -44,11 +43,13 @@ class S3Backend:
         return [version.as_head() for version in versions if version.record.value is not None]
 
     def source(self, head: Head | None = None, *, cached: bool = True) -> Source:
-        return self._source(self._packs if cached else Packs(self._bucket), head)
+        packs = self._packs if cached else Packs(self._bucket)
+        return Source(packs, self._index(packs, head))
 
     def fresh_sources(self) -> Callable[[Head], Source]:
         """Makes sources that trust nothing read before this call, but share what they read after it."""
-        return partial(self._source, Packs(self._bucket))
+        packs, listing = Packs(self._bucket), Listing(self._bucket)
+        return lambda head: CheckedSource(packs, self._index(packs, head), listing)
 
     def begin(self, head: Head) -> S3Transaction:
         self._bucket.check_open()
@@ -83,13 +84,13 @@ class S3Backend:
         self._bucket.close()
         self._packs.forget()
 
-    def _source(self, packs: Packs, head: Head | None) -> Source:
+    def _index(self, packs: Packs, head: Head | None) -> FollowingIndex:
         def newest() -> list[Ref]:
             versions = self._heads.read_all() if head is None else [self._heads.read(head.name)]
             return [tier for version in versions for tier in version.record.tiers]
 
         tiers = None if head is None else self._heads.version_of(head).record.tiers
-        return Source(packs, FollowingIndex(packs, tiers, newest))
+        return FollowingIndex(packs, tiers, newest)
 
     def _after_fork(self) -> None:
         self._bucket.drop_connections()

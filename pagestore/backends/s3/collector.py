@@ -21,7 +21,7 @@ from pagestore.backends.s3.compaction import (
 )
 from pagestore.backends.s3.heads import Heads, Version
 from pagestore.backends.s3.layout import Entry, Ref
-from pagestore.backends.s3.packs import PackError, Packs
+from pagestore.backends.s3.packs import PackError, Packs, pack_sizes, require_extent
 from pagestore.errors import BackendError, DamageError
 from pagestore.pages.backend import GcReport, Progress
 from pagestore.pages.page import PageId
@@ -89,16 +89,15 @@ class Collector:
             self._progress("marking", done, len(versions))
             if version.record.value is not None:
                 marked.append(Marked(self._packs, version))
-        sizes = self._sizes()  # After the heads were read, so that it has every pack that they name.
+        sizes = pack_sizes(self._bucket)  # After the heads were read, so that it has every pack that they name.
         for entry in live_entries(marked):
-            if entry.extent and entry.extent.end > sizes.get(entry.extent.pack, 0):
-                flaw = "is cut short" if entry.extent.pack in sizes else None
-                raise PackError(entry.extent.pack, flaw).about(entry.id)
+            try:
+                if entry.extent:
+                    require_extent(sizes, entry.extent)
+            except PackError as fault:
+                raise fault.about(entry.id) from None
         released = Catalog(self._packs, [tier for version in as_found for tier in version.record.released])
         return _Survey(versions, marked, dict(released.entries()), sizes)
-
-    def _sizes(self) -> dict[str, int]:
-        return {pack: size for key, size in self._bucket.sizes(layout.PACKS) if (pack := layout.pack_of(key))}
 
     def _dead_packs(self, epoch: int) -> dict[str, int]:
         """The packs that no head names, or ever can again. The epoch was raised before the heads are listed."""
@@ -110,7 +109,7 @@ class Collector:
                     packs, families = kept
                     return {
                         pack: size
-                        for pack, size in self._sizes().items()
+                        for pack, size in pack_sizes(self._bucket).items()
                         if layout.epoch_of(pack) < epoch
                         and pack not in packs
                         and layout.family_of(pack) not in families

@@ -79,6 +79,33 @@ class _Shelf:
             del self._by_pack[extent.pack]
 
 
+def pack_sizes(bucket: Bucket) -> dict[str, int]:
+    return {pack: size for key, size in bucket.sizes(layout.PACKS) if (pack := layout.pack_of(key))}
+
+
+def require_extent(sizes: dict[str, int], extent: Extent) -> None:
+    if extent.end > sizes.get(extent.pack, 0):
+        raise PackError(extent.pack, "is cut short" if extent.pack in sizes else None)
+
+
+class Listing:
+    """Tells whether forms are in the bucket, without reading them."""
+
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+        self._sizes: dict[str, int] = {}
+        self._sought: set[str] = set()
+        self._lock = threading.Lock()
+
+    def require(self, extent: Extent) -> None:
+        with self._lock:
+            # A pack may be newer than the listing. It is lost only if one made after an index named it lacks it.
+            if extent.pack not in self._sizes and extent.pack not in self._sought:
+                self._sizes = pack_sizes(self._bucket)
+                self._sought.add(extent.pack)
+            require_extent(self._sizes, extent)
+
+
 class Packs:
     """Packs never change, so nothing in the cache is ever stale. Only damage makes it differ from the bucket."""
 

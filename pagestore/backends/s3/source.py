@@ -12,7 +12,7 @@ import msgspec
 
 from pagestore.backends.s3.catalog import Catalog
 from pagestore.backends.s3.layout import Entry, Extent, Ref, digest
-from pagestore.backends.s3.packs import PackError, Packs, merge_ranges
+from pagestore.backends.s3.packs import Listing, PackError, Packs, merge_ranges
 from pagestore.errors import CorruptPageError
 from pagestore.pages.backend import FormView
 from pagestore.pages.form import Header
@@ -235,6 +235,23 @@ class Source:
         if self._index.state() is state:
             self._index.reload()
         return self._index.state() is not state
+
+
+class CheckedSource(Source):
+    """Gives a header only if the bucket has the form too. The index alone would vouch for a pack that is lost."""
+
+    def __init__(self, packs: Packs, index: Index, listing: Listing) -> None:
+        super().__init__(packs, index)
+        self._listing = listing
+
+    def header(self, page_id: PageId) -> Header | None:
+        def find() -> Header | None:
+            entry = self._index.find(page_id)
+            if entry and entry.extent:
+                self._listing.require(entry.extent)
+            return entry.header if entry else None
+
+        return self._patiently(page_id, find)
 
 
 class _View:

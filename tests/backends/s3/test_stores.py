@@ -102,3 +102,24 @@ def test_writers_forks_and_readers_never_notice_two_collectors(new_location, ser
             collector.result()
         assert store.runs() == ["a15", "b15"]
         assert store.verify().ok
+
+
+@pytest.mark.parametrize("harm", ["lost", "cut"])
+def test_a_quick_verify_misses_no_pack_that_a_full_one_needs(bucket, small_packs, harm):
+    store, client = connect(bucket)
+    store.run("a").save({"cells": np.random.default_rng(0).random(100_000)})
+    spare = pagestore.open("memory://")
+    store.copy_to(spare)
+    client.counts()
+    assert store.verify(quick=True).ok
+    assert sum(request.is_("LIST", "packs/") for request in client.log) == 1
+    healthy = dict(bucket.objects)
+    assert len(bucket.packs()) > 1
+    for key, body in bucket.packs().items():
+        bucket.objects = {name: stored for name, stored in healthy.items() if name != key}
+        if harm == "cut":
+            bucket.objects[key] = body[:-1]
+        store, _ = connect(bucket)
+        assert not store.verify(quick=True).ok
+        store.verify(repair_from=spare)
+        assert store.verify().ok
