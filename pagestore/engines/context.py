@@ -176,7 +176,7 @@ class Context:
     def decide(self, key: Key, record: Any) -> None:
         """Add an immutable record to the run's decisions, with this step."""
         with self._step.call():
-            check_key(key)
+            key = check_key(key)
             record = private_copy(record, name="decision")
             require_same_record(key, self._step.records.setdefault(key, record), record)
             asked = Note("decision", key, digest(record))

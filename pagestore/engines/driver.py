@@ -147,6 +147,7 @@ class Driver:
         finished = done(step, state)
         if finished and run.checkpoint().step != step:
             run.save(simulation.saved_form(state), step, time=self._now(state), allow_pickle=simulation.allow_pickle)
+        at_checkpoint = run.checkpoint().step == step
         with CheckpointPolicy(*self._every) as policy:
             while not (finished or policy.stopping):
                 step += 1
@@ -155,7 +156,9 @@ class Driver:
                 finished = done(step, state)
                 saving = policy.due(step) or finished
                 # A step that noted nothing can be taken again from the one before, so it is not worth a commit.
-                if saving or taken.notes or taken.params_changed or label:
+                # The first after a checkpoint is: in a fork or after a rewind, its event is all that tells `run.load`
+                # that the checkpoint is not the newest state.
+                if saving or at_checkpoint or taken.notes or taken.params_changed or label:
                     with run.commit(step, time=self._now(state)) as commit:
                         taken.write(commit)
                         if label:
@@ -163,6 +166,7 @@ class Driver:
                         if saving:
                             commit.save(simulation.saved_form(state), allow_pickle=simulation.allow_pickle)
                     label = None
+                at_checkpoint = saving
                 if saving:
                     policy.saved(step)
                 if send and taken.effects:

@@ -115,7 +115,7 @@ def test_until_can_be_a_test_and_commits_get_their_time(run):
 
 def test_quiet_steps_cost_no_commit(run):
     Driver(lambda: 0, lambda count, context: count + 1, every_steps=500).record(run, 1000)
-    assert run.view.timeline.version == 3
+    assert run.view.timeline.version == 5  # three checkpoints, and the steps right after two of them
     assert run.load() == 1000
 
 
@@ -482,3 +482,19 @@ class TestOutbox:
             self.EMITTING.record(run, 1, send=lambda effect: 1 / 0)
         sent = []
         assert self.EMITTING.record(run, 1, send=sent.append) == [[effect.delivery_id for effect in sent]]
+
+
+@pytest.mark.parametrize("step", [1, 7, 11, 17])
+def test_a_checkpoint_never_passes_for_a_later_step_that_noted_nothing(run, step):
+    driver = Driver(int, lambda state, context: state + 1, every_steps=10)
+    driver.record(run, 10)
+    driver.record(run, 20)
+    fork = run.fork("between", step)
+    run.rewind(step)
+    for cut in (fork, run):
+        with pytest.raises(ReplayError, match="after its checkpoint"):
+            cut.load()
+        with pytest.raises(ReplayError, match="after its checkpoint"):
+            cut.resume(int)
+        assert driver.load(cut) == step
+        assert driver.record(cut, 25) == driver.replay(cut) == 25

@@ -21,6 +21,7 @@ mesa = pytest.importorskip("mesa")
 
 from mesa.discrete_space import Cell, CellAgent, OrthogonalMooreGrid  # noqa: E402
 from mesa.experimental.continuous_space import ContinuousSpace, ContinuousSpaceAgent  # noqa: E402
+from mesa.experimental.devs import ABMSimulator  # noqa: E402
 
 from pagestore.engines.mesa import attach, checkpoints, internals, load, reseed, save  # noqa: E402
 
@@ -397,3 +398,24 @@ def test_classes_of_a_script_are_the_scripts_own_after_a_restart(tmp_path):
     assert [python("-c", SCRIPT, tmp_path / "s").strip() for _ in range(2)] == [b"True [1]", b"True [1, 2]"]
     with pagestore.open(tmp_path / "s") as store, pytest.raises(UnsupportedValueError, match="Wood"):
         load(store.run("wood"), allow_pickle=True)
+
+
+class Ticking(mesa.Model):
+    def __init__(self):
+        super().__init__()
+        self.ticks = 0
+        self.simulator = ABMSimulator()
+        self.simulator.setup(self)
+
+    def step(self):
+        self.ticks += 1
+
+
+@pytest.mark.filterwarnings("ignore:ABMSimulator is deprecated")
+def test_steps_taken_one_event_at_a_time_are_saved(run):
+    attach(run, Ticking, allow_pickle=True).simulator.run_next_event()
+    assert run.series(("model", "ticks")) == {0: 0, 1: 1}
+    load(run, 0, allow_pickle=True).simulator.run_next_event()
+    assert run.step == 1
+    attach(run.fork("again", 0), Ticking, allow_pickle=True).simulator.run_next_event()
+    assert run.store.run("again").step == 1

@@ -168,6 +168,8 @@ class StepHook:
         # Where steps are themselves events, the next one is scheduled only after the model's step has returned.
         if hasattr(model, "_advance_time"):
             model._advance_time = _ClockHook(model, model._advance_time, after_step)
+            if simulator := getattr(model, "_simulator", None):  # It can run one event without the model's clock.
+                simulator.run_next_event = _EventHook(model, simulator.run_next_event, after_step)
         else:
             model._user_step = StepHook(model, model._user_step, after_step)
 
@@ -185,17 +187,21 @@ class StepHook:
         return getitem, ((self._original,), 0)
 
 
-class _ClockHook(StepHook):
-    def __call__(self, until: float) -> None:
-        while (time := self._next_event_time()) is not None and self._model.time <= time < until:
-            self._advance(time)
-        self._advance(until)
+class _EventHook(StepHook):
+    """For a method that runs events, of which only some are steps."""
 
-    def _advance(self, until: float) -> None:
+    def __call__(self, *args: Any) -> None:
         before = self._model.steps
-        self._original(until)
+        self._original(*args)
         if self._model.steps != before:
             self._after_step()
+
+
+class _ClockHook(_EventHook):
+    def __call__(self, until: float) -> None:
+        while (time := self._next_event_time()) is not None and self._model.time <= time < until:
+            super().__call__(time)
+        super().__call__(until)
 
     def _next_event_time(self) -> Any:
         events = self._model._event_list
