@@ -20,6 +20,7 @@ from pagestore.cli.common import (
     yes_option,
 )
 from pagestore.history.pruning import PruneReport
+from pagestore.history.view import TAG
 from pagestore.inspection import Loss, loss
 from pagestore.units import plural
 
@@ -120,6 +121,7 @@ def tag(location: str, point: str, name: str, as_json: bool) -> None:
       pagestore tag runs.pages baseline@40 published
     """
     found = find_point(open_store(location, write=True), point)
+    name = name.removeprefix("@")
     checkpoint = found.require_run().tag(name, found.step)
     facts = {"tag": name, "run": found.name, "step": checkpoint.step, "id": checkpoint.id}
     _finish(facts, f"Tagged step {checkpoint.step} of {found.name!r} as @{name}.", as_json)
@@ -199,6 +201,7 @@ def delete(location: str, name: str, is_tag: bool, dry_run: bool, yes: bool, as_
     store = open_store(location, write=not dry_run)
     facts: dict[str, Any]
     if is_tag:
+        name = name if store.backend.head(TAG + name).value else name.removeprefix("@")
         step = store.tagged(name).step
         facts, what = {"tag": name, "step": step}, f"the tag {name!r} of step {step}"
     else:

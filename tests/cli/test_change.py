@@ -101,3 +101,10 @@ def test_the_demo_leaves_a_users_run_of_its_name_alone(local):
         store.run("demo").save("mine")
     assert "other parameters" in local("demo", status=1).stderr
     assert local.steps("demo") == [0]
+
+
+def test_a_tag_may_be_named_as_it_is_listed(local):
+    local("tag", "base@2", "@kept")
+    assert [tag["name"] for tag in local.json("ls")["tags"]] == ["kept"]
+    local("delete", "--tag", "@kept", "--yes")
+    assert local.json("ls")["tags"] == []
