@@ -4,11 +4,11 @@ from contextlib import closing
 from copy import copy
 from typing import Any
 
-from pagestore.errors import MissingPageError, NotFoundError
+from pagestore.errors import ConflictError, DamageError, MissingPageError, NotFoundError
 from pagestore.history.log import Log
 from pagestore.history.timeline import Origin, Timeline
 from pagestore.history.view import View
-from pagestore.pages.backend import RetryError, conflict, retrying
+from pagestore.pages.backend import Head, RetryError, conflict, retrying
 from pagestore.pages.graph import Walk
 from pagestore.paging.writer import DraftWriter
 from pagestore.state.capture import capture
@@ -21,11 +21,23 @@ def create_branch(
     backend = known.backend
     params_draft = None if params is None else capture([params], name="params").draft
 
+    # Most names are new, and the swap refuses one that is not, so the head is read only after a failure.
+    head = Head(name)
+
     def attempt() -> View:
-        head = backend.head(name)
-        if head.value is not None:
-            raise conflict(name)
-        # Only the newest version's pages are sure to be there.
+        nonlocal head
+        try:
+            return branch()
+        except (ConflictError, NotFoundError, DamageError):
+            presumed, head = head, backend.head(name)
+            if head.value is not None:
+                raise conflict(name) from None
+            if head.revision != presumed.revision:
+                raise RetryError(f"{name!r} keeps being created and deleted; try again") from None
+            raise
+
+    def branch() -> View:
+        # Only the newest version's pages are sure to be there, and only it lists what verify found damaged.
         source = known.newest()
         with closing(backend.begin(head)) as transaction:
             transaction.adopt(source.head)

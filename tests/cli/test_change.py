@@ -108,3 +108,14 @@ def test_a_tag_may_be_named_as_it_is_listed(local):
     assert [tag["name"] for tag in local.json("ls")["tags"]] == ["kept"]
     local("delete", "--tag", "@kept", "--yes")
     assert local.json("ls")["tags"] == []
+
+
+def test_a_fork_or_tag_takes_a_deleted_name_and_never_a_used_one(anywhere):
+    for verb, deletion in (("fork", ["again"]), ("tag", ["--tag", "again"])):
+        anywhere(verb, "base@1", "again")
+        anywhere(verb, "base@2", "again", status=1)
+        anywhere("delete", *deletion, "--yes")
+        anywhere(verb, "base@3", "again")
+    assert "already exists" in anywhere("fork", "base@4", "again", status=1).stderr
+    assert anywhere.steps("again") == [0, 1, 2, 3]
+    anywhere("verify")

@@ -105,7 +105,9 @@ class Heads:
         seen = self._seen.get(head.name)
         if seen is not None and seen.record.revision == head.revision:
             return seen
-        return head.token if isinstance(head.token, Version) else self.read(head.name)
+        if isinstance(head.token, Version):
+            return head.token
+        return self.read(head.name) if head.revision else Version(HeadRecord(head.name), None)
 
     def swap(self, old: Version, record: HeadRecord) -> tuple[Version | None, bool]:
         """The new version, or None if `old` is not the current one. Also whether the request was resent."""

@@ -33,6 +33,11 @@ def test_the_requests_of_a_long_run_of_small_commits(bucket):
         store, client = connect(bucket)
         assert pagestore.state_hash(store.run("a").load(step=step)) == hashes[step]
         assert client.counts().total() <= 25
+        store, client = connect(bucket)
+        cold = store.run("a")
+        client.counts()
+        cold.fork(f"at {step}", step)
+        assert client.counts().total() <= 12
 
 
 @pytest.mark.parametrize(("workload", "scale"), [("tiny", 1), ("scattered", 0.02), ("local", 0.02), ("agents", 0.02)])
