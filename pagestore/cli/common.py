@@ -105,7 +105,8 @@ def find_run(store: Store, name: str) -> Run:
     try:
         return store.run(name, create=False)
     except NotFoundError as error:
-        raise NotFoundError(f"{error}; `pagestore ls` lists what it has") from None
+        hint = "a run's name goes here, with no step or tag, and " * ("@" in name)
+        raise NotFoundError(f"{error}; {hint}`pagestore ls` lists what it has") from None
 
 
 def parse_key(text: str) -> str | int:

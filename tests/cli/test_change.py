@@ -119,3 +119,8 @@ def test_a_fork_or_tag_takes_a_deleted_name_and_never_a_used_one(anywhere):
     assert "already exists" in anywhere("fork", "base@4", "again", status=1).stderr
     assert anywhere.steps("again") == [0, 1, 2, 3]
     anywhere("verify")
+
+
+def test_a_point_in_place_of_a_run_is_explained(local):
+    assert "no step or tag" in local("delete", "base@2", "--yes", status=2).stderr
+    assert len(local.steps()) == 6
