@@ -1,5 +1,6 @@
 """The places that hold pages and heads. Each fulfils `pagestore.pages.backend.Backend`."""
 
+import re
 from typing import Any
 
 from pagestore.backends.local.backend import LocalBackend
@@ -22,7 +23,9 @@ def open_backend(location: str, *, create: bool, readonly: bool, single_host: bo
         if not create:
             raise NotFoundError("a memory:// store starts empty, so it cannot be opened without creating it")
         return LocalBackend(location, MemoryDatabase())
-    if not location or "://" in location or "\0" in location:
-        raise UsageError(f"{location!r} is not a store's location; give a folder, s3://bucket/prefix or memory://")
+    if not location or re.match(r"(?i)(s3|gs|memory):|.*://", location) or "\0" in location:
+        raise UsageError(
+            f"{location!r} is not a store's location; give a folder, or as text, s3://bucket/prefix or memory://"
+        )
     database = open_database(location, create=create, single_host=single_host)
     return LocalBackend(database.folder, database)

@@ -99,5 +99,6 @@ def gc(location: str, dry_run: bool, compact: bool, as_json: bool) -> None:
         (done.returned_bytes, f"{'Would give' if dry_run else 'Gave'} back {size(done.returned_bytes)}."),
         (done.reusable_bytes and not compact, f"{size(done.reusable_bytes)} is reusable; --compact gives it back."),
         (done.pending_bytes, f"{size(done.pending_bytes)} is held for writes under way."),
+        *((True, f"If the writer of {head} was killed, commit to it or delete it.") for head in done.pending_heads),
     ]
     say(*(note for applies, note in notes if applies))

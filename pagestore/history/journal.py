@@ -51,7 +51,8 @@ def first_whole_step(view: View) -> int | float:
         return float("-inf")
     start = timeline.journal.start
     # The journal is cut at a checkpoint, whose own commit's events go with what is before it.
-    base = timeline.checkpoints.last(view.reader, lambda entry: entry.start <= start)
+    later = timeline.checkpoints.entries(view.reader, lambda entry: entry.start < start)
+    base = next((entry for entry in later if entry.start >= start), None)
     cuts = [next(timeline.witnesses.entries(view.reader), None), base]
     return min((cut.step for cut in cuts if cut and cut.start == start), default=timeline.step or 0) + 1
 

@@ -216,6 +216,16 @@ def test_a_tagged_checkpoint_outlives_its_journal(local_store, step_went_on):
     assert [entry.event for entry in run.journal(2)] == [5, 6]
 
 
+def test_the_journal_is_whole_from_the_first_checkpoint_after_its_dropped_part(local_store):
+    run = counting_run(local_store, steps=2, every=1)
+    run.tag("t", step=1)
+    run.prune(keep_last=1, drop_journal=True)
+    fork = run.fork("b", step=1)
+    fork.save(1)
+    fork.append(5)
+    assert [entry.event for entry in fork.journal(2)] == [5]
+
+
 def test_a_reducer_that_forgets_to_return_is_told(local_store):
     with pytest.raises(ReplayError, match="returned None"):
         counting_run(local_store).load(apply=lambda state, event: None)

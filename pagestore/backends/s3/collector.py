@@ -184,4 +184,5 @@ def _report(survey: _Survey, compacted: Collection[Marked], stayed: Collection[s
         deleted_pages=len(deleted),
         deleted_bytes=sum(deleted.values()),
         pending_bytes=sum(survey.sizes[pack] for pack in _pending_packs(survey)),
+        pending_heads=tuple(version.record.name for version in survey.versions if version.record.pending),
     )

@@ -27,7 +27,8 @@ class Version(NamedTuple):
     etag: str | None
 
     def as_head(self) -> Head:
-        return Head(self.record.name, self.record.value, self.record.roots, self.record.revision, self)
+        record = self.record
+        return Head(record.name, record.value, record.roots, record.revision, self, bool(record.pending))
 
 
 def stamped(record: HeadRecord, epoch: int) -> HeadRecord:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import lmdb
 import numpy as np
@@ -155,8 +156,9 @@ def test_what_is_not_a_store_is_refused_and_left_alone(tmp_path):
             pagestore.open(path)
     with pytest.raises(NotFoundError):
         pagestore.open(tmp_path / "absent", create=False)
-    with pytest.raises(UsageError):
-        pagestore.open("gs://bucket")
+    for location in ("gs://bucket", Path("s3://bucket/prefix"), Path("memory://"), "s3:/bucket"):
+        with pytest.raises(UsageError):
+            pagestore.open(location)
     assert os.listdir(tmp_path) == ["notes.txt"]
 
 

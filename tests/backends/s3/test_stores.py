@@ -128,3 +128,15 @@ def test_a_quick_verify_misses_no_pack_that_a_full_one_needs(bucket, small_packs
         assert not store.verify(quick=True).ok
         store.verify(repair_from=spare)
         assert store.verify().ok
+
+
+def test_a_first_commit_that_never_ended_is_named_by_gc_and_can_be_deleted(new_location):
+    location = new_location("moto")
+    with pagestore.open(location) as store, pagestore.open(location) as writer:
+        transaction = writer.backend.begin(writer.backend.head("run/killed"))
+        transaction.secure()
+        assert (store.runs(), store.gc().pending_heads) == ([], ("run/killed",))
+        store.delete_run("killed")
+        assert store.gc().pending_heads == ()
+        with pytest.raises(pagestore.ConflictError):
+            transaction.commit(b"", ())
