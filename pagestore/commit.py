@@ -17,7 +17,7 @@ from pagestore.history.key_index import TierCache
 from pagestore.history.log import Entry
 from pagestore.history.manifest import ArchiveRoot, Context, Manifest
 from pagestore.history.pruning import plan_prune, pruned
-from pagestore.history.timeline import DISCONTINUITY, PICKLED, UNCOMPARABLE, Timeline, Witness, state_of
+from pagestore.history.timeline import DISCONTINUITY, PICKLED, UNCOMPARABLE, Signature, Timeline, Witness, state_of
 from pagestore.history.view import View
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.pages.backend import Transaction
@@ -37,7 +37,7 @@ from pagestore.state.snapshot import private_copy
 class Author:
     """What one handle brings to each of its commits."""
 
-    writer_id: bytes
+    signatures: dict[str, Signature]
     cache: SaveCache
     environment: Environment | None
     participants: dict[str, ArchiveParticipant] = field(default_factory=dict)
@@ -84,7 +84,7 @@ class Commit:
             require_environment(self._context.environment, author.environment, f"run {view.name!r}")
         self._view = view
         self._author = author
-        self._timeline = before.next_version(author.writer_id)
+        self._timeline = before.next_version(author.signatures.get(view.name))
         self._events: list[Any] = []
         self._decided: dict[decisions.Key, Any] = {}
         self._effects: dict[str, Any] = {}
@@ -217,6 +217,7 @@ class Commit:
             self._ask_participants()
         timeline = self._final_timeline()
         view = self._author.swap_head(self._view, self._transaction, timeline)
+        self._author.signatures[view.name] = timeline.signature
         view.context = self._context
         if self._saved and timeline.checkpoints.newest:
             self.checkpoint = Checkpoint(view, timeline.checkpoints.newest)

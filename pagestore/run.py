@@ -47,7 +47,7 @@ class Run(RunReader):
         self.name = view.name
         self.declared_environment = environment
         self._view = view
-        self._author = Author(store.writer_id, store.cache, environment)
+        self._author = Author(store._signatures, store.cache, environment)
         self._saver: Saver | None = None
         now_and_after_fork(self, Run._reset_lock)
 
@@ -229,7 +229,7 @@ class Run(RunReader):
         self.store.require_writable()
         head = RUN + checked_name(name, "a run")
         try:
-            view = create_branch(self.view, head, self._step_or_newest(step), self.store.writer_id, params=params)
+            view = create_branch(self.view, head, self._step_or_newest(step), params=params)
         except ConflictError:
             view = View(self.store.backend, self.store.backend.head(head))
             origin = view.timeline.origin
@@ -245,9 +245,7 @@ class Run(RunReader):
         self.store.require_writable()
         checkpoint = self.checkpoint(step)
         try:
-            create_branch(
-                self.view, TAG + checked_name(name, "a tag"), checkpoint.step, self.store.writer_id, alone=True
-            )
+            create_branch(self.view, TAG + checked_name(name, "a tag"), checkpoint.step, alone=True)
         except ConflictError:
             if self.store.tagged(name) != checkpoint:
                 raise ConflictError(f"the tag {name!r} already names another checkpoint; delete it first") from None
@@ -256,7 +254,7 @@ class Run(RunReader):
     def rewind(self, step: int) -> None:
         """Drop all that came after `step`."""
         at = checked_step(step)
-        self.rewrite(lambda timeline, writer: timeline.rewound(writer.forms.reader, at, self.store.writer_id))
+        self.rewrite(lambda timeline, writer: timeline.rewound(writer.forms.reader, at))
 
     def prune(self, *, dry_run: bool = False, **rules: Any) -> PruneReport:
         """Release the checkpoints that the rules of `Retention`, or with none the standing policy, do not keep."""

@@ -10,6 +10,7 @@ from pagestore.background import settle_saves, wait_for_saves
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import FormatError, NotFoundError, UsageError
 from pagestore.history.environment import Environment
+from pagestore.history.timeline import Signature
 from pagestore.history.view import OUTBOX, RUN, TAG, View
 from pagestore.names import checked_name
 from pagestore.pages.backend import Backend, FormSource, GcReport, Head, Progress, no_progress, retrying
@@ -76,6 +77,7 @@ class Store:
         self.background_queue = background_queue
         self.cache = SaveCache(cache_bytes)
         self.writer_id = os.urandom(8)
+        self._signatures: dict[str, Signature] = {}  # of the last commit to each run
         self._options = {"cache_bytes": cache_bytes, "background_queue": background_queue, "single_host": single_host}
         self._closed = False
 
@@ -166,7 +168,7 @@ class Store:
 
         if not dry_run:
             self.require_writable()
-        return salvage(self.backend, self.writer_id, keep_events=keep_events, confirm=agreed, progress=progress)
+        return salvage(self.backend, keep_events=keep_events, confirm=agreed, progress=progress)
 
     def copy_to(
         self, target: "Store", runs: Iterable[str] | None = None, *, progress: Progress = no_progress

@@ -89,7 +89,7 @@ def _alone(view: View, step: int) -> Timeline:
     if entry is None or entry.step != step:
         raise NotFoundError(f"the checkpoint at step {step} of {view.name!r} was pruned and collected")
     manifest = Manifest.read(reader, entry.id)
-    alone = view.timeline.branched(reader, Origin(view.name, step), b"")
+    alone = view.timeline.branched(reader, Origin(view.name, step))
     own = [
         witness
         for witness in in_steps(alone.witnesses, reader, step, None)

@@ -14,9 +14,7 @@ from pagestore.paging.writer import DraftWriter
 from pagestore.state.capture import capture
 
 
-def create_branch(
-    known: View, name: str, step: int, writer_id: bytes, *, params: Any = None, alone: bool = False
-) -> View:
+def create_branch(known: View, name: str, step: int, *, params: Any = None, alone: bool = False) -> View:
     """Raises `ConflictError` if the head exists. With `alone`, it keeps no checkpoint but the one at `step`."""
     backend = known.backend
     params_draft = None if params is None else capture([params], name="params").draft
@@ -42,7 +40,7 @@ def create_branch(
         with closing(backend.begin(head)) as transaction:
             transaction.adopt(source.head)
             try:
-                timeline = _prefix(known, source, step).branched(source.reader, Origin(known.name, step), writer_id)
+                timeline = _prefix(known, source, step).branched(source.reader, Origin(known.name, step))
                 if transaction.damaged and (newest := timeline.checkpoints.newest):
                     for page_id, _ in Walk(source.reader.source).visit([newest.id]):
                         if page_id in transaction.damaged:

@@ -2,7 +2,7 @@
 
 import os
 from copy import copy
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import msgspec
 
@@ -20,6 +20,10 @@ PICKLED, DISCONTINUITY = 1, 2
 STEP_WENT_ON = 4  # events followed the checkpoint within its step, and were dropped
 UNCOMPARABLE = b"?"
 _REMEMBERED = 24
+
+
+Signature: TypeAlias = tuple[bytes, int]
+"""A writer's token, and the version that it wrote."""
 
 
 class Origin(NamedTuple):
@@ -68,7 +72,7 @@ class Timeline(Record):
     retention: Retention | None = None
     prune_at: int = 0  # how many checkpoints make the standing policy run again
     version: int = 0  # counts commits and rewinds
-    writers: dict[bytes, int] = {}  # noqa: RUF012  The last version that each recent open store wrote, oldest first.
+    writers: dict[bytes, int] = {}  # noqa: RUF012  The last version that each recent token wrote, oldest first.
     rewinds: list[tuple[int, int]] = []  # noqa: RUF012  Version and step, with the steps rising.
 
     @classmethod
@@ -95,7 +99,13 @@ class Timeline(Record):
             "contexts": self.contexts,
         }
 
-    def next_version(self, writer: bytes) -> Self:
+    def next_version(self, last_signed: Signature | None = None) -> Self:
+        """A token is used again only on top of its own last version, so all of its versions lie on one line.
+
+        That holds even when a run is replaced by an older copy of itself, which then goes on differently.
+        """
+        goes_on = last_signed is not None and self.writers.get(last_signed[0]) == last_signed[1]
+        writer = last_signed[0] if last_signed and goes_on else os.urandom(8)
         changed = copy(self)
         changed.uid = self.uid or os.urandom(12)
         changed.version += 1
@@ -103,11 +113,15 @@ class Timeline(Record):
         changed.writers = dict([*others[-_REMEMBERED:], (writer, changed.version)])
         return changed
 
+    @property
+    def signature(self) -> Signature:
+        return next(reversed(self.writers.items()), (b"", 0))
+
     def continues(self, reader: PageReader, older: "Timeline") -> bool:
         """Whether this is `older` after more commits or prunes, and no rewind into it. False if it cannot be told."""
         if older.step is None:
             return True
-        if older.uid == self.uid and self.writers.get(next(reversed(older.writers), b""), -1) >= older.version:
+        if older.uid == self.uid and self.writers.get(older.signature[0], -1) >= older.version:
             return not any(version > older.version and step < older.step for version, step in self.rewinds)
         # A checkpoint's id covers all the history before it.
         newest = older.checkpoints.newest
@@ -175,19 +189,19 @@ class Timeline(Record):
         cut.prune_at = 0
         return cut
 
-    def rewound(self, reader: PageReader, step: int, writer: bytes) -> Self:
-        cut = self.through_step(reader, step).next_version(writer)
+    def rewound(self, reader: PageReader, step: int) -> Self:
+        cut = self.through_step(reader, step).next_version()
         rewinds = [*(pair for pair in self.rewinds if pair[1] < step), (cut.version, step)]
         if len(rewinds) > _REMEMBERED:
             rewinds[:2] = [(rewinds[1][0], rewinds[0][1])]
         cut.rewinds = rewinds
         return cut
 
-    def branched(self, reader: PageReader, origin: Origin, writer: bytes) -> Self:
+    def branched(self, reader: PageReader, origin: Origin) -> Self:
         """A new run with this one's past. Its effects are left behind, or they would be sent again."""
         cut = self.through_step(reader, origin.step)
         cut.uid, cut.origin, cut.effects, cut.writers, cut.rewinds = b"", origin, Chain(), {}, []
-        return cut.next_version(writer)
+        return cut.next_version()
 
     def _require_no_silent_change(self, reader: PageReader, base: Entry, step: int) -> None:
         """With no event after it, `base` would pass for the state at `step`, and no replay would check that."""

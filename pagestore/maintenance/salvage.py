@@ -51,7 +51,6 @@ class SalvageReport:
 
 def salvage(
     backend: Backend,
-    writer_id: bytes,
     *,
     keep_events: bool,
     confirm: Callable[[SalvageReport], bool],
@@ -71,7 +70,7 @@ def salvage(
         # First, so that writing a page that was lost, as a log's node may be, replaces it.
         backend.record_damage(survey.heads[0], survey.causes)
         for plan in group:
-            plan.carry_out(backend, writer_id)
+            plan.carry_out(backend)
         # A delta that still reads right would keep its bad base reachable.
         mend(surveyor, surveyor.survey(surveyor.reread(survey.heads)), None, set())
     return replace(report, after=check(surveyor, None, quick=False, record=True))
@@ -129,7 +128,7 @@ class _Plan:
             reasons=unlisted + self._reasons,
         )
 
-    def carry_out(self, backend: Backend, writer_id: bytes) -> None:
+    def carry_out(self, backend: Backend) -> None:
         def attempt() -> None:
             head = backend.head(self._head.name)
             if head.revision != self._head.revision:  # The plan, which the user agreed to, is of that version.
@@ -138,7 +137,7 @@ class _Plan:
                 if self._step is None:
                     transaction.commit(None, ())
                 else:
-                    timeline = self._timeline(DraftWriter(transaction), writer_id, self._step)
+                    timeline = self._timeline(DraftWriter(transaction), self._step)
                     transaction.commit(timeline.to_bytes(), timeline.roots())
 
         retrying(attempt)
@@ -219,7 +218,7 @@ class _Plan:
         steps = [entry.step for entries in self._kept.values() for entry in entries if entry.step < limit]
         return max(steps + ([self._base.step] if self._base else []), default=None)
 
-    def _timeline(self, writer: DraftWriter, writer_id: bytes, step: int) -> Timeline:
+    def _timeline(self, writer: DraftWriter, step: int) -> Timeline:
         old, kept, reader = self._old, self._kept, writer.forms.reader
         manifest = self._manifest(self._base) if self._base else None
 
@@ -253,11 +252,11 @@ class _Plan:
         if manifest:
             # Without the witnesses, since the newest may name archives that are lost.
             witnesses, context, new.witnesses = new.witnesses, new.context, Log()
-            new = new.rewound(reader, step, writer_id)
+            new = new.rewound(reader, step)
             new.witnesses, new.context = witnesses, context
         else:
             new.step = step
             new.time = max((e.time for entries in kept.values() for e in entries if e.time is not None), default=None)
-            new = new.next_version(writer_id)
+            new = new.next_version()
             new.rewinds = [*(pair for pair in old.rewinds if pair[1] < step), (new.version, step)]
         return new

@@ -121,6 +121,21 @@ def test_a_prune_is_no_divergence_and_takes_nothing_from_the_target(source, loca
     assert copy(source, local_store).up_to_date == ["a"]
 
 
+def test_a_run_that_went_on_differently_from_an_older_copy_of_itself_has_diverged(local_store, tmp_path):
+    source = pagestore.open("memory://")
+    grow(source.run("a"), range(2))
+    source.pack("a", tmp_path / "older")
+    source.run("a").save("one way")
+    copy(source, local_store)
+    source.delete_run("a")
+    source.unpack(tmp_path / "older")
+    for state in ("another way", "and on"):
+        source.run("a").save(state)
+    with pytest.raises(ConflictError):
+        copy(source, local_store)
+    assert local_store.run("a").load() == "one way"
+
+
 def test_the_target_keeps_events_that_the_source_drops(source, local_store):
     run = source.run("a")
     run.save(0)

@@ -32,7 +32,7 @@ def update(root: Path, scale: float) -> Iterator[list[str]]:
             seconds.append(timed(run.update, {("agents", key): state["agents"][key] for key in keys})[0])
         require(digest(run.load()) == digest(state), "update gave another state")
     theirs = median(timed(PickleZstd(root).save, 0, state)[0] for _ in range(3))
-    yield compared(f"`update` of 10 records in {len(state['agents']):,}", mean(seconds), "pickle + zstd", theirs)
+    yield compared(f"`update` of 10 records in {len(state['agents']):,}", median(seconds), "pickle + zstd", theirs)
 
 
 def stall(run: pagestore.Run, name: str, root: Path, scale: float) -> list[str]:
@@ -43,7 +43,7 @@ def stall(run: pagestore.Run, name: str, root: Path, scale: float) -> list[str]:
         run.wait()
         theirs.append(timed(Pickle(root).save, len(theirs), state)[0])
     require(digest(run.load()) == digest(state), "a background save stored another state")
-    return compared(f"Stall of a background save, `{name}`", mean(ours[1:]), "plain pickle", mean(theirs[1:]))
+    return compared(f"Stall of a background save, `{name}`", mean(ours[1:]), "plain pickle", median(theirs[1:]))
 
 
 def background(root: Path, scale: float) -> Iterator[list[str]]:
