@@ -7,12 +7,15 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from itertools import islice
+from pathlib import Path
 from statistics import mean, median
 
 import numpy as np
 
 import pagestore
 from tests import servers
+from tools.bench.calls import stall
+from tools.bench.commands import print_commands
 from tools.bench.measure import digest, ms, print_table, require, timed, times
 from tools.bench.peers import Peer
 from tools.bench.s3_peers import Icechunk, Pagestore, PickleZstd
@@ -28,13 +31,15 @@ _TIMED = ("local", "scattered", "dense")
 
 
 def run(scale: float, *only: str) -> None:
-    """`only` may name "requests", and workloads to time."""
+    """`only` may name "requests", "calls", and workloads to time."""
     require(shutil.which("minio"), "it needs `minio` on the PATH, which conda-forge has as minio-server")
-    require(set(only) <= {"requests", *_TIMED}, f"its rows are requests, {', '.join(_TIMED)}")
+    require(set(only) <= {"requests", "calls", *_TIMED}, f"its rows are requests, calls, {', '.join(_TIMED)}")
     servers.isolate_from_aws()
     if not only or "requests" in only:
         with _minio() as endpoint, _relayed(endpoint, 0.0) as counter:
             print_table(["Requests", "Counted", "Target"], [*_count_tiny(counter), *_count_large(counter, scale)])
+    if not only or "calls" in only:
+        _time_calls(scale)
     if workloads := [name for name in _TIMED if not only or name in only]:
         for delay in (0.0, _DELAY):
             header = [f"{delay * 1000:.0f} ms added a request", "Store", "First save", "Later saves", "Cold restore"]
@@ -55,6 +60,19 @@ def _relayed(endpoint: str, delay: float) -> Iterator[Relay]:
     with relay(endpoint, delay) as relayed:
         os.environ["AWS_ENDPOINT_URL"] = relayed.endpoint
         yield relayed
+
+
+def _time_calls(scale: float) -> None:
+    location, steps = f"s3://{servers.BUCKET}/calls", max(int(_TINY_COMMITS * scale), 3)
+    with _minio(), tempfile.TemporaryDirectory() as folder:
+        with pagestore.open(location) as store:
+            rows = (stall(store.run(name), name, Path(folder), scale) for name in _TIMED)
+            print_table(["", "pagestore", "Beside", "Better by"], rows)
+        stores = {
+            f"{steps:,} `tiny` checkpoints": ("tiny", 1.0, steps),
+            f"3 `local` of {1024 * scale:,.0f} MiB": ("local", 8 * scale, 3),
+        }
+        print_commands(stores, location)
 
 
 def _race(workload: str, scale: float, delay: float) -> Iterator[list[str]]:
