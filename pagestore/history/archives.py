@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from pagestore.errors import DamageError, LimitError, MissingPageError, UsageError
+from pagestore.errors import DamageError, MissingPageError, UsageError
 from pagestore.pages.chains import whole_form
 from pagestore.pages.form import require_same_links
-from pagestore.pages.page import MAX_BODY_BYTES, MAX_LINKS, Page, PageId, page_id, parse_id
+from pagestore.pages.page import Page, PageId, checked_id, parse_id
 from pagestore.paging.forms import FormWriter
 
 _MAX_DOMAIN_BYTES = 255
@@ -42,9 +42,7 @@ class EnginePages:
         if not isinstance(data, bytes | bytearray | memoryview):
             raise UsageError(f"a page is bytes, not {type(data).__name__}")
         page = Page(bytes(data), tuple(map(parse_id, links)), domain.encode())
-        if len(page.body) > MAX_BODY_BYTES or len(page.links) > MAX_LINKS:
-            raise LimitError(f"a page may have at most {MAX_BODY_BYTES >> 20} MiB and {MAX_LINKS:,} links")
-        new_id = page_id(*page)
+        new_id = checked_id(page)
         if id is not None and parse_id(id) != new_id:
             raise UsageError(f"this page's id under the domain {domain!r} is {new_id.hex()}, not {parse_id(id).hex()}")
         for link in page.links:

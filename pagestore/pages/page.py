@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 from blake3 import blake3
 
-from pagestore.errors import UsageError
+from pagestore.errors import LimitError, UsageError
 
 ID_BYTES = 32
 MAX_BODY_BYTES = 64 << 20
@@ -48,6 +48,13 @@ def page_id(body: Buffer, links: Sequence[PageId] = (), domain: bytes = b"") -> 
     hasher = blake3(preamble(links, domain))
     hasher.update(body)
     return hasher.digest()
+
+
+def checked_id(page: Page) -> PageId:
+    """The id of a page that is about to be stored."""
+    if len(page.body) > MAX_BODY_BYTES or len(page.links) > MAX_LINKS:
+        raise LimitError(f"a page may have at most {MAX_BODY_BYTES >> 20} MiB and {MAX_LINKS:,} links")
+    return page_id(*page)
 
 
 def parse_id(given: str | bytes) -> PageId:

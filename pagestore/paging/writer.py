@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from pagestore.errors import DamageError, FormatError, LimitError
+from pagestore.errors import DamageError, FormatError
 from pagestore.pages.backend import Transaction
-from pagestore.pages.page import MAX_BODY_BYTES, MAX_LINKS, Buffer, Page, PageId, page_id
+from pagestore.pages.page import Buffer, Page, PageId, checked_id
 from pagestore.pages.workers import parallel_map
 from pagestore.paging.arrays import PAGE_BYTES, ArrayWriter, array_leaf, array_page, page_count
 from pagestore.paging.blobs import cut_blob
@@ -34,7 +34,7 @@ class DraftWriter:
 
     def write_page(self, page: Page) -> PageId:
         """Store one page that replaces nothing."""
-        new_id = _checked_id(page)
+        new_id = checked_id(page)
         if self.forms.needs(new_id):
             self.forms.put(new_id, page)
         return new_id
@@ -90,7 +90,7 @@ class DraftWriter:
             return []
 
     def _page(self, page: Page, width: int, previous: PageId | None, position: int) -> PageId:
-        new_id = _checked_id(page)
+        new_id = checked_id(page)
         large = len(page.body) >= _MIN_DELTA_BYTES
         if previous is not None and previous not in self.forms.old and (large or previous == new_id):
             self.forms.trust([previous])
@@ -144,13 +144,7 @@ class _Matcher:
         return self._old[index].id
 
 
-def _checked_id(page: Page) -> PageId:
-    if len(page.body) > MAX_BODY_BYTES or len(page.links) > MAX_LINKS:
-        raise LimitError(f"a page may have at most {MAX_BODY_BYTES >> 20} MiB and {MAX_LINKS:,} links")
-    return page_id(*page)
-
-
-def draft_id(draft: Draft, store: Callable[[Page], PageId] = _checked_id) -> PageId:
+def draft_id(draft: Draft, store: Callable[[Page], PageId] = checked_id) -> PageId:
     """The id that the draft would get. `store` is given each page, from any thread, and by default only hashes it."""
     if isinstance(draft, bytes):
         return draft
