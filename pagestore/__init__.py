@@ -25,9 +25,9 @@ from pagestore.history.environment import Environment, Plugin
 from pagestore.history.retention import Retention
 from pagestore.pages.page import StatePageProvider
 from pagestore.run import Run
-from pagestore.state.registry import register
-from pagestore.state.snapshot import state_hash
 from pagestore.store import Store, open
+from pagestore.values.registry import register
+from pagestore.values.snapshot import state_hash
 
 __all__ = [
     "Archive",

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pagestore.after_fork import now_and_after_fork
 from pagestore.errors import BackendError
-from pagestore.forks import now_and_after_fork
 from pagestore.pages.page import Octets
 from pagestore.pages.workers import parallel_map
-from pagestore.paging.drafts import ArrayDraft, BlobDraft, Draft, walk
+from pagestore.trees.drafts import ArrayDraft, BlobDraft, Draft, walk
 
 if TYPE_CHECKING:
     from pagestore.checkpoint import Checkpoint

@@ -16,11 +16,11 @@ from pagestore.history.timeline import DISCONTINUITY, PICKLED, flags_of, state_o
 from pagestore.history.view import View
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
-from pagestore.state.cursor import Cursor
-from pagestore.state.paths import as_path
+from pagestore.values.cursor import Cursor
+from pagestore.values.paths import as_path
 
 if TYPE_CHECKING:
-    from pagestore.state.summary import Summary
+    from pagestore.values.summary import Summary
 
 Result = TypeVar("Result")
 

@@ -22,15 +22,15 @@ from pagestore.history.view import View
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.pages.backend import Transaction
 from pagestore.pages.page import PageId, parse_id
-from pagestore.paging.cache import Baseline, BaselineReader, SaveCache
-from pagestore.paging.drafts import PageDraft
-from pagestore.paging.writer import DraftWriter
-from pagestore.state.capture import Capture, capture
-from pagestore.state.edit import edited
-from pagestore.state.nodes import pack
-from pagestore.state.paths import as_path
-from pagestore.state.sharing import Plan
-from pagestore.state.snapshot import private_copy
+from pagestore.records import pack
+from pagestore.trees.cache import Baseline, BaselineReader, SaveCache
+from pagestore.trees.drafts import PageDraft
+from pagestore.trees.writer import DraftWriter
+from pagestore.values.capture import Capture, capture
+from pagestore.values.edit import edited
+from pagestore.values.paths import as_path
+from pagestore.values.sharing import Plan
+from pagestore.values.snapshot import private_copy
 
 
 @dataclass
@@ -40,19 +40,23 @@ class Author:
     signatures: dict[str, Signature]
     cache: SaveCache
     environment: Environment | None
+    trust: tuple[str, ...]
     participants: dict[str, ArchiveParticipant] = field(default_factory=dict)
     tiers: TierCache = field(default_factory=dict)
     plan: Plan = field(default_factory=Plan)
     in_flight: Timeline | None = None  # what it is committing, for `Run` to recognise after an interrupt
 
     def capture(self, state: Any, allow_pickle: bool) -> Capture:
-        captured = capture([state], allow_pickle=allow_pickle, guess=self.plan)
+        captured = self.cache.yielding(lambda: capture([state], allow_pickle=allow_pickle, guess=self.plan))
         self.plan = captured.plan
         return captured
 
+    def capture_meta(self, meta: Any) -> PageDraft | None:
+        return None if meta is None else capture([meta], name="meta").draft
+
     def swap_head(self, view: View, transaction: Transaction, timeline: Timeline) -> View:
         self.in_flight = timeline
-        return View(view.backend, transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
+        return view.at(transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
 
 
 def next_step(name: str, newest: int | None, step: int | None) -> int:
@@ -98,7 +102,7 @@ class Commit:
     def save(self, state: Any, *, meta: Any = None, allow_pickle: bool = False) -> None:
         """Make this commit a checkpoint. Its state counts as including all of this commit's events."""
         self._require_free_step()
-        self._save_captured(self._author.capture(state, allow_pickle), capture_meta(meta))
+        self._save_captured(self._author.capture(state, allow_pickle), self._author.capture_meta(meta))
         self._secure()
 
     def update(
@@ -122,7 +126,7 @@ class Commit:
         whole = bool(self._transaction.damaged)  # Pages that are passed over unread could be among the damaged.
         reader = BaselineReader(self._transaction.source, self._baseline)
         captured = edited(reader, state_of(newest), assignments, deletions, whole=whole, allow_pickle=allow_pickle)
-        self._save_captured(captured, capture_meta(meta), partial=True)
+        self._save_captured(captured, self._author.capture_meta(meta), partial=True)
         self._secure()
 
     def mark_discontinuity(self) -> None:
@@ -308,10 +312,6 @@ class Commit:
             plan = plan_prune(self._view, timeline, writer.forms.reader, timeline.retention)
             return pruned(self._view, timeline, writer, plan.released, plan.dropped_events)
         return timeline
-
-
-def capture_meta(meta: Any) -> PageDraft | None:
-    return None if meta is None else capture([meta], name="meta").draft
 
 
 def _step_taken(name: str, problem: str) -> UsageError:

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import UsageError
 from pagestore.pages.reader import PageReader
-from pagestore.state.decoder import decoding
-from pagestore.state.difference import Difference
-from pagestore.state.paths import as_path, show_path
+from pagestore.values.decoder import decoding
+from pagestore.values.difference import Difference
+from pagestore.values.paths import as_path, show_path
 
 if TYPE_CHECKING:
-    from pagestore.state.summary import Summary
+    from pagestore.values.summary import Summary
 
 __all__ = ["Difference", "compare", "summary"]
 
@@ -21,8 +21,8 @@ def compare(a: Checkpoint, b: Checkpoint, *, path: Any = (), limit: int | None =
     The two may be of any runs and stores. Pages that they have in common are not read, and nothing is unpickled, so
     a change inside a pickled object is not seen.
     """
-    from pagestore.state.diff import differences
-    from pagestore.state.outline import Outline
+    from pagestore.values.diff import differences
+    from pagestore.values.outline import Outline
 
     if not (isinstance(a, Checkpoint) and isinstance(b, Checkpoint)):
         raise UsageError("compare takes two checkpoints, such as run.checkpoint(step=40)")
@@ -42,8 +42,8 @@ def compare(a: Checkpoint, b: Checkpoint, *, path: Any = (), limit: int | None =
 
 def summary(checkpoint: Checkpoint, path: Any = (), *, depth: int = 2, items: int = 20) -> "Summary":
     """The state, or its part at `path`, in brief. Of a large array or collection it reads only the first page."""
-    from pagestore.state.outline import Outline, part_at
-    from pagestore.state.summary import summarise
+    from pagestore.values.outline import Outline, part_at
+    from pagestore.values.summary import summarise
 
     if depth < 0 or items < 1:
         raise UsageError("depth must be at least 0, and items at least 1")

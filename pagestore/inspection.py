@@ -16,9 +16,9 @@ from pagestore.history.view import View
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
 from pagestore.run import Run
-from pagestore.state.decoder import decoding
-from pagestore.state.outline import Outline
-from pagestore.state.summary import describe, plain
+from pagestore.values.decoder import decoding
+from pagestore.values.outline import Outline
+from pagestore.values.summary import describe, plain
 
 _LINE = 160
 

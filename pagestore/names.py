@@ -1,6 +1,7 @@
 """Checks the names, steps and times that users give."""
 
 import math
+from collections.abc import Iterable
 from numbers import Real
 from operator import index
 from typing import Any
@@ -30,3 +31,10 @@ def checked_time(time: Any) -> float:
     if not isinstance(time, Real) or isinstance(time, bool) or not math.isfinite(time):
         raise UsageError(f"a time is a finite number, not {time!r}")
     return float(time)
+
+
+def checked_packages(trust: Iterable[str]) -> tuple[str, ...]:
+    names = tuple(trust) if isinstance(trust, Iterable) and not isinstance(trust, str) else (None,)
+    if not all(isinstance(name, str) and all(map(str.isidentifier, name.split("."))) for name in names):
+        raise UsageError(f'trust= takes a list of packages as they are imported, such as ["starsim"], not {trust!r}')
+    return tuple(map(str, names))

@@ -9,27 +9,25 @@ from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
+from pagestore.after_fork import now_and_after_fork
 from pagestore.background import PendingSave, Saver
 from pagestore.checkpoint import Checkpoint
-from pagestore.commit import Author, Commit, capture_meta, next_step
+from pagestore.commit import Author, Commit, next_step
 from pagestore.errors import ConflictError, MissingPageError, NotFoundError, PagestoreError, UsageError
-from pagestore.forks import now_and_after_fork
 from pagestore.history.archives import ArchiveParticipant
 from pagestore.history.branching import create_branch
 from pagestore.history.environment import Environment, require_environment
 from pagestore.history.journal import Reducer
 from pagestore.history.outbox import Outbox
-from pagestore.history.params import require_params
+from pagestore.history.params import capture_params, require_params
 from pagestore.history.pruning import PruneReport, plan_prune, pruned
 from pagestore.history.retention import Retention
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import RUN, TAG, View
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.pages.backend import conflict, retrying
-from pagestore.paging.writer import DraftWriter
 from pagestore.run_reader import RunReader
-from pagestore.state.capture import capture
-from pagestore.state.snapshot import private_copy
+from pagestore.trees.writer import DraftWriter
 
 if TYPE_CHECKING:
     from pagestore.store import Store
@@ -47,7 +45,7 @@ class Run(RunReader):
         self.name = view.name
         self.declared_environment = environment
         self._view = view
-        self._author = Author(store._signatures, store.cache, environment)
+        self._author = Author(store._signatures, store.cache, environment, view.trust)
         self._saver: Saver | None = None
         now_and_after_fork(self, Run._reset_lock)
 
@@ -121,7 +119,7 @@ class Run(RunReader):
                 raise UsageError("archive participants must be asked in step with the state; save in the foreground")
             at = next_step(self.name, self.step, step)
             when = None if time is None else checked_time(time)
-            captured, meta_draft = self._author.capture(state, allow_pickle), capture_meta(meta)
+            captured, meta_draft = self._author.capture(state, allow_pickle), self._author.capture_meta(meta)
 
             def store() -> Checkpoint:
                 return self._checkpoint(at, when, lambda commit: commit._save_captured(captured, meta_draft))
@@ -177,7 +175,7 @@ class Run(RunReader):
                 require_params(view, params)
             return self.load(apply=apply, allow_pickle=allow_pickle), view.timeline.step
         self.store.require_writable()
-        params_draft = None if params is None else capture([private_copy(params, name="params")]).draft
+        params_draft = capture_params(view, params)
         state = init()
 
         def build(commit: Commit) -> None:
@@ -231,7 +229,7 @@ class Run(RunReader):
         try:
             view = create_branch(self.view, head, self._step_or_newest(step), params=params)
         except ConflictError:
-            view = View(self.store.backend, self.store.backend.head(head))
+            view = self._view.at(self.store.backend.head(head))
             origin = view.timeline.origin
             if not exist_ok or origin is None or origin.run != self.name or step not in (None, origin.step):
                 why = f"as a fork of {origin.run!r} at step {origin.step}" if origin else "and is not a fork"
@@ -274,7 +272,7 @@ class Run(RunReader):
                 view, changed = self._view, copy(self._view.timeline)
                 changed.retention, changed.prune_at = policy, 0
                 if view.head.value is None:  # It is stored with the run's first commit.
-                    self._view = View(view.backend, view.head, changed)
+                    self._view = view.at(view.head, changed)
                     return
             self.rewrite(lambda timeline, writer: changed)
 
@@ -342,7 +340,7 @@ class Run(RunReader):
 
     def _retrying(self, attempt: Callable[[], Result]) -> Result:
         with self._settling_outcome():
-            return retrying(attempt, before_again=self._catch_up_with_maintenance)
+            return self.store.cache.yielding(lambda: retrying(attempt, self._catch_up_with_maintenance))
 
     @contextmanager
     def _settling_outcome(self) -> Iterator[None]:
@@ -367,7 +365,7 @@ class Run(RunReader):
         head = self._view.backend.head(self._view.head.name)
         if head.revision != self._view.head.revision:
             raise conflict(head.name)
-        self._view = View(self._view.backend, head, self._view.timeline)
+        self._view = self._view.at(head, self._view.timeline)
 
     def _step_or_newest(self, step: int | None) -> int:
         newest = self.view.timeline.step

@@ -20,8 +20,8 @@ from pagestore.history.view import View
 from pagestore.names import checked_step, checked_time
 from pagestore.pages.bulk import BulkReader
 from pagestore.pages.reader import PageReader
-from pagestore.state.cursor import Cursor
-from pagestore.state.paths import as_path, follow, no_such_path
+from pagestore.values.cursor import Cursor
+from pagestore.values.paths import as_path, follow, no_such_path
 
 _SERIES_READ_AHEAD = 256
 

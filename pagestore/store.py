@@ -12,12 +12,12 @@ from pagestore.errors import FormatError, NotFoundError, UsageError
 from pagestore.history.environment import Environment
 from pagestore.history.timeline import Signature
 from pagestore.history.view import OUTBOX, RUN, TAG, View
-from pagestore.names import checked_name
+from pagestore.names import checked_name, checked_packages
 from pagestore.pages.backend import Backend, FormSource, GcReport, Head, Progress, no_progress, retrying
 from pagestore.pages.page import StatePageProvider
 from pagestore.pages.reader import PageReader
-from pagestore.paging.cache import SaveCache
 from pagestore.run import Run
+from pagestore.trees.cache import SaveCache
 
 if TYPE_CHECKING:
     from pagestore.exchange import PackedFile, PackReport
@@ -32,6 +32,7 @@ def open(
     *,
     create: bool = True,
     readonly: bool = False,
+    trust: Iterable[str] = (),
     cache_bytes: int | None = None,
     background_queue: int = 1,
     single_host: bool = False,
@@ -39,8 +40,9 @@ def open(
 ) -> "Store":
     """Open a store in a folder, at "s3://bucket/prefix", or at "memory://".
 
+    `trust` names the packages whose code a load may call, such as `["starsim"]`.
     `cache_bytes` bounds the copies of last-saved pages that make the next save fast; the default is an eighth of the
-    machine's memory, up to 2 GiB. `background_queue` is how many background saves of a run may be under way.
+    job's memory, up to 2 GiB. `background_queue` is how many background saves of a run may be under way.
     `single_host` allows a network filesystem, on the caller's word that no other host opens the store. `client` is a
     boto3 S3 client to use in place of the default one.
     """
@@ -48,12 +50,18 @@ def open(
         raise UsageError(f"a store's location is text or a path, not {location!r}")
     if background_queue < 1 or (cache_bytes is not None and cache_bytes < 0):
         raise UsageError("background_queue must be at least 1, and cache_bytes at least 0")
+    trusted = checked_packages(trust)
     where = os.path.expanduser(os.fsdecode(location))
     backend = open_backend(
         where, create=create and not readonly, readonly=readonly, single_host=single_host, client=client
     )
     return Store(
-        backend, readonly=readonly, cache_bytes=cache_bytes, background_queue=background_queue, single_host=single_host
+        backend,
+        readonly=readonly,
+        trust=trusted,
+        cache_bytes=cache_bytes,
+        background_queue=background_queue,
+        single_host=single_host,
     )
 
 
@@ -68,12 +76,14 @@ class Store:
         backend: Backend,
         *,
         readonly: bool = False,
+        trust: tuple[str, ...] = (),
         cache_bytes: int | None = None,
         background_queue: int = 1,
         single_host: bool = False,
     ) -> None:
         self.backend = backend
         self.readonly = readonly
+        self.trust = trust
         self.background_queue = background_queue
         self.cache = SaveCache(cache_bytes)
         self.writer_id = os.urandom(8)
@@ -97,7 +107,7 @@ class Store:
         head = self.backend.head(RUN + name)
         if head.value is None and (self.readonly or not create):
             raise self._no_such("run", name)
-        return Run(self, View(self.backend, head), environment)
+        return Run(self, View(self.backend, head, trust=self.trust), environment)
 
     def runs(self) -> list[str]:
         wait_for_saves(self.writer_id)
@@ -252,7 +262,7 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.location == MEMORY:
             raise UsageError("a memory:// store lives in one process; use a folder or S3 to share it with workers")
-        return _reopen, (self.location, self._options | {"readonly": self.readonly})
+        return _reopen, (self.location, self._options | {"readonly": self.readonly, "trust": self.trust})
 
     def __repr__(self) -> str:
         return f"<Store {self.location!r}>"
@@ -269,7 +279,7 @@ class Store:
         return other.backend.source() if isinstance(other, Store) else other
 
     def _tagged(self, head: Head) -> Checkpoint:
-        view = View(self.backend, head)
+        view = View(self.backend, head, trust=self.trust)
         if view.timeline.checkpoints.newest is None:
             raise FormatError(f"the tag {view.name!r} names no checkpoint")
         return Checkpoint(view, view.timeline.checkpoints.newest)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import pagestore
 from pagestore.compare import compare, summary
 from pagestore.pages.reader import PageReader
-from pagestore.state import registry
+from pagestore.values import registry
 
 
 @dataclasses.dataclass

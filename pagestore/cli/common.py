@@ -20,7 +20,7 @@ import msgspec
 import pagestore
 from pagestore import Checkpoint, NotFoundError, PagestoreError, Run, Store, UsageError
 from pagestore.pages.backend import Progress, no_progress
-from pagestore.state.paths import Path
+from pagestore.values.paths import Path
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 

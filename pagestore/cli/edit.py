@@ -20,8 +20,8 @@ from pagestore.cli.common import (
 )
 from pagestore.exchange.stand_ins import stand_ins
 from pagestore.names import checked_name, checked_step, checked_time
-from pagestore.state.paths import Path, show_path
 from pagestore.units import plural
+from pagestore.values.paths import Path, show_path
 
 
 def _import_modules(context: click.Context, _option: click.Parameter, names: tuple[str, ...]) -> None:

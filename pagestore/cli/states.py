@@ -8,8 +8,8 @@ from pagestore import Difference, Environment, compare
 from pagestore.cli.common import emit_json, find_point, json_option, open_store, path_option, say, store_argument
 from pagestore.cli.look import facts_of, local_time, sim_time
 from pagestore.inspection import meta_of, params_of
-from pagestore.state.paths import Path, show_path
 from pagestore.units import plural
+from pagestore.values.paths import Path, show_path
 
 
 @click.command()

@@ -13,7 +13,7 @@ from pagestore.errors import PagestoreError, ReplayError, UsageError
 from pagestore.history.decisions import Key, check_key, require_same_record
 from pagestore.history.outbox import delivery_id
 from pagestore.names import checked_name
-from pagestore.state.snapshot import private_copy
+from pagestore.values.snapshot import private_copy
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")

@@ -12,7 +12,7 @@ from pagestore.engines.evidence import Input, digest, notes_of, recorded_inputs
 from pagestore.errors import NotFoundError, ReplayError
 from pagestore.history.journal import first_whole_step, witnesses_after
 from pagestore.run import Run
-from pagestore.state.difference import Difference
+from pagestore.values.difference import Difference
 
 _INPUTS_SHOWN = 20
 

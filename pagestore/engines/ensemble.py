@@ -13,9 +13,9 @@ from pagestore.names import checked_name, checked_step
 from pagestore.pages.page import parse_id
 from pagestore.pages.reader import PageReader
 from pagestore.run import Run
-from pagestore.state.cursor import Cursor
-from pagestore.state.paths import as_path, no_such_path
-from pagestore.state.snapshot import private_copy
+from pagestore.values.cursor import Cursor
+from pagestore.values.paths import as_path, no_such_path
+from pagestore.values.snapshot import private_copy
 
 Work = Callable[[Run, int], object]
 Columns = Mapping[str, Any] | Iterable[str]

@@ -12,10 +12,10 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pagestore.commit import Commit
 from pagestore.history.journal import JournalEntry, first_whole_step
-from pagestore.paging.writer import draft_id
 from pagestore.run import Run
-from pagestore.state.capture import capture
-from pagestore.state.decoder import load_values
+from pagestore.trees.writer import draft_id
+from pagestore.values.capture import capture
+from pagestore.values.decoder import load_values
 
 _EVENT_KEY = "pagestore.step"
 _PARAMS_ARCHIVE = "pagestore.params"

@@ -13,8 +13,8 @@ from pagestore.engines.evidence import Note, ParamsHistory, by_step, kept_journa
 from pagestore.errors import NotFoundError, ReplayError, UnsupportedValueError
 from pagestore.history.journal import JournalEntry, Reducer
 from pagestore.run import Run
-from pagestore.state.snapshot import state_hash
 from pagestore.store import open as open_store
+from pagestore.values.snapshot import state_hash
 
 
 @dataclass(frozen=True)

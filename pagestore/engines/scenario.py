@@ -9,7 +9,7 @@ from pagestore.engines.evidence import Note, by_step, digest, inputs_of, notes_o
 from pagestore.errors import ReplayError, UsageError
 from pagestore.names import checked_name, checked_step
 from pagestore.run import Run
-from pagestore.state.snapshot import private_copy
+from pagestore.values.snapshot import private_copy
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from numpy.lib import format as npy
 
 from pagestore.errors import FormatError, LimitError, UnsupportedValueError
 from pagestore.exchange.text import MAX_DEPTH, too_deep
-from pagestore.paging.drafts import Array
-from pagestore.state.paths import Path, show_path
+from pagestore.trees.drafts import Array
+from pagestore.values.paths import Path, show_path
 
 MAX_MEMBERS = 100_000
 # By default an .npz may unpack to this many bytes, or to this many times its own size.

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pagestore.paging.drafts import Array
-from pagestore.state import dtypes
+from pagestore.trees.drafts import Array
+from pagestore.values import dtypes
 
 MAX_CELLS = 1 << 21
 _MAX_ARRAY_BYTES = 256 << 20

@@ -19,9 +19,9 @@ from pagestore.exchange.text import MAX_DEPTH, too_deep
 from pagestore.history.journal import require_no_events_after
 from pagestore.pages.reader import PageReader
 from pagestore.run import Run
-from pagestore.state.cursor import Cursor
-from pagestore.state.paths import Path, as_path, follow, show_path
-from pagestore.state.snapshot import state_hash
+from pagestore.values.cursor import Cursor
+from pagestore.values.paths import Path, as_path, follow, show_path
+from pagestore.values.snapshot import state_hash
 
 EVENT_TYPE = "pagestore.edit"
 

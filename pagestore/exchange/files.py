@@ -12,10 +12,10 @@ from pagestore.checkpoint import Checkpoint
 from pagestore.errors import ConflictError, FormatError, LimitError, UnsupportedValueError, UsageError
 from pagestore.exchange import arrays, notation, text
 from pagestore.exchange.output import FileName, file_errors, new_file, open_existing
-from pagestore.paging.drafts import Array
 from pagestore.run import Run
-from pagestore.state.paths import Path, as_path, show_path
-from pagestore.state.snapshot import state_hash
+from pagestore.trees.drafts import Array
+from pagestore.values.paths import Path, as_path, show_path
+from pagestore.values.snapshot import state_hash
 
 _FORMATS = "toml", "json", "npy", "npz"
 

@@ -12,8 +12,8 @@ import numpy as np
 from pagestore.errors import FormatError, LimitError, PagestoreError, UnsupportedValueError
 from pagestore.exchange.cells import MAX_CELLS, describe_dtype, from_cells, from_hex, parse_dtype, to_cells
 from pagestore.exchange.text import MAX_DEPTH, too_deep
-from pagestore.paging.drafts import Array
-from pagestore.state.classes import (
+from pagestore.trees.drafts import Array
+from pagestore.values.classes import (
     attributes_of,
     blank_instances,
     enum_member,
@@ -21,9 +21,9 @@ from pagestore.state.classes import (
     has_identity,
     set_attributes,
 )
-from pagestore.state.nodes import ClassName
-from pagestore.state.paths import Path, show_path
-from pagestore.state.registry import class_named, converter_for, converter_named, instance_kind, name_of
+from pagestore.values.nodes import ClassName
+from pagestore.values.paths import Path, show_path
+from pagestore.values.registry import class_named, converter_for, converter_named, instance_kind, name_of
 
 _DOUBLE = struct.Struct(">d")
 _FLOAT_NAMES = {_DOUBLE.pack(float(name)): name for name in ("nan", "-nan", "inf", "-inf")}

@@ -14,7 +14,7 @@ from pagestore.exchange.output import FileName, file_errors, open_existing
 from pagestore.pages.backend import FormView, Progress, no_progress
 from pagestore.pages.form import Header, parse_header
 from pagestore.pages.page import ID_BYTES, PageId
-from pagestore.state.nodes import Record, pack, unpack
+from pagestore.records import Record, pack, unpack
 
 MAGIC = b"\x89pagestore\r\n\x1a\n"
 VERSION = 1

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from pagestore import records
 from pagestore.errors import ConflictError, DamageError, FormatError, MissingPageError, NotFoundError, ReplayError
 from pagestore.exchange.output import FileName, new_file
 from pagestore.exchange.packed import Description, PackedFile, write_packed
@@ -25,7 +26,6 @@ from pagestore.pages.form import Header, parse_header
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import ID_BYTES, PageId
 from pagestore.pages.reader import PageReader
-from pagestore.state import nodes
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def pack(known: View, file: FileName, step: int | None, *, overwrite: bool, prog
     def write(view: View) -> PackReport:
         timeline = view.timeline if step is None else _alone(view, step)
         acknowledged = read_acknowledged(view.backend, view.name, timeline)[1]
-        delivered = nodes.pack(acknowledged) if acknowledged.below or acknowledged.others else None
+        delivered = records.pack(acknowledged) if acknowledged.below or acknowledged.others else None
         walk = Walk(view.reader.source)
         headers = dict(walk.visit(timeline.roots()))
         content = {page_id: headers[page_id] for page_id in reversed(headers) if page_id in walk.linked}
@@ -124,7 +124,7 @@ def _checked_timeline(packed: PackedFile, progress: Progress) -> Timeline:
     """Anyone can work out a checksum, so the pages are checked too, even those that the store has already."""
     timeline, reader = Timeline.from_bytes(packed.description.timeline), BulkReader(packed)
     if packed.description.acknowledged is not None:
-        nodes.unpack(packed.description.acknowledged, Acknowledged)
+        records.unpack(packed.description.acknowledged, Acknowledged)
     if timeline.step is None or any(log.levels and not log.levels[0] for log in timeline.logs().values()):
         raise packed.refusal("describes no run")
     try:

@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import Any
 
 from pagestore.errors import FormatError, UnsupportedValueError
-from pagestore.state.registry import register, when_missing
+from pagestore.values.registry import register, when_missing
 
 _make_namedtuple: Any = namedtuple  # A type checker wants literal fields.
 

@@ -9,7 +9,7 @@ from pagestore.errors import DamageError, MissingPageError, UsageError
 from pagestore.pages.chains import whole_form
 from pagestore.pages.form import require_same_links
 from pagestore.pages.page import Page, PageId, checked_id, parse_id
-from pagestore.paging.forms import FormWriter
+from pagestore.trees.forms import FormWriter
 
 _MAX_DOMAIN_BYTES = 255
 

@@ -6,18 +6,18 @@ from typing import Any
 
 from pagestore.errors import ConflictError, DamageError, MissingPageError, NotFoundError
 from pagestore.history.log import Log
+from pagestore.history.params import capture_params
 from pagestore.history.timeline import Origin, Timeline
 from pagestore.history.view import View
 from pagestore.pages.backend import Head, RetryError, conflict, retrying
 from pagestore.pages.graph import Walk
-from pagestore.paging.writer import DraftWriter
-from pagestore.state.capture import capture
+from pagestore.trees.writer import DraftWriter
 
 
 def create_branch(known: View, name: str, step: int, *, params: Any = None, alone: bool = False) -> View:
     """Raises `ConflictError` if the head exists. With `alone`, it keeps no checkpoint but the one at `step`."""
     backend = known.backend
-    params_draft = None if params is None else capture([params], name="params").draft
+    params_draft = capture_params(known, params)
 
     # Most names are new, and the swap refuses one that is not, so the head is read only after a failure.
     head = Head(name)
@@ -55,7 +55,7 @@ def create_branch(known: View, name: str, step: int, *, params: Any = None, alon
                 if timeline.checkpoints.levels[0][-1].step != step:
                     raise NotFoundError(f"the checkpoint at step {step} of {known.name!r} was pruned; call refresh()")
                 timeline.checkpoints = Log([timeline.checkpoints.levels[0][-1:]])
-            return View(backend, transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
+            return known.at(transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
 
     return retrying(attempt)
 

@@ -15,8 +15,8 @@ from pagestore.history.timeline import Timeline
 from pagestore.history.view import View
 from pagestore.names import checked_step
 from pagestore.pages.reader import PageReader
-from pagestore.paging.writer import DraftWriter
-from pagestore.state.snapshot import content_size, state_hash
+from pagestore.trees.writer import DraftWriter
+from pagestore.values.snapshot import content_size, state_hash
 
 Key = str | int
 KIND = "decision"

@@ -10,7 +10,7 @@ from pagestore.history.manifest import Manifest
 from pagestore.history.segments import Position, in_steps, read_segments
 from pagestore.history.timeline import STEP_WENT_ON, UNCOMPARABLE, Witness, flags_of
 from pagestore.history.view import View
-from pagestore.state.snapshot import state_hash
+from pagestore.values.snapshot import state_hash
 
 KIND = "event"
 

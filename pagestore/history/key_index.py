@@ -12,12 +12,12 @@ from blake3 import blake3
 
 from pagestore.pages.page import Buffer, Page, PageId
 from pagestore.pages.reader import PageReader
-from pagestore.paging.drafts import Array
-from pagestore.paging.reading import read_pages
-from pagestore.paging.tree import Leaf, build_tree, read_leaves
-from pagestore.paging.writer import DraftWriter
-from pagestore.state.decoder import decoding
-from pagestore.state.nodes import Record, pack
+from pagestore.records import Record, pack
+from pagestore.trees.drafts import Array
+from pagestore.trees.reading import read_pages
+from pagestore.trees.tree import Leaf, build_tree, read_leaves
+from pagestore.trees.writer import DraftWriter
+from pagestore.values.decoder import decoding
 
 _PER_PAGE = 4096
 _IN_HEAD = 48

@@ -8,7 +8,7 @@ from pagestore.history.environment import Environment
 from pagestore.history.segments import Position
 from pagestore.pages.page import Page, PageId
 from pagestore.pages.reader import PageReader
-from pagestore.state.nodes import pack, unpack
+from pagestore.records import pack, unpack
 
 _ManifestBody = tuple[int, float | None, bytes, Position, Position, bool, bool, list[Environment | None]]
 _ContextBody = tuple[Environment | None, list[tuple[str, bool]]]

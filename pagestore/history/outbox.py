@@ -14,8 +14,8 @@ from pagestore.history.segments import Segment
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import OUTBOX, View
 from pagestore.pages.backend import Backend, Head, RetryError
-from pagestore.state.nodes import Record, pack, unpack
-from pagestore.state.snapshot import state_hash
+from pagestore.records import Record, pack, unpack
+from pagestore.values.snapshot import state_hash
 
 KIND = "effect"
 

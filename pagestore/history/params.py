@@ -6,9 +6,11 @@ from typing import Any
 
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.history.view import View
-from pagestore.state.decoder import load_values
-from pagestore.state.paths import Path, show_path
-from pagestore.state.snapshot import state_hash
+from pagestore.trees.drafts import PageDraft
+from pagestore.values.capture import capture
+from pagestore.values.decoder import load_values
+from pagestore.values.paths import Path, show_path
+from pagestore.values.snapshot import private_copy, state_hash
 
 _ABSENT = object()
 
@@ -16,6 +18,11 @@ _ABSENT = object()
 def read_params(view: View) -> Any:
     root = view.timeline.params
     return view.read(lambda at: load_values(at.reader, root)[0]) if root else None
+
+
+def capture_params(view: View, params: Any) -> PageDraft | None:
+    """A draft of the parameters as they are now, whatever the caller does to them before it is stored."""
+    return None if params is None else capture([private_copy(params, name="params")]).draft
 
 
 def require_params(view: View, params: Any) -> None:

@@ -14,7 +14,7 @@ from pagestore.history.timeline import DISCONTINUITY, STEP_WENT_ON, Timeline, fl
 from pagestore.history.view import TAG, View
 from pagestore.pages.graph import Walk
 from pagestore.pages.reader import PageReader
-from pagestore.paging.writer import DraftWriter
+from pagestore.trees.writer import DraftWriter
 
 # A standing policy runs again when a run has grown by this share, so that its cost per commit stays constant.
 _SLACK = 32

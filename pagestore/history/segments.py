@@ -14,12 +14,12 @@ import msgspec
 from pagestore.errors import FormatError, ReplayError
 from pagestore.history.log import Entry, Log
 from pagestore.pages.reader import PageReader
-from pagestore.paging.writer import DraftWriter
-from pagestore.state.capture import capture
-from pagestore.state.cursor import Cursor
-from pagestore.state.decoder import Decoder
-from pagestore.state.nodes import Record
-from pagestore.state.snapshot import private_copy
+from pagestore.records import Record
+from pagestore.trees.writer import DraftWriter
+from pagestore.values.capture import capture
+from pagestore.values.cursor import Cursor
+from pagestore.values.decoder import Decoder
+from pagestore.values.snapshot import private_copy
 
 _PER_SEGMENT = 1024
 _READ_AHEAD = 64

@@ -14,7 +14,7 @@ from pagestore.history.retention import Retention
 from pagestore.history.segments import Chain, Position, in_steps
 from pagestore.pages.page import ID_BYTES, PageId
 from pagestore.pages.reader import PageReader
-from pagestore.state.nodes import Record, pack, unpack
+from pagestore.records import Record, pack, unpack
 
 PICKLED, DISCONTINUITY = 1, 2
 STEP_WENT_ON = 4  # events followed the checkpoint within its step, and were dropped

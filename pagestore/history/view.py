@@ -17,7 +17,10 @@ Result = TypeVar("Result")
 
 
 class View:
-    def __init__(self, backend: Backend, head: Head, timeline: Timeline | None = None) -> None:
+    def __init__(
+        self, backend: Backend, head: Head, timeline: Timeline | None = None, *, trust: tuple[str, ...] = ()
+    ) -> None:
+        self.trust = trust  # the packages whose code a load may call
         self.backend = backend
         self.head = head
         self.name = head.name.partition("/")[2]
@@ -53,7 +56,11 @@ class View:
                 view = self._after(view, error)
 
     def newest(self) -> "View":
-        return View(self.backend, self.backend.head(self.head.name))
+        return self.at(self.backend.head(self.head.name))
+
+    def at(self, head: Head, timeline: Timeline | None = None) -> "View":
+        """A view of another head of this store, or of another version of this one."""
+        return View(self.backend, head, timeline, trust=self.trust)
 
     def _after(self, tried: "View", error: MissingPageError) -> "View":
         newest = self.newest()

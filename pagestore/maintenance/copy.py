@@ -11,8 +11,8 @@ from pagestore.history.view import RUN, TAG, View
 from pagestore.maintenance.transfer import transfer
 from pagestore.names import checked_name
 from pagestore.pages.backend import Backend, Head, Progress, no_progress, retrying
-from pagestore.paging.writer import DraftWriter
-from pagestore.state.nodes import pack
+from pagestore.records import pack
+from pagestore.trees.writer import DraftWriter
 
 
 @dataclass

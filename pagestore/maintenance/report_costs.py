@@ -12,11 +12,11 @@ from pagestore.pages.backend import Backend, Progress
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
-from pagestore.state import nodes
-from pagestore.state.decoder import INTEGERS, decoding
-from pagestore.state.outline import Outline, links_of
-from pagestore.state.paths import Path, show_path
-from pagestore.state.summary import rebuilt
+from pagestore.values import nodes
+from pagestore.values.decoder import INTEGERS, decoding
+from pagestore.values.outline import Outline, links_of
+from pagestore.values.paths import Path, show_path
+from pagestore.values.summary import rebuilt
 
 SMALL_VALUES, RECORDS, HISTORY = "small values of the state", "checkpoint records and archives", "journal and indexes"
 _DEPTH = 3

@@ -18,7 +18,7 @@ from pagestore.maintenance.survey import Item, Survey, Surveyor
 from pagestore.maintenance.verify import VerifyReport, check
 from pagestore.pages.backend import Backend, Head, Progress, conflict, retrying
 from pagestore.pages.page import PageId
-from pagestore.paging.writer import DraftWriter
+from pagestore.trees.writer import DraftWriter
 
 
 @dataclass(frozen=True)

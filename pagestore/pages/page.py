@@ -69,4 +69,11 @@ def parse_id(given: str | bytes) -> PageId:
 
 
 def octets(buffer: Buffer) -> Octets:
+    """The buffer as an array, which is the array behind it if it has one.
+
+    A page that is kept from save to save passes between the two types each time, and must not gain a wrapper with each.
+    """
+    behind = buffer.obj if isinstance(buffer, memoryview) else None
+    if isinstance(behind, np.ndarray) and behind.dtype == np.uint8 and behind.shape == (len(buffer),):
+        return behind
     return np.frombuffer(buffer, np.uint8)

@@ -1,15 +1,19 @@
 """One process-wide thread pool for work that releases the GIL: hashing, zstd, NumPy and I/O."""
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
+
+from pagestore.limits import thread_limit
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
+CORES = thread_limit()
 
 
 @cache
@@ -27,6 +31,7 @@ def parallel_map(work: Callable[[Item], Result], items: Sequence[Item], threads:
         return [work(item) for item in items]
     results: list[Any] = [None] * len(items)
     waiting = list(reversed(range(len(items))))
+    errors: list[BaseException] = []
 
     def drain() -> None:
         try:
@@ -39,15 +44,27 @@ def parallel_map(work: Callable[[Item], Result], items: Sequence[Item], threads:
         finally:
             waiting.clear()
 
+    def help_out(busy: threading.Lock) -> None:
+        with busy:
+            try:
+                drain()
+            except BaseException as error:
+                errors.append(error)
+
+    # Helpers are awaited by lock and not by future, since a pool that fails to start a thread returns no future, and
+    # may run the work all the same.
+    helpers = [threading.Lock() for _ in range(min(threads, len(items)) - 1)]
     try:
-        helpers = [_pool().submit(drain) for _ in range(min(threads, len(items)) - 1)]
-    except RuntimeError:  # The interpreter is exiting, and an exit handler still wants to save.
-        helpers = []
-    try:
+        with suppress(RuntimeError):  # The job may have no more threads, or the interpreter is exiting.
+            for busy in helpers:
+                _pool().submit(help_out, busy)
         drain()
     finally:
-        errors = [helper.exception() for helper in helpers if not helper.cancel()]
-    for error in errors:
-        if error:
-            raise error
+        waiting.clear()
+        for busy in helpers:
+            with busy:
+                pass
+    if errors:
+        del errors[1:]
+        raise errors.pop()  # Left in the list, it would keep its own traceback alive in a cycle.
     return results

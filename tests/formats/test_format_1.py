@@ -12,7 +12,7 @@ from pagestore.pages import form
 from tests import servers
 from tests.damage import reached_pages
 from tests.formats import history
-from tests.state.exact import assert_same
+from tests.values.exact import assert_same
 
 FOLDER = Path(__file__).parent / "format_1"
 IDS = {int(step): ids for step, ids in json.loads((FOLDER / "ids.json").read_text()).items()}

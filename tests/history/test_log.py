@@ -2,7 +2,7 @@ import pytest
 
 import pagestore
 from pagestore.history.log import Entry, Log
-from pagestore.paging.writer import DraftWriter
+from pagestore.trees.writer import DraftWriter
 
 
 @pytest.mark.parametrize("size", [0, 1, 16, 17, 272, 273, 700])

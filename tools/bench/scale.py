@@ -14,7 +14,7 @@ import psutil
 
 import pagestore
 from pagestore.pages.page import Page
-from pagestore.paging.writer import DraftWriter
+from pagestore.trees.writer import DraftWriter
 from tools.bench.calls import compared, run_parts
 from tools.bench.measure import digest, disk_bytes, mb, ms, require, timed, times
 from tools.bench.workloads import WORKLOADS

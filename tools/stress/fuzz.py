@@ -30,9 +30,9 @@ from pagestore.pages.form import Recipe, pack_form
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import Page, page_id
 from pagestore.pages.reader import PageReader
-from pagestore.paging.reading import fill_arrays
-from pagestore.paging.tree import read_leaves
-from pagestore.state.nodes import pack
+from pagestore.records import pack
+from pagestore.trees.reading import fill_arrays
+from pagestore.trees.tree import read_leaves
 from tools.stress import specimen
 from tools.stress.children import Report, children
 from tools.stress.mutations import mutated_bytes, mutated_record

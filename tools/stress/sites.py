@@ -19,8 +19,8 @@ BACKENDS = ("memory", "lmdb", "fake-s3", "moto", "minio")
 
 _CODECS = {RAW: "raw", ZSTD: "zstd", LANES: "lanes", PATCH: "patch", DICTIONARY: "dictionary"}
 _LOW_LIMITS = {
-    "paging.arrays.PAGE_BYTES": 16 << 10,
-    "paging.writer.PAGE_BYTES": 16 << 10,
+    "trees.arrays.PAGE_BYTES": 16 << 10,
+    "trees.writer.PAGE_BYTES": 16 << 10,
     "history.log._FANOUT": 3,
     "history.segments._PER_SEGMENT": 3,
     "history.key_index._IN_HEAD": 3,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pagestore.paging import arrays
+from pagestore.trees import arrays
 
 State = dict[str, Any]
 Event = tuple[str, int]

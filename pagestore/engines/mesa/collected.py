@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from pagestore.engines.mesa.plain import UNCOUNTED, Plainness, are_owned, from_vector, plainness, to_vector
-from pagestore.state.columns import types_in
+from pagestore.values.columns import types_in
 
 # For each attribute: its name in the state, and how many levels of dicts lead to its lists.
 _PARTS = {

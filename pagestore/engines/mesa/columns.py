@@ -15,8 +15,8 @@ import numpy as np
 from pagestore.engines.mesa import layout
 from pagestore.engines.mesa.layout import ROW_BITS, Column
 from pagestore.engines.mesa.plain import MAX_DEPTH, UNCOUNTED, are_owned, is_plain_array
-from pagestore.state.columns import deal, flatten, gather, number_keys, types_in, unflatten
-from pagestore.state.nodes import SCALAR_TYPES
+from pagestore.values.columns import deal, flatten, gather, number_keys, types_in, unflatten
+from pagestore.values.nodes import SCALAR_TYPES
 
 _TAKEN_APART = {list, tuple, dict, deque, WeakKeyDictionary, WeakMethod, np.ndarray}
 _SLICE = 8192  # so many values stay in the processor's cache from one pass to the next

@@ -19,7 +19,7 @@ from pagestore.engines.mesa.layout import OCCUPANTS, ROW_BITS, WHOLE_STATE, Abse
 from pagestore.engines.mesa.pickling import ModelPickler
 from pagestore.engines.mesa.plain import UNCOUNTED, Plainness, plainness, to_vector
 from pagestore.errors import UnsupportedValueError
-from pagestore.state.columns import deal, number_keys, types_in
+from pagestore.values.columns import deal, number_keys, types_in
 
 KEPT_ALIVE = "_pagestore_kept_alive"  # an attribute that loading may add to a model
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from pagestore.state.columns import flatten, types_in
-from pagestore.state.nodes import SCALAR_TYPES
+from pagestore.values.columns import flatten, types_in
+from pagestore.values.nodes import SCALAR_TYPES
 
 UNCOUNTED = -(1 << 30)
 MAX_DEPTH = 12

@@ -1,0 +1,201 @@
+"""Stores one large array as pages of a fixed size, on all cores.
+
+Each page is compared with the copy kept from the last save, which is faster than hashing it, and the copy is
+then brought up to date. Ids and forms come from that copy, so a page is sound even if another thread is
+writing to the array.
+"""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from pagestore.pages import chains
+from pagestore.pages.chains import Base
+from pagestore.pages.page import Octets, Page, PageId, Positions, octets, page_id
+from pagestore.pages.patch import changed_words, words
+from pagestore.pages.workers import CORES, parallel_map
+from pagestore.trees.blobs import MIXER, sliding_words
+from pagestore.trees.drafts import ArrayDraft
+from pagestore.trees.forms import FormWriter
+from pagestore.trees.tree import Leaf
+
+PAGE_BYTES = 1 << 20
+
+_SAMPLE_BYTES = 4096
+_READS_BEFORE_GIVING_UP = 8
+_NEGLIGIBLE_SHARE = 32
+_MOST_PAGES_TO_MOVE = 128
+
+
+def array_leaf(body: Octets, leaf_id: PageId) -> Leaf:
+    return Leaf(leaf_id, len(body), int.from_bytes(body[:8].data, "little"))
+
+
+def page_count(draft: ArrayDraft) -> int:
+    return -(-draft.array.nbytes // PAGE_BYTES)
+
+
+def array_page(draft: ArrayDraft, index: int) -> Octets:
+    return draft.read(index * PAGE_BYTES, (index + 1) * PAGE_BYTES)
+
+
+class ArrayWriter:
+    def __init__(self, forms: FormWriter, draft: ArrayDraft, old: list[Leaf]) -> None:
+        self._forms = forms
+        self._draft = draft
+        self._old = old
+        self._width = draft.width
+        self._count = page_count(draft)
+        self._useless_reads = 0
+        repeats = Counter(leaf.mark for leaf in old)
+        self._old_starts = {leaf.mark: index for index, leaf in enumerate(old) if repeats[leaf.mark] == 1}
+        self._moved = bool(old) and self._has_moved()
+        # One allocation gets huge pages from the kernel, which makes filling it several times faster.
+        cold = not self._moved and not any(leaf.id in forms.baseline.before for leaf in old)
+        room = max(forms.baseline.room, 0) // PAGE_BYTES * PAGE_BYTES
+        fresh = np.empty(min(draft.array.nbytes, room) if cold else 0, np.uint8)
+        self._slots: dict[int, list[Octets]] = defaultdict(list)  # by size
+        for at in reversed(range(0, len(fresh), PAGE_BYTES)):
+            slot = fresh[at : at + PAGE_BYTES]
+            self._slots[len(slot)].append(slot)
+
+    def write(self, *, parallel: bool) -> list[Leaf]:
+        # One thread more than cores, because one is usually waiting for the disk.
+        leaves = parallel_map(self._write_page, range(self._count), CORES + 1 if parallel else 1)
+        for leaf in self._old:
+            self._forms.baseline.take(leaf.id)
+        self._free_sparse_blocks(leaves)
+        return leaves
+
+    def _free_sparse_blocks(self, leaves: list[Leaf]) -> None:
+        """A kept page holds on to all of the block that it is a slice of, and of equal pages only one is kept."""
+        kept = self._forms.baseline.after
+        blocks: dict[tuple[int, int], set[PageId]] = defaultdict(set)
+        for leaf in leaves:
+            body = kept.get(leaf.id)
+            if isinstance(body, memoryview) and (block := getattr(body.obj, "base", None)) is not None:
+                blocks[id(block), len(block)].add(leaf.id)
+        for (_, size), page_ids in blocks.items():
+            unused = size - len(page_ids) * PAGE_BYTES
+            if unused * _NEGLIGIBLE_SHARE > size and len(page_ids) <= _MOST_PAGES_TO_MOVE:
+                kept.update((key, octets(kept[key]).copy().data) for key in page_ids)
+
+    def _write_page(self, index: int) -> Leaf:
+        forms = self._forms
+        live = array_page(self._draft, index)
+        previous = self._old[index].id if index < len(self._old) else None
+        kept, limit = None, 0
+        if previous is not None and (header := forms.old.get(previous)):
+            limit = chains.most_changes(header)
+            # Pages that have moved are still needed as their neighbours' bases.
+            kept = forms.baseline.before.get(previous) if self._moved else forms.baseline.take(previous)
+        copy = None if kept is None or len(kept) != len(live) else octets(kept)
+        positions = None if copy is None else changed_words(copy, live, self._width, limit)
+        if previous and kept and copy is not None and positions is not None and not len(positions):
+            forms.baseline.keep(previous, kept)
+            return array_leaf(copy, previous)
+        compared = copy is not None
+        if copy is None or self._moved or not copy.flags.writeable:
+            copy, positions = self._private_copy(live), None
+            compared = False
+        elif positions is None:
+            copy[:] = live
+        else:
+            words(copy, self._width)[positions] = words(live, self._width)[positions]
+        new_id = page_id(copy.data)
+        if forms.needs(new_id):
+            page = Page(copy.data)
+            hopeless = compared and positions is None
+            delta = None if hopeless else self._delta(new_id, page, index, previous, positions)
+            forms.put(new_id, page, self._width, delta)
+        leaf = array_leaf(copy, new_id)
+        if not forms.baseline.keep(new_id, copy.data) and not compared:
+            self._slots[len(copy)].append(copy)  # The rest of the allocation then stays untouched, and costs nothing.
+        return leaf
+
+    def _private_copy(self, live: Octets) -> Octets:
+        try:
+            copy = self._slots[len(live)].pop()
+        except IndexError:
+            return live.copy()
+        copy[:] = live
+        return copy
+
+    def _delta(
+        self, new_id: PageId, page: Page, index: int, previous: PageId | None, positions: Positions | None
+    ) -> bytes | None:
+        forms = self._forms
+        base_id, age = forms.base_after(previous, index)
+        if base_id is not None and base_id == previous and positions is not None:
+            return chains.patch_form(new_id, page, self._width, Base(base_id, forms.old[base_id], b""), age, positions)
+        if self._moved and (sources := self._sources(octets(page.body), index)) not in ([], [index]):
+            return self._moved_delta(new_id, page, sources)
+        # Where everything changes, reading bases back is wasted; a few are still tried in case that ends.
+        if self._useless_reads >= _READS_BEFORE_GIVING_UP and index % _READS_BEFORE_GIVING_UP and positions is None:
+            return None
+        base = forms.base(base_id, cached=self._moved)
+        if base is None:
+            return None
+        delta = chains.patch_form(new_id, page, self._width, base, age)
+        if delta is None and self._moved and (sources or self._count == 1):
+            delta = chains.dictionary_form(new_id, page, self._width, [base], age)
+        self._useless_reads = 0 if delta else self._useless_reads + 1
+        return delta
+
+    def _moved_delta(self, new_id: PageId, page: Page, sources: list[int]) -> bytes | None:
+        forms = self._forms
+        wanted: list[PageId | None] = [self._old[source].id for source in sources]
+        age = 0
+        if len(wanted) == 1:
+            wanted[0], age = forms.base_after(wanted[0], sources[0])
+        bases = [base for base in map(forms.base, wanted) if base]
+        return chains.dictionary_form(new_id, page, self._width, bases, age) if bases else None
+
+    def _has_moved(self) -> bool:
+        """Whether rows may have been inserted, deleted or rolled since the last save."""
+        if sum(leaf.size for leaf in self._old) != self._draft.array.nbytes:
+            return True
+        for index in {self._count // 2, max(self._count - 2, 0)}:
+            live = array_page(self._draft, index)
+            kept = self._forms.baseline.get(self._old[index].id)
+            if array_leaf(live, b"").mark == self._old[index].mark or (kept is not None and _alike(live, octets(kept))):
+                continue
+            starts = self._old_starts
+            if self._count == 1 and (base := self._forms.base(self._old[0].id)):
+                starts = {array_leaf(octets(base.body)[len(base.body) // 16 * 8 :], b"").mark: 0}
+            found = self._find(live, starts)
+            if found and (self._count > 1 or found[1] != len(live) // 16 * 8):
+                return True
+        return False
+
+    def _sources(self, body: Octets, index: int) -> list[int]:
+        """The old pages that this one's content came from."""
+        if index < len(self._old) and array_leaf(body, b"").mark == self._old[index].mark:
+            return [index]
+        found = self._find(body, self._old_starts)
+        if found is None:  # A short last page can lie wholly inside the old one.
+            return [len(self._old) - 1] if index == self._count - 1 else []
+        source, offset = found
+        if source == 0 or offset * _NEGLIGIBLE_SHARE < len(body):
+            return [source]
+        return [source - 1] if (len(body) - offset) * _NEGLIGIBLE_SHARE < len(body) else [source - 1, source]
+
+    def _find(self, body: Octets, starts: dict[int, int]) -> tuple[int, int] | None:
+        """An old page whose first bytes appear just once in `body`, and where."""
+        candidates = sliding_words(body, self._width)
+        marks = np.fromiter(starts, np.uint64)
+        if len(marks) == 1:
+            places = (candidates == marks[0]).nonzero()[0]
+        else:
+            table = np.zeros(1 << 16, bool)
+            table[marks * MIXER >> np.uint64(48)] = True
+            places = table[(candidates * MIXER >> np.uint64(48)).view(np.intp)].nonzero()[0]
+        seen, firsts, counts = np.unique(candidates[places], return_index=True, return_counts=True)
+        for mark, first in zip(seen[counts == 1].tolist(), firsts[counts == 1].tolist(), strict=True):
+            if mark in starts:
+                return starts[mark], int(places[first]) * self._width
+        return None
+
+
+def _alike(live: Octets, kept: Octets) -> bool:
+    return changed_words(kept[:_SAMPLE_BYTES], live[:_SAMPLE_BYTES], 8, _SAMPLE_BYTES) is not None

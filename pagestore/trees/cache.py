@@ -1,0 +1,123 @@
+"""Keeps the pages of each run's last save, so that the next save can compare with them instead of reading them."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from pagestore.after_fork import now_and_after_fork
+from pagestore.errors import LimitError
+from pagestore.limits import memory_limit
+from pagestore.pages.backend import FormSource
+from pagestore.pages.page import Buffer, Page, PageId, page_id
+from pagestore.pages.reader import PageReader
+
+Result = TypeVar("Result")
+
+_MOST_BY_DEFAULT = 2 << 30
+
+
+class Baseline:
+    """Page bodies by id, for one save alone. What that save does not `keep` is dropped when it ends."""
+
+    def __init__(self, before: dict[PageId, Buffer], capacity: int, cache: "SaveCache | None" = None) -> None:
+        self._cache = cache
+        self.before = before
+        self.after: dict[PageId, Buffer] = {}
+        self.room = capacity - sum(map(len, before.values()))
+        self._lock = threading.Lock()
+
+    def get(self, page_id: PageId) -> Buffer | None:
+        body = self.before.get(page_id)
+        return self.after.get(page_id) if body is None else body
+
+    def take(self, page_id: PageId) -> Buffer | None:
+        """Remove a body, so that the caller may overwrite it."""
+        with self._lock:
+            body = self.before.pop(page_id, None)
+            self.room += len(body or b"")
+        return body
+
+    def keep(self, page_id: PageId, body: Buffer) -> bool:
+        """False if it has this page already, or has no room."""
+        with self._lock:
+            self.room += len(self.before.pop(page_id, b""))
+            if page_id in self.after or len(body) > self.room:
+                return False
+            self.room -= len(body)
+            self.after[page_id] = body
+            return True
+
+    def give_way(self) -> None:
+        """Free all bodies, and the cache that they came from, and keep no more in this save."""
+        held = sum(map(len, (self.before | self.after).values()))
+        self.before, self.after, self.room = {}, {}, 0
+        if self._cache:
+            self._cache.give_way(held)
+
+
+class SaveCache:
+    """The baselines of a store's runs, within one budget. The runs that saved longest ago lose theirs first."""
+
+    def __init__(self, capacity: int | None) -> None:
+        self.capacity = min(memory_limit() // 8, _MOST_BY_DEFAULT) if capacity is None else capacity
+        now_and_after_fork(self, SaveCache._reset)
+
+    def _reset(self) -> None:
+        self._runs: dict[str, tuple[dict[PageId, Buffer], int]] = {}
+        self._used = 0
+        self._lock = threading.Lock()
+
+    def check_out(self, name: str) -> Baseline:
+        with self._lock:
+            bodies, size = self._runs.pop(name, ({}, 0))
+            self._used -= size
+        return Baseline(bodies, self.capacity, self)
+
+    def check_in(self, name: str, baseline: Baseline, *, partial: bool = False) -> None:
+        """`partial` is for a save that did not visit the whole state, whose other pages are still current."""
+        bodies = baseline.before | baseline.after if partial else baseline.after
+        size = sum(map(len, bodies.values()))
+        with self._lock:
+            self._used += size - self._runs.pop(name, ({}, 0))[1]
+            self._runs[name] = bodies, size
+            while self._used > self.capacity:
+                self._used -= self._runs.pop(next(iter(self._runs)))[1]
+
+    def clear(self) -> None:
+        with self._lock:
+            self._runs, self._used = {}, 0
+
+    def give_way(self, checked_out: int = 0) -> None:
+        """Memory ran short: drop everything, and from now on keep at most half as much as was held."""
+        if held := self._used + checked_out:
+            self.capacity = min(self.capacity, held // 2)
+        self.clear()
+
+    def yielding(self, action: Callable[[], Result]) -> Result:
+        """Run `action`. If it runs out of memory, give way and run it once more."""
+        with suppress(MemoryError):  # Outside the handler, the failed attempt's memory is free again.
+            return action()
+        self.give_way()
+        try:
+            return action()
+        except MemoryError:
+            raise LimitError(
+                "there is too little memory for this save, even without the cache; nothing was committed. "
+                "Raise the job's limit: a save needs up to 256 MiB beyond the state"
+            ) from None
+
+
+class BaselineReader(PageReader):
+    """Takes pages from a baseline, where their hash shows that they are sound and have no links."""
+
+    def __init__(self, source: FormSource, baseline: Baseline) -> None:
+        super().__init__(source)
+        self._baseline = baseline
+
+    def read_many(self, wanted: Sequence[PageId], *, large: bool = False) -> list[Page]:
+        bodies = zip(wanted, map(self._baseline.get, wanted), strict=True)
+        pages = {key: Page(body) for key, body in bodies if isinstance(body, bytes) and page_id(body) == key}
+        missing = [key for key in wanted if key not in pages]
+        pages.update(zip(missing, super().read_many(missing, large=large), strict=True))
+        return [pages[key] for key in wanted]

@@ -1,0 +1,124 @@
+import enum
+import sys
+from abc import ABC
+from collections import namedtuple
+from dataclasses import dataclass, make_dataclass
+from types import ModuleType
+from typing import Generic, TypeVar
+
+import pytest
+
+import pagestore
+from pagestore import UnsupportedValueError, UsageError, state_hash
+from pagestore.values import registry
+from tests.values.exact import round_trip
+
+
+class Tagged(Generic[TypeVar("Tag")]):
+    pass
+
+
+@pytest.fixture
+def define(monkeypatch):
+    """Puts a class in a module named `model`, as `Thing`."""
+    module = ModuleType("model")
+    monkeypatch.setitem(sys.modules, "model", module)
+    monkeypatch.setattr(registry, "_named_classes", {})
+
+    def put(cls):
+        cls.__module__, cls.__qualname__, module.Thing = "model", "Thing", cls
+        return cls
+
+    return put
+
+
+def test_a_class_whose_fields_changed_is_named_and_the_old_one_can_be_registered(run, define):
+    old = define(make_dataclass("Thing", ["a"]))
+    run.save({"thing": old(1), "n": 2})
+    define(make_dataclass("Thing", ["a", "b"]))
+    with pytest.raises(UnsupportedValueError, match=r"model:Thing was saved with the fields \['a'\]"):
+        run.load()
+    assert run.load(path="n") == 2
+    pagestore.register(old, name="model:Thing")
+    assert run.load()["thing"] == old(1)
+
+
+def test_loading_imports_nothing(run, define, tmp_path, monkeypatch):
+    run.save(define(make_dataclass("Thing", ["a"]))(1))
+    (tmp_path / "model.py").write_text("raise SystemExit('imported')")
+    monkeypatch.syspath_prepend(tmp_path)
+    sys.modules["model"].__getattr__ = lambda name: pytest.fail("the module's code ran")
+    del sys.modules["model"].Thing
+    with pytest.raises(UnsupportedValueError, match="model:Thing, which is not defined"):
+        run.load()
+    del sys.modules["model"]
+    with pytest.raises(UnsupportedValueError, match="model:Thing, which is not defined"):
+        run.load()
+
+
+def test_loading_runs_no_code_of_a_dataclass(run, define):
+    cls = define(make_dataclass("Thing", ["a"]))
+    thing = cls(1)
+    run.save([thing, thing, cls(2)])
+    for hook in ("__new__", "__init__", "__setattr__", "__setstate__"):
+        setattr(cls, hook, lambda *_: pytest.fail("the class's code ran"))
+    assert [thing.a for thing in run.load()] == [1, 1, 2]
+
+
+def test_members_are_found_by_name(run, define):
+    old = define(enum.Flag("Thing", {"A": 1, "B": 2, "C": 4}))
+    run.save([old.A, old.A | old.B])
+    new = define(enum.Flag("Thing", {"C": 1, "B": 2, "A": 4}))
+    assert run.load() == [new.A, new.A | new.B]
+    define(enum.Flag("Thing", {"A": 1}))
+    with pytest.raises(UnsupportedValueError, match="model:Thing no longer has the member 'B'"):
+        run.load()
+
+
+def test_abstract_generic_and_slotted_bases_are_plain(define):
+    slotted = make_dataclass("Base", ["a"], slots=True)
+    cls = define(make_dataclass("Thing", ["b"], bases=(slotted, Tagged, ABC)))
+    assert round_trip([cls(1, 2), cls(3, 4)]) == [cls(1, 2), cls(3, 4)]
+
+
+def test_a_named_tuple_is_stored_by_its_fields_whatever_it_iterates_over(define):
+    cls = define(type("Thing", (namedtuple("Thing", "a b"),), {"__iter__": lambda _: iter("xy")}))
+    assert round_trip(cls(1, 2)).b == 2
+
+
+def test_a_local_class_must_be_registered(define):
+    @dataclass
+    class Local:
+        a: int
+
+    with pytest.raises(UnsupportedValueError, match=r"pagestore.register\(Local\)"):
+        state_hash(Local(1))
+    pagestore.register(Local)
+    assert round_trip(Local(1)) == Local(1)
+
+
+def test_a_registered_name_can_pass_to_another_class(run):
+    old, new = type("Old", (), {}), type("New", (), {})
+    pagestore.register(old, lambda _: 1, lambda _: old(), name="handed-on")
+    run.save(old())
+    pagestore.register(new, lambda _: 1, lambda _: new(), name="handed-on")
+    assert type(run.load()) is new
+    with pytest.raises(UnsupportedValueError, match="is a Old"):
+        run.save(old())
+
+
+def test_a_converter_that_fails_or_is_missing_is_named(run):
+    cls = type("Brittle", (), {})
+    pagestore.register(cls, lambda _: 0, lambda state: 1 / state, name="brittle")
+    run.save(cls())
+    with pytest.raises(UnsupportedValueError, match="brittle cannot be rebuilt: ZeroDivisionError"):
+        run.load()
+    del registry._by_name["user.brittle"]
+    with pytest.raises(UnsupportedValueError, match=r"'brittle'; call pagestore\.register"):
+        run.load()
+
+
+@pytest.mark.parametrize("arguments", [(list, list, list), (type("Plain", (), {}),), (type("Half", (), {}), vars)])
+def test_a_registration_that_makes_no_sense_is_refused(arguments):
+    with pytest.raises(UsageError):
+        pagestore.register(*arguments)
