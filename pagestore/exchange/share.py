@@ -1,12 +1,20 @@
 """Packs a run or one checkpoint into a file, and brings such a file into a store."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from pagestore import records
-from pagestore.errors import ConflictError, DamageError, FormatError, MissingPageError, NotFoundError, ReplayError
+from pagestore.errors import (
+    ConflictError,
+    CorruptPageError,
+    DamageError,
+    FormatError,
+    MissingPageError,
+    NotFoundError,
+    ReplayError,
+)
 from pagestore.exchange.output import FileName, new_file
 from pagestore.exchange.packed import Description, PackedFile, write_packed
 from pagestore.history import decisions, journal, outbox
@@ -22,9 +30,10 @@ from pagestore.names import checked_name
 from pagestore.pages.backend import Backend, Progress, retrying
 from pagestore.pages.bulk import BulkReader, batches, map_pages
 from pagestore.pages.chains import whole_form
-from pagestore.pages.form import Header, parse_header
-from pagestore.pages.graph import Walk
+from pagestore.pages.form import MAX_RANK, Header, least_rank, parse_header
+from pagestore.pages.graph import Walk, bases_first
 from pagestore.pages.page import ID_BYTES, PageId
+from pagestore.pages.ranks import breaks_rule
 from pagestore.pages.reader import PageReader
 
 
@@ -108,16 +117,21 @@ def _forms(reader: BulkReader, content: Mapping[PageId, Header], progress: Progr
     done = 0
     for batch in batches(content, content):
         reader.source.prefetch(batch)
-        yield from zip(batch, map_pages(lambda page: _form(reader, page, content.keys()), batch, content), strict=True)
+        yield from zip(batch, map_pages(lambda page: _form(reader, page, content), batch, content), strict=True)
         done += len(batch)
         progress("packing", done, len(content))
 
 
-def _form(reader: BulkReader, page_id: PageId, content: Set[PageId]) -> bytes:
-    """A delta on a page that is not content is made whole, or the file would give away states that it leaves out."""
+def _form(reader: BulkReader, page_id: PageId, content: Mapping[PageId, Header]) -> bytes:
+    """A delta on a page that is not content is made whole, or the file would give away states that it leaves out.
+
+    So is one that does not obey the rank rule among the forms that `content` lists, as after a compaction meanwhile.
+    """
     form, page = reader.checked_form(page_id)
     header = parse_header(page_id, form)
-    return form if all(base in content for base in header.bases) else whole_form(page_id, page, header.width)
+    ranks = [content[base].rank if base in content else MAX_RANK for base in header.bases]
+    fits = not header.bases or (header.rank <= content[page_id].rank and not breaks_rule(header, ranks))
+    return form if fits else whole_form(page_id, page, header.width)
 
 
 def _checked_timeline(packed: PackedFile, progress: Progress) -> Timeline:
@@ -129,6 +143,7 @@ def _checked_timeline(packed: PackedFile, progress: Progress) -> Timeline:
         raise packed.refusal("describes no run")
     try:
         headers, done = dict(Walk(packed).visit(timeline.roots())), 0
+        _check_depths(headers)
         for batch in batches(reversed(headers), headers):
             done += len(map_pages(lambda page_id: len(reader.read(page_id).body), batch, headers))
             progress("checking", done, len(headers))
@@ -140,6 +155,16 @@ def _checked_timeline(packed: PackedFile, progress: Progress) -> Timeline:
     except DamageError as error:
         raise packed.refusal(f"is altered: the page {error.page_id} is corrupt ({error.cause})") from None
     return timeline
+
+
+def _check_depths(headers: Mapping[PageId, Header]) -> None:
+    """No release packs a chain that is too deep, and checking one could take a very long time."""
+    depths: dict[PageId, int] = {}
+    for page_id in bases_first(headers, lambda page_id: headers[page_id].bases):
+        bases = headers[page_id].bases
+        depths[page_id] = least_rank([depths[base] for base in bases]) if bases else 0
+        if depths[page_id] > MAX_RANK:
+            raise CorruptPageError(page_id, "its delta chain is too deep")
 
 
 def _check_history(reader: PageReader, timeline: Timeline, newest: int) -> None:

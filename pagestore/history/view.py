@@ -35,7 +35,7 @@ class View:
         return Context.read(self.reader, self.timeline.context) if self.timeline.context else Context()
 
     def read(self, action: Callable[["View"], Result]) -> Result:
-        """Reads are not roots. If a page is gone, it is damage only if the head has not moved since."""
+        """Reads are not roots. If a page is gone, it is damage only if nothing was changed or collected since."""
         view = self
         while True:
             try:
@@ -65,7 +65,10 @@ class View:
     def _after(self, tried: "View", error: MissingPageError) -> "View":
         newest = self.newest()
         if newest.head.revision == tried.head.revision:
-            raise error
+            if newest.head.token == tried.head.token:
+                raise error
+            if newest.head.revision == self.head.revision:
+                return newest  # A compaction may have moved a delta off its base, and deleted that.
         # `continues` may read the very pages that are gone, so only the newest view's reader is used.
         if not newest.read(lambda at: at.timeline.continues(at.reader, self.timeline)):
             raise NotFoundError(

@@ -1,7 +1,6 @@
 """Finds the bad pages that heads reach, beside writers and collectors. Verify, repair and salvage start from this."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -9,13 +8,13 @@ from typing import NamedTuple, Protocol, cast
 
 from blake3 import blake3
 
-from pagestore.errors import BackendError, DamageError
+from pagestore.errors import BackendError, CorruptPageError, DamageError
 from pagestore.history.log import Entry, Log, children_of
 from pagestore.history.view import RUN, TAG
 from pagestore.pages.backend import Backend, FormSource, Head, Progress
 from pagestore.pages.bulk import BulkReader, map_pages
 from pagestore.pages.form import MAX_RANK, Header
-from pagestore.pages.graph import Walk
+from pagestore.pages.graph import ON_A_CYCLE, Walk, inverted, on_cycles
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
 
@@ -58,16 +57,13 @@ class Survey:
 
     @cached_property
     def causes(self) -> list[PageId]:
-        """The bad pages whose bases are sound. A bad delta on a bad base counts as that base's fault."""
-        return sorted(
-            page_id
-            for page_id in self.bad
-            if page_id not in self.headers or self.bad.keys().isdisjoint(self.headers[page_id].bases)
-        )
+        """The bad pages whose bases are sound or lead back to them. Any other counts as the fault of one of these."""
+        bases = {page_id: self.headers[page_id].bases if page_id in self.headers else () for page_id in self.bad}
+        return sorted(on_cycles(bases).union(key for key in bases if self.bad.keys().isdisjoint(bases[key])))
 
     @cached_property
     def deltas(self) -> Mapping[PageId, list[PageId]]:
-        return _inverted((page_id, header.bases) for page_id, header in self.headers.items())
+        return inverted((page_id, header.bases) for page_id, header in self.headers.items())
 
     def affected_by(self, causes: Iterable[PageId]) -> set[PageId]:
         """The content that cannot be read because of these pages, and all that links to it."""
@@ -92,7 +88,7 @@ class Survey:
 
     @cached_property
     def _parents(self) -> Mapping[PageId, list[PageId]]:
-        return _inverted((page_id, header.links) for page_id, header in self.headers.items() if page_id in self.linked)
+        return inverted((page_id, header.links) for page_id, header in self.headers.items() if page_id in self.linked)
 
 
 class Surveyor:
@@ -148,15 +144,19 @@ class Surveyor:
         walk = Walk(source, lambda error: bad.__setitem__(bytes.fromhex(error.page_id), error))
         found = Survey(list(heads), source, bad, {}, walk.linked)
         copies: dict[PageId, bytes] = {}
+        bases: dict[PageId, tuple[PageId, ...]] = {}
         pages = walk.visit(root for head in heads for root in head.roots)
         while batch := dict(islice(pages, _BATCH_PAGES)):
             self.sizes.update((page_id, header.stored_bytes) for page_id, header in batch.items())
             if keep_headers:
                 found.headers.update(batch)
-            if not self._quick:
+            if self._quick:
+                bases.update((page_id, header.bases) for page_id, header in batch.items() if header.bases)
+            else:
                 self._rehash(found, batch, copies)
             self._progress("verifying", len(self.sizes), None)
         if self._quick:
+            bad |= {page_id: CorruptPageError(page_id, ON_A_CYCLE) for page_id in on_cycles(bases)}
             for page_id in _closure(bad, found.deltas, lambda _: True) - bad.keys():
                 bad[page_id] = DamageError(page_id, "a delta base of it is bad")
         return found
@@ -180,21 +180,15 @@ def _copy_name(found: Survey, page_id: PageId, known: dict[PageId, bytes], depth
     """Names the very forms that a read of the page would use, those of its bases included."""
     if page_id not in known:
         try:
-            bases = found.reader.header(page_id).bases if depth <= MAX_RANK else ()
             parts = [cast(PlacedSource, found.source).place(page_id)]
-            parts += [_copy_name(found, base, known, depth + 1) for base in bases]
+            if depth > MAX_RANK:  # What lies deeper is not looked at, so this must not pass for another head's copy.
+                parts.append(found.heads[0].name.encode())
+            else:
+                parts += [_copy_name(found, base, known, depth + 1) for base in found.reader.header(page_id).bases]
         except DamageError:
             parts = []
         known[page_id] = blake3(page_id + b"".join(parts)).digest()
     return known[page_id]
-
-
-def _inverted(edges: Iterator[tuple[PageId, Sequence[PageId]]]) -> dict[PageId, list[PageId]]:
-    inverse = defaultdict(list)
-    for start, ends in edges:
-        for end in ends:
-            inverse[end].append(start)
-    return dict(inverse)
 
 
 def _closure(

@@ -58,7 +58,7 @@ class Head(NamedTuple):
     value: bytes | None = None  # None while the head does not exist
     roots: tuple[PageId, ...] = ()
     revision: int = 0  # raised by users' changes only, and never used twice for one name
-    token: object = None  # the backend's own
+    token: object = None  # the backend's own; it differs once a collection may have replaced or deleted forms
     pending: bool = False  # whether it keeps pages for a commit that may have been killed, until its next swap
 
 
@@ -114,7 +114,8 @@ class Transaction(Protocol):
     def put(self, page_id: PageId, form: bytes) -> None:
         """Make sure that the page is stored, from any thread and in bounded memory.
 
-        A sound form that is already there stays. A damaged one gives way, though only to one of no higher rank.
+        A sound form that is already there stays, and a bad one gives way. The rank in `form` is only a guess: the
+        backend passes it through `ranks.refit` against the forms that it really has.
         """
 
     def reuse(self, page_ids: Iterable[PageId]) -> set[PageId]:

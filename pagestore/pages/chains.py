@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pagestore.pages import zstd
-from pagestore.pages.form import DICTIONARY, MAX_RANK, PATCH, RANK_STEP, Header, Recipe, pack_form
+from pagestore.pages.form import DICTIONARY, MAX_RANK, PATCH, Header, Recipe, least_rank, pack_form
 from pagestore.pages.page import Buffer, Page, PageId, Positions, octets
 from pagestore.pages.patch import changed_words, encode_patch
 from pagestore.pages.whole import encode_whole
@@ -47,7 +47,9 @@ def base_for_age(age: int, previous: PageId, header_of: Callable[[PageId], Heade
     skip = 1
     while age % (skip * _RADIX) == 0:
         skip *= _RADIX
-    while (header := header_of(previous)).age > age - skip and len(header.bases) == 1:
+    for _ in range(MAX_RANK):  # A damaged store may have a cycle.
+        if (header := header_of(previous)).age <= age - skip or len(header.bases) != 1:
+            break
         previous = header.bases[0]
     return previous
 
@@ -89,7 +91,7 @@ def _delta_form(
     page_id: PageId, page: Page, codec: int, width: int, bases: Sequence[Base], age: int, payload: Sequence[Buffer]
 ) -> bytes | None:
     size = sum(map(len, payload))
-    rank = max(base.header.rank for base in bases) + RANK_STEP[len(bases)]
+    rank = least_rank([base.header.rank for base in bases])
     budget = max(base.header.budget for base in bases)
     if rank > MAX_RANK or size * 3 > budget or size * 3 > len(page.body) * 2:
         return None

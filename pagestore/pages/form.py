@@ -20,6 +20,7 @@ RANK_STEP = {1: 1, 2: 6}
 _BASE_COUNTS = {RAW: (0,), ZSTD: (0,), LANES: (0,), PATCH: (1,), DICTIONARY: (1, 2)}
 _WIDTHS = (0, 1, 2, 4, 8)
 _FIXED = struct.Struct("<BBBBBHIII")
+_RANK_AT, _BASE_COUNT_AT = 2, 3
 _CHECKSUM_BYTES = 8
 
 
@@ -29,7 +30,7 @@ class Recipe(NamedTuple):
     codec: int
     width: int  # bytes in one of the body's numbers; 0 when it is not an array of numbers
     bases: tuple[PageId, ...] = ()
-    rank: int = 0  # above the rank of every base, which rules out cycles and bounds chains
+    rank: int = 0  # above the rank of every base, which rules out cycles and bounds chains; see ranks.py
     age: int = 0  # changes since the last whole form; guides the next writer only
     budget: int = 0  # payload bytes that the chain may still grow by; guides the next writer only
 
@@ -94,6 +95,23 @@ def parse_header(page_id: PageId, form: Buffer, stored_bytes: int | None = None)
         end + _CHECKSUM_BYTES,
         len(form) if stored_bytes is None else stored_bytes,
     )
+
+
+def is_delta(form: Buffer) -> bool:
+    """For a form that this process has made or checked. It is much quicker than `parse_header`."""
+    return form[_BASE_COUNT_AT] != 0
+
+
+def least_rank(base_ranks: Sequence[int]) -> int:
+    """The lowest rank that a delta on bases of these ranks may have."""
+    return max(base_ranks) + RANK_STEP[len(base_ranks)]
+
+
+def with_rank(page_id: PageId, form: Buffer, rank: int) -> bytes:
+    end = parse_header(page_id, form).header_bytes
+    header = bytearray(form[: end - _CHECKSUM_BYTES])
+    header[_RANK_AT] = rank
+    return b"".join((header, _checksum(page_id, bytes(header)), form[end:]))
 
 
 def require_same_links(page_id: PageId, stored: Header | None, links: Sequence[PageId]) -> None:

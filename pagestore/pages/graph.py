@@ -1,11 +1,14 @@
-"""The one walk over links and delta bases, which serves gc, verify, copy and size reports. It reads headers only."""
+"""The walks over links and delta bases, which serve gc, verify, copy and size reports. They read headers only."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from pagestore.errors import CorruptPageError, DamageError, MissingPageError
 from pagestore.pages.backend import FormSource, reraise
-from pagestore.pages.form import MAX_RANK, Header
+from pagestore.pages.form import Header
 from pagestore.pages.page import PageId
+
+ON_A_CYCLE = "its delta bases lead back to it, so its bytes are lost"
 
 _HEADERS_PER_VIEW = 2048
 
@@ -62,26 +65,45 @@ class Walk:
         return self.kept_bytes - before
 
 
-def sound_rank(
-    page_id: PageId,
-    header_of: Callable[[PageId], Header | None],
-    damaged: Collection[PageId],
-    below: int = MAX_RANK + 1,
-) -> int | None:
-    """The rank of the page's form, if that and all of its bases are there, undamaged and in rank order."""
-    ranks: dict[PageId, int] = {}
-    waiting = [(page_id, below)]
+def bases_first(page_ids: Iterable[PageId], bases_of: Callable[[PageId], Sequence[PageId]]) -> Iterator[PageId]:
+    """These pages and all their bases, once each, and each after its bases. Raises `CorruptPageError` at a cycle."""
+    finished: dict[PageId, bool] = {}
+    for start in page_ids:
+        waiting = [(start, False)]
+        while waiting:
+            page_id, after_its_bases = waiting.pop()
+            if after_its_bases:
+                finished[page_id] = True
+                yield page_id
+            elif page_id not in finished:
+                finished[page_id] = False
+                waiting.append((page_id, True))
+                waiting += [(base, False) for base in bases_of(page_id)]
+            elif not finished[page_id]:
+                raise CorruptPageError(page_id, ON_A_CYCLE)
+
+
+def on_cycles(bases: Mapping[PageId, Sequence[PageId]]) -> set[PageId]:
+    """The pages among these whose bases lead back to them, and any that lie between two such cycles."""
+    deltas = inverted(bases.items())
+    return _without_ends(_without_ends(set(bases), bases, deltas), deltas, bases)
+
+
+def inverted(edges: Iterable[tuple[PageId, Sequence[PageId]]]) -> dict[PageId, list[PageId]]:
+    inverse = defaultdict(list)
+    for start, ends in edges:
+        for end in ends:
+            inverse[end].append(start)
+    return dict(inverse)
+
+
+def _without_ends(
+    pages: set[PageId], edges: Mapping[PageId, Sequence[PageId]], inverse: Mapping[PageId, Sequence[PageId]]
+) -> set[PageId]:
+    """Take away each page that has no edge to one that is left, until there is none."""
+    waiting = list(pages)
     while waiting:
-        current, ceiling = waiting.pop()
-        if current not in ranks:
-            try:
-                header = None if current in damaged else header_of(current)
-            except CorruptPageError:
-                return None
-            if header is None:
-                return None
-            ranks[current] = header.rank
-            waiting += [(base, header.rank) for base in header.bases]
-        if ranks[current] >= ceiling:
-            return None
-    return ranks[page_id]
+        if (page_id := waiting.pop()) in pages and pages.isdisjoint(edges.get(page_id, ())):
+            pages.remove(page_id)
+            waiting += inverse.get(page_id, ())
+    return pages

@@ -1,7 +1,9 @@
 """Turns stored forms back into pages, and checks each page against its id."""
 
 import struct
+from collections import Counter
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from pagestore.errors import CorruptPageError, MissingPageError
 from pagestore.pages import zstd
 from pagestore.pages.backend import FormSource, FormView
 from pagestore.pages.form import LANES, MAX_RANK, PATCH, RANK_STEP, RAW, Header, parse_header
+from pagestore.pages.graph import bases_first
 from pagestore.pages.page import Buffer, Octets, Page, PageId, octets, page_id, parse_id, preamble
 from pagestore.pages.patch import apply_patch
 from pagestore.pages.whole import decode_lanes
@@ -16,6 +19,13 @@ from pagestore.pages.workers import parallel_map
 
 _RECENT_BYTES = 48 << 20
 _ENTRY_BYTES = 256  # about what Python adds to each body that is kept
+_MOST_BYTES_FOR_BASES = 1 << 30
+
+_Stored: TypeAlias = tuple[PageId, Header, Buffer]  # a form, with its payload
+
+
+class _TooDeepError(Exception):
+    pass
 
 
 class PageReader:
@@ -25,7 +35,7 @@ class PageReader:
 
     def __init__(self, source: FormSource) -> None:
         self.source = source
-        self._recent: dict[PageId, tuple[bytes, int]] = {}  # bodies that may be bases, with the depth of their chains
+        self._recent: dict[PageId, bytes] = {}  # bodies that may be bases
         self._recent_bytes = 0
 
     def get(self, page_id: str | bytes) -> bytes:
@@ -37,7 +47,10 @@ class PageReader:
 
     def header(self, wanted: PageId) -> Header:
         with self.source.view() as view:
-            header = view.header(wanted)
+            return self.header_in(view, wanted)
+
+    def header_in(self, view: FormView, wanted: PageId) -> Header:
+        header = view.header(wanted)
         if header is None:
             raise MissingPageError(wanted)
         return header
@@ -48,11 +61,14 @@ class PageReader:
             return self.read_in(view, wanted, out)
 
     def read_in(self, view: FormView, wanted: PageId, out: Octets | None = None) -> Page:
-        header, body, depth = self._rebuild(view, wanted, out, 0)
+        try:
+            header, body = self._rebuild(view, wanted, out, 0)
+        except _TooDeepError:
+            header, body = self._rebuild_deep(view, wanted, out)
         if page_id(body, header.links, header.domain) != wanted:
             raise CorruptPageError(wanted, "its bytes do not match its id")
         if 0 < len(body) <= self.remembered_page_bytes:
-            self._remember(wanted, body, depth)
+            self._remember(wanted, body)
         return Page(body, header.links, header.domain)
 
     def read_many(self, wanted: Sequence[PageId], *, large: bool = False) -> list[Page]:
@@ -60,60 +76,94 @@ class PageReader:
         self.source.prefetch(wanted)
         return parallel_map(self.read, wanted) if large else list(map(self.read, wanted))
 
-    def _rebuild(self, view: FormView, wanted: PageId, out: Octets | None, above: int) -> tuple[Header, Buffer, int]:
-        """The header, the body, and the depth of its chain. `above` is the depth of the forms that wait for it."""
-        chain: list[tuple[PageId, Header, Buffer]] = []
-        current, depth = wanted, 0
+    def _rebuild(self, view: FormView, wanted: PageId, out: Octets | None, depth: int) -> tuple[Header, Buffer]:
+        """The header and the body. `depth` is that of the forms that wait for it."""
+        chain: list[_Stored] = []
+        current = wanted
         while True:
-            form = view.form(current)
-            if form is None:
-                raise MissingPageError(current, f"it is a delta base of {wanted.hex()}" if chain else "")
-            header = parse_header(current, form)
-            chain.append((current, header, memoryview(form)[header.header_bytes :]))
+            chain.append(_stored(view, current, wanted))
+            header = chain[-1][1]
             depth += RANK_STEP.get(len(header.bases), 0)
-            _check_depth(wanted, above + depth)
+            if depth > MAX_RANK:
+                raise _TooDeepError
             if len(header.bases) != 1 or header.bases[0] in self._recent:
                 break
             current = header.bases[0]
-        top = chain[0][1]
-        if out is not None and len(out) != top.body_bytes:
-            raise CorruptPageError(wanted, "it is not of the size that its parent records")
-        body: Buffer = b""
-        if header.bases:
-            bodies, depths = zip(*[self._base(view, base, above + depth) for base in header.bases], strict=True)
-            body, depth = b"".join(bodies), depth + max(depths)
-            _check_depth(wanted, above + depth)
-        for current, header, payload in reversed(chain):
-            try:
-                body = _decode(header, payload, body, out)
-            except (ValueError, IndexError, ZeroDivisionError, struct.error) as error:
-                raise CorruptPageError(current, f"its payload cannot be decoded: {error}") from None
-        if out is None or _array_behind(body) is out:
-            return top, body, depth
-        out[:] = octets(body)
-        return top, out.data, depth
+        bases = b"".join([self._base(view, base, depth) for base in header.bases])
+        return chain[0][1], _decode_chain(chain, bases, out)
 
-    def _base(self, view: FormView, base: PageId, above: int) -> tuple[bytes, int]:
+    def _rebuild_deep(self, view: FormView, wanted: PageId, out: Octets | None) -> tuple[Header, Buffer]:
+        """For a chain that is deeper than the rank rule allows, as format 1 stores can have.
+
+        Recursion could take exponential time there. This decodes each form once, and keeps its body while it is needed.
+        """
+        bodies: dict[PageId, bytes] = {}
+        forms: dict[PageId, _Stored] = {}
+
+        def bases_of(key: PageId) -> tuple[PageId, ...]:
+            if key != wanted and (body := self._recent.get(key)) is not None:
+                bodies[key] = body
+                return ()
+            forms[key] = _stored(view, key, wanted)
+            return forms[key][1].bases
+
+        *under, _ = bases_first([wanted], bases_of)
+        uses = Counter(base for _, header, _ in forms.values() for base in header.bases)
+
+        def decode(key: PageId, into: Octets | None) -> Buffer:
+            bases = forms[key][1].bases
+            body = _decode_chain([forms[key]], b"".join([bodies[base] for base in bases]), into)
+            for base in bases:
+                uses[base] -= 1
+                if not uses[base]:
+                    del bodies[base]
+            return body
+
+        for key in filter(forms.__contains__, under):
+            bodies[key] = self._remember(key, decode(key, None))
+            if sum(map(len, bodies.values())) > _MOST_BYTES_FOR_BASES:
+                raise CorruptPageError(wanted, "its delta bases are too many to hold in memory")
+        return forms[wanted][1], decode(wanted, out)
+
+    def _base(self, view: FormView, base: PageId, depth: int) -> bytes:
         """Neighbouring pages with two bases share one of them, all the way down their chains."""
-        return self._recent.get(base) or self._remember(base, *self._rebuild(view, base, None, above)[1:])
+        return self._recent.get(base) or self._remember(base, self._rebuild(view, base, None, depth)[1])
 
-    def _remember(self, key: PageId, body: Buffer, depth: int) -> tuple[bytes, int]:
+    def _remember(self, key: PageId, body: Buffer) -> bytes:
         self._recent_bytes += len(body) + _ENTRY_BYTES
         if self._recent_bytes > _RECENT_BYTES:
             kept = list(self._recent.copy().items())
             self._recent = dict(kept[len(kept) // 4 + 1 :])
-            self._recent_bytes = len(body) + sum(len(other) + _ENTRY_BYTES for other, _ in self._recent.copy().values())
-        entry = self._recent[key] = bytes(body), depth
-        return entry
+            self._recent_bytes = len(body) + sum(len(other) + _ENTRY_BYTES for other in self._recent.copy().values())
+        copy = self._recent[key] = bytes(body)
+        return copy
 
     def forget(self) -> None:
         """Drop the bodies that were kept as bases."""
         self._recent, self._recent_bytes = {}, 0
 
 
-def _check_depth(wanted: PageId, depth: int) -> None:
-    if depth > MAX_RANK:
-        raise CorruptPageError(wanted, "its delta chain is too deep")
+def _stored(view: FormView, key: PageId, wanted: PageId) -> _Stored:
+    form = view.form(key)
+    if form is None:
+        raise MissingPageError(key, "" if key == wanted else f"it is a delta base of {wanted.hex()}")
+    header = parse_header(key, form)
+    return key, header, memoryview(form)[header.header_bytes :]
+
+
+def _decode_chain(chain: Sequence[_Stored], body: Buffer, out: Octets | None) -> Buffer:
+    """The body of the chain's first form, given the joined bodies of its last form's bases."""
+    if out is not None and len(out) != chain[0][1].body_bytes:
+        raise CorruptPageError(chain[0][0], "it is not of the size that its parent records")
+    for key, header, payload in reversed(chain):
+        try:
+            body = _decode(header, payload, body, out)
+        except (ValueError, IndexError, ZeroDivisionError, struct.error) as error:
+            raise CorruptPageError(key, f"its payload cannot be decoded: {error}") from None
+    if out is None or _array_behind(body) is out:
+        return body
+    out[:] = octets(body)
+    return out.data
 
 
 def _decode(header: Header, payload: Buffer, base: Buffer, out: Octets | None) -> Buffer:

@@ -8,8 +8,8 @@ from pagestore.pages import chains
 from pagestore.pages.backend import Transaction
 from pagestore.pages.chains import Base
 from pagestore.pages.form import Header
-from pagestore.pages.graph import sound_rank
 from pagestore.pages.page import Page, PageId
+from pagestore.pages.ranks import is_sound
 from pagestore.pages.reader import PageReader
 from pagestore.trees.cache import Baseline
 
@@ -32,13 +32,15 @@ class FormWriter:
             for page_id in page_ids:
                 if linked:
                     self.only_bases.discard(page_id)
-                if page_id in self.old or (damaged and sound_rank(page_id, view.header, damaged) is None):
+                if page_id in self.old:
                     continue
                 try:
                     header = view.header(page_id)
                 except DamageError:
                     continue
-                if header is not None:
+                # The chain of a page in the baseline was checked or written by an earlier save.
+                unchecked = damaged or (header and header.bases and self.baseline.get(page_id) is None)
+                if header is not None and (not unchecked or is_sound(page_id, view.header, damaged)):
                     self.old[page_id] = header
 
     def needs(self, page_id: PageId) -> bool:

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from pagestore import CorruptPageError, DamageError
 from pagestore.backends.local.memory import MemoryDatabase
-from pagestore.backends.local.table import Overlay
 from pagestore.pages.chains import Base, dictionary_form, patch_form, whole_form
 from pagestore.pages.form import parse_header
+from pagestore.pages.overlay import Overlay
 from pagestore.pages.page import Page, page_id
 from pagestore.pages.reader import PageReader
 
@@ -62,5 +62,5 @@ def test_a_cycle_of_deltas_is_damage_and_not_a_hang():
     pages = {page_id(body): Page(body) for body in (first, first[:-1] + b"!")}
     bases = [Base(key, parse_header(key, whole_form(key, page)), page.body) for key, page in pages.items()]
     forms = {one.id: patch_form(one.id, pages[one.id], 8, other, 1) for one, other in (bases, bases[::-1])}
-    with pytest.raises(DamageError, match="too deep"):
+    with pytest.raises(DamageError, match="lead back"):
         reader_of(forms).read(bases[0].id)

@@ -19,7 +19,7 @@ from blake3 import blake3
 
 import pagestore
 from pagestore import PagestoreError, Store
-from pagestore.backends.local.table import HEAD, Overlay, pack_head
+from pagestore.backends.local.table import HEAD, pack_head
 from pagestore.backends.s3 import layout
 from pagestore.exchange.packed import Description, PackedFile, write_packed
 from pagestore.history.log import Entry, Log
@@ -28,6 +28,7 @@ from pagestore.pages import zstd
 from pagestore.pages.chains import whole_form
 from pagestore.pages.form import Recipe, pack_form
 from pagestore.pages.graph import Walk
+from pagestore.pages.overlay import Overlay
 from pagestore.pages.page import Page, page_id
 from pagestore.pages.reader import PageReader
 from pagestore.records import pack

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
+from pagestore.backends.local.admission import replace_forms
 from pagestore.backends.local.slabs import NUMBER_BYTES, slots_in_use, thinned
 from pagestore.backends.local.table import (
     DAMAGE,
@@ -21,16 +22,16 @@ from pagestore.backends.local.table import (
     SWEEPS_KEY,
     TOKEN_BYTES,
     Database,
-    Overlay,
     Table,
     unpack_head,
 )
 from pagestore.errors import CorruptPageError
 from pagestore.pages.backend import FormSource, GcReport, Progress
+from pagestore.pages.form import Header
 from pagestore.pages.graph import Walk
+from pagestore.pages.overlay import Overlay
 from pagestore.pages.page import ID_BYTES, PageId
-from pagestore.pages.reader import PageReader
-from pagestore.pages.rebase import lighter_forms
+from pagestore.pages.rebase import Replacements, lighter_forms, mended_forms, misranked
 
 _SCANNED_PER_BATCH = 8192
 _BYTES_PER_BATCH = 128 << 20
@@ -200,25 +201,36 @@ def _drop_abandoned_leases(table: Table, marks: _Marks) -> None:
 
 
 def _reencode(database: Database, source: FormSource, progress: Progress) -> int:
-    walk = Walk(source)
-    with database.read() as table:
-        roots = [root for name, record in table.scan(HEAD) for root in unpack_head(name, record).roots]
-    deltas = {page_id: header for page_id, header in walk.visit(roots) if header.bases}
     done = 0
-    waiting: dict[PageId, bytes] = {}
-    for forms in lighter_forms(PageReader(source), deltas, walk.linked):
-        waiting |= forms
-        done += len(forms)
-        progress("re-encoding", done, None)
-        if len(waiting) > _REENCODED_PER_BATCH or sum(map(len, waiting.values())) > _BYTES_PER_BATCH:
-            _replace(database, waiting)
-    _replace(database, waiting)
+
+    def replace(batches: Iterator[Replacements]) -> None:
+        nonlocal done
+        waiting: Replacements = {}
+        for forms in batches:
+            waiting |= forms
+            done += len(forms)
+            progress("re-encoding", done, None)
+            if len(waiting) > _REENCODED_PER_BATCH or sum(map(len, waiting.values())) > _BYTES_PER_BATCH:
+                _replace(database, waiting)
+        _replace(database, waiting)
+
+    deltas, linked = _kept_deltas(database, source)
+    if misranked(deltas):
+        replace(mended_forms(source, deltas))
+        deltas, linked = _kept_deltas(database, source)
+    replace(lighter_forms(source, deltas, linked))
     return done
 
 
-def _replace(database: Database, forms: dict[PageId, bytes]) -> None:
+def _kept_deltas(database: Database, source: FormSource) -> tuple[dict[PageId, Header], set[PageId]]:
+    """The header of each delta that the heads keep, and the pages that are content."""
+    walk = Walk(source)
+    with database.read() as table:
+        roots = [root for name, record in table.scan(HEAD) for root in unpack_head(name, record).roots]
+    return {page_id: header for page_id, header in walk.visit(roots) if header.bases}, walk.linked
+
+
+def _replace(database: Database, forms: Replacements) -> None:
     with database.write() as table:
-        for page_id in forms:
-            table.delete_form(page_id)
-        table.put_forms(forms)
+        replace_forms(table, forms)
     forms.clear()

@@ -1,7 +1,7 @@
 """The table that LMDB and memory provide, and how pages, heads and leases lie in it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Protocol, Self
 
 import msgspec
@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from pagestore.backends.local.slabs import NUMBER_BYTES, fill_slabs, pack_slab, slot_of
 from pagestore.errors import FormatError
-from pagestore.pages.backend import FormView, Head
+from pagestore.pages.backend import Head
 from pagestore.pages.form import Header, parse_header
 from pagestore.pages.page import Buffer, PageId
 
@@ -100,27 +100,6 @@ class Table(Protocol):
     def head(self, name: str) -> Head:
         record = self.get(HEAD + name.encode())
         return Head(name) if record is None else unpack_head(name.encode(), record, self.sweeps())
-
-
-class Overlay:
-    """A `FormSource` over an open table, with forms that wait to be stored in front of it."""
-
-    def __init__(self, forms: Mapping[PageId, bytes], table: Table) -> None:
-        self._forms = forms
-        self._table = table
-
-    def form(self, page_id: PageId) -> Buffer | None:
-        return self._forms.get(page_id) or self._table.form(page_id)
-
-    def header(self, page_id: PageId) -> Header | None:
-        form = self._forms.get(page_id)
-        return self._table.header(page_id) if form is None else parse_header(page_id, form)
-
-    def view(self) -> AbstractContextManager[FormView]:
-        return nullcontext(self)
-
-    def prefetch(self, page_ids: Sequence[PageId]) -> None:
-        """Nothing is remote."""
 
 
 class Database(Protocol):

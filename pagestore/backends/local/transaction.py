@@ -5,17 +5,17 @@ lease that names them, so that memory stays bounded, other writers get their tur
 """
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 
-from pagestore.backends.local.table import DAMAGE, HEAD, LEASE, PAGE, Database, Overlay, Table, pack_head
+from pagestore.backends.local.admission import add_forms
+from pagestore.backends.local.table import HEAD, LEASE, PAGE, Database, Table, pack_head
 from pagestore.errors import BackendError
 from pagestore.pages.backend import FormView, Head, RetryError, conflict
-from pagestore.pages.chains import whole_form
-from pagestore.pages.form import parse_header, require_same_links
-from pagestore.pages.graph import sound_rank
+from pagestore.pages.overlay import Overlay
 from pagestore.pages.page import PageId
-from pagestore.pages.reader import PageReader
+from pagestore.pages.ranks import is_sound
 
 _BATCH_BYTES = 12 << 20
 
@@ -40,7 +40,7 @@ class LocalTransaction:
     def view(self) -> Iterator[FormView]:
         waiting = self._waiting  # Taken first: a batch that leaves it later is not in the table's snapshot yet.
         with self._database.read() as table:
-            yield Overlay(waiting, table)
+            yield _WithWaiting(waiting, table, self.damaged)
 
     def prefetch(self, page_ids: Sequence[PageId]) -> None:
         """Nothing is remote."""
@@ -62,7 +62,8 @@ class LocalTransaction:
         if not present:
             return waiting
         with self._flush_lock, self._database.write() as table:
-            sound = {page_id for page_id in present if sound_rank(page_id, table.header, self.damaged) is not None}
+            header = cache(table.header)  # The chains of a history's pages overlap.
+            sound = {page_id for page_id in present if is_sound(page_id, header, self.damaged)}
             self._lease(table, sound)
         return waiting | sound
 
@@ -124,24 +125,16 @@ class LocalTransaction:
         table.put(key, b"".join(page_ids))
 
     def _store(self, table: Table, batch: Mapping[PageId, bytes]) -> None:
-        swept = table.sweeps() != self._sweeps
-        damaged = table.damaged() if self.damaged else set()
-        new: dict[PageId, bytes] = {}
-        view = Overlay(new, table)
-        for page_id, form in batch.items():
-            replaces = page_id in damaged or table.has(PAGE + page_id)
-            if replaces and sound_rank(page_id, view.header, damaged) is not None:
-                require_same_links(page_id, view.header(page_id), parse_header(page_id, form).links)
-                continue
-            new[page_id] = form
-            if (swept or replaces) and sound_rank(page_id, view.header, ()) is None:
-                raise RetryError("a delta base was collected during this commit; commit again")
-            if replaces:
-                # Other deltas may stand on this page, and only a whole form is sure to rank below them all.
-                if (header := parse_header(page_id, form)).bases:
-                    new[page_id] = whole_form(page_id, PageReader(view).read(page_id), header.width)
-                table.delete_form(page_id)
-                table.delete(DAMAGE + page_id)
-                damaged.discard(page_id)
-        if new:
-            table.put_forms(new)
+        add_forms(table, batch, table.damaged() if self.damaged else (), swept=table.sweeps() != self._sweeps)
+
+
+class _WithWaiting(Overlay):
+    """A waiting form is shown only if it is going to be stored. A duplicate is dropped, with its rank and bases."""
+
+    def __init__(self, waiting: Mapping[PageId, bytes], table: Table, damaged: Collection[PageId]) -> None:
+        super().__init__(waiting, table)
+        self._damaged = damaged
+
+    def _new_form(self, page_id: PageId) -> bytes | None:
+        form = self._forms.get(page_id)
+        return None if form is None or is_sound(page_id, self._under.header, self._damaged) else form

@@ -16,10 +16,12 @@ from pagestore.backends.s3.layout import Entry, Extent, Ref
 from pagestore.backends.s3.packs import PACK_BYTES, PackError, Packs, PackWriter, merge_ranges
 from pagestore.backends.s3.source import FixedIndex, Source
 from pagestore.pages.backend import Progress
+from pagestore.pages.form import Header
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import PageId
+from pagestore.pages.ranks import refit
 from pagestore.pages.reader import PageReader
-from pagestore.pages.rebase import lighter_forms
+from pagestore.pages.rebase import Replacements, lighter_forms, mended_forms, misranked
 
 # The share of a pack that must be live for it to stay as it is.
 _LIVE_SHARE, _LIVE_SHARE_WHEN_COMPACTING = 0.75, 0.95
@@ -66,25 +68,23 @@ class Compaction:
         """Give all heads one form of each page, and re-encode the deltas whose bases are no one's content."""
         if any(head.version.record.damaged for head in self._marked):
             return  # One head's sound copy must not give way to another's bad one.
+        mended = [self._mend(head) for head in self._marked]
+        if not all(mended):
+            return  # Choosing among forms by their ranks is safe only while all ranks are right.
         shared: dict[PageId, Entry] = {}
         disputed: dict[PageId, None] = {}
         for entry in live_entries(self._marked):
             if entry.id in shared:
                 disputed[entry.id] = None
             shared[entry.id] = preferred(shared.get(entry.id), entry)
-        reader = PageReader(Source(self._packs, FixedIndex(dict(shared).get)))
+        reader = PageReader(self._source(shared))
         to_check = list(disputed)
         for start in range(0, len(to_check), _PAGES_PER_CHECK):
             reader.read_many(to_check[start : start + _PAGES_PER_CHECK])  # Before the other copies go.
         walk = Walk(reader.source)
         roots = [root for head in self._marked for root in head.version.record.roots]
         deltas = {page_id: header for page_id, header in walk.visit(roots) if header.bases}
-        for forms in lighter_forms(reader, deltas, walk.linked):
-            for page_id, form in forms.items():
-                shared[page_id] = store_form(self._forms, Entry(page_id, form, edition=shared[page_id].edition))
-                self._forms.send_if_full()
-            self.reencoded_pages += len(forms)
-            self._progress("re-encoding", self.reencoded_pages, None)
+        self._replace(shared, lighter_forms(reader.source, deltas, walk.linked))
         if disputed or self.reencoded_pages:
             for head in self._marked:
                 head.mark(shared, shared.get)
@@ -112,6 +112,28 @@ class Compaction:
             self._progress("compacting", done, len(tiers))
             self._install(head, tuple(sorted(refs, key=lambda ref: -ref.size)))
 
+    def _mend(self, head: Marked) -> bool:
+        """Replace the head's forms that break the rank rule. False if some remain, because their bytes are lost."""
+        if not misranked(deltas := _deltas(head.live)):
+            return True
+        entries = dict(head.live)
+        self._replace(entries, mended_forms(self._source(entries), deltas))
+        self._forms.finish()  # They are read again before this compaction ends.
+        head.mark(entries, entries.get)
+        return not misranked(_deltas(head.live))
+
+    def _replace(self, entries: dict[PageId, Entry], batches: Iterable[Replacements]) -> None:
+        for forms in batches:
+            for page_id, form in forms.items():
+                entries[page_id] = store_form(self._forms, Entry(page_id, form, edition=entries[page_id].edition + 1))
+                self._forms.send_if_full()
+            self.reencoded_pages += len(forms)
+            self._progress("re-encoding", self.reencoded_pages, None)
+
+    def _source(self, entries: Mapping[PageId, Entry]) -> Source:
+        """The entries as they are now, whatever replaces them later."""
+        return Source(self._packs, FixedIndex(dict(entries).get))
+
     def _new_writer(self) -> PackWriter:
         return PackWriter(self._packs, layout.new_family(self._epoch))
 
@@ -131,16 +153,16 @@ class Compaction:
     def _install(self, head: Marked, tiers: tuple[Ref, ...]) -> None:
         """Swap the tiers into the head, together with whatever its writer has come to need since the mark."""
         version, marked = head.version, head.version.record
-        added: list[Entry] = []
+        added: dict[PageId, Entry] = {}
         asked = False
         for attempt in range(_ROUNDS):
             record = version.record
             if not self._may_replace(head, version):
                 break
-            if record.revision != marked.revision:
-                added += self._mark_new(head, version)
             writer = self._new_writer()
-            later = Catalog(self._packs, ()).extended(writer, added)
+            if record.revision != marked.revision:
+                added |= self._mark_new(head, version, added, writer)
+            later = Catalog(self._packs, ()).extended(writer, list(added.values()))
             writer.finish()
             self.written_bytes += writer.written_bytes
             damaged = tuple(page_id for page_id in record.damaged if page_id in head.walk.kept)
@@ -159,19 +181,29 @@ class Compaction:
         """A newer stamp's collector may have deleted the new packs, and a newer generation voids the mark."""
         return version.record.stamp == self._epoch and version.record.generation == head.version.record.generation
 
-    def _mark_new(self, head: Marked, version: Version) -> list[Entry]:
+    def _mark_new(
+        self, head: Marked, version: Version, added: Mapping[PageId, Entry], writer: PackWriter
+    ) -> dict[PageId, Entry]:
         """The entries that this very version reaches and no earlier one did. They may have been garbage until now."""
         catalog = Catalog(self._packs, version.record.tiers)
         found: dict[PageId, Entry] = {}
 
         def find(page_id: PageId) -> Entry | None:
-            entry = head.live.get(page_id) or catalog.find(page_id)
+            entry = head.live.get(page_id) or added.get(page_id) or catalog.find(page_id)
             if entry:
                 found[page_id] = entry
             return entry
 
-        head.walk.source = Source(self._packs, FixedIndex(find))
-        return [found[page_id] for page_id, _ in head.walk.visit(version.record.roots)]
+        source = head.walk.source = Source(self._packs, FixedIndex(find))
+        new = {page_id: found[page_id] for page_id, _ in head.walk.visit(version.record.roots)}
+        # Their writer ranked them over its own forms of their bases, and the new index may have another head's.
+        for page_id, form in refit(_deltas(new), source):
+            new[page_id] = store_form(writer, Entry(page_id, form, edition=new[page_id].edition))
+        return new
+
+
+def _deltas(entries: Mapping[PageId, Entry]) -> dict[PageId, Header]:
+    return {page_id: header for page_id, entry in entries.items() if (header := entry.header).bases}
 
 
 def live_entries(marked: Iterable[Marked]) -> list[Entry]:

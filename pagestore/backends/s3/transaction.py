@@ -19,14 +19,12 @@ from pagestore.backends.s3.footing import Footing
 from pagestore.backends.s3.heads import MAX_SWAPS, Heads, Version
 from pagestore.backends.s3.layout import Entry, HeadRecord
 from pagestore.backends.s3.packs import PACK_BYTES, PackError, Packs, PackWriter
-from pagestore.backends.s3.source import Source
-from pagestore.errors import CommitUnknownError, CorruptPageError, DamageError, PagestoreError
-from pagestore.pages.backend import Head, RetryError
-from pagestore.pages.chains import whole_form
-from pagestore.pages.form import Header
-from pagestore.pages.graph import sound_rank
+from pagestore.backends.s3.source import FixedIndex, Source
+from pagestore.errors import CommitUnknownError, PagestoreError
+from pagestore.pages.backend import Head
+from pagestore.pages.form import Header, is_delta
 from pagestore.pages.page import PageId
-from pagestore.pages.reader import PageReader
+from pagestore.pages.ranks import is_sound, refit
 
 _INLINE_COMMIT_BYTES = 32 << 10
 _COMMITS_REMEMBERED = 32
@@ -79,7 +77,7 @@ class S3Transaction:
             if any(self._stored(page_id) for page_id in wanted if page_id not in self._own):
                 self._hold()
             header = cache(self._header)  # The chains of a history's pages overlap.
-            found = {page_id for page_id in wanted if sound_rank(page_id, header, ()) is not None}
+            found = {page_id for page_id in wanted if is_sound(page_id, header)}
             self._borrowed.update(page_id for page_id in found if page_id not in self._own)
             return found
 
@@ -92,7 +90,7 @@ class S3Transaction:
     def secure(self) -> None:
         with self._lock:
             self._hold()
-            self._check_bases()
+            self._refit(self._own)
 
     def commit(self, value: bytes | None, roots: Sequence[PageId]) -> Head:
         with self._lock:
@@ -145,11 +143,11 @@ class S3Transaction:
         except PackError:
             return None
 
+    def _undamaged(self, page_id: PageId) -> Entry | None:
+        return None if page_id in self.damaged and page_id not in self._own else self._stored(page_id)
+
     def _header(self, page_id: PageId) -> Header | None:
-        entry = self._stored(page_id)
-        if entry is None or (page_id in self.damaged and page_id not in self._own):
-            return None
-        return entry.header
+        return entry.header if (entry := self._undamaged(page_id)) else None
 
     def _sort(self, page_id: PageId, form: bytes) -> None:
         """Decide whether a page is new, a duplicate or a repair."""
@@ -158,10 +156,10 @@ class S3Transaction:
         stored = self._stored(page_id)
         if stored is None and page_id not in self.damaged:
             self._add(Entry(page_id, form))
-        elif sound_rank(page_id, self._header, ()) is None:
+        elif not is_sound(page_id, self._header):
             self._repaired.add(page_id)
             self._add(Entry(page_id, form, edition=stored.edition + 1 if stored else 1))
-            self._make_whole(page_id)
+            self._refit([page_id])
         elif self._footing.pin:
             self._borrowed.add(page_id)
         else:
@@ -182,28 +180,14 @@ class S3Transaction:
         self._waiting.append(entry.id)
         self._buffered_bytes += len(entry.form)
 
-    def _make_whole(self, page_id: PageId) -> None:
-        """Other deltas may stand on this page, and only a whole form is sure to rank below them all."""
-        entry = self._own[page_id]
-        if entry.header.bases:
-            try:
-                page = PageReader(Source(self._packs, self)).read(page_id)
-            except DamageError as error:
-                raise RetryError(f"a delta base was lost during this commit ({error}); commit again") from None
-            self._add(Entry(page_id, whole_form(page_id, page, entry.header.width), edition=entry.edition))
-
-    def _check_bases(self) -> None:
-        for page_id, entry in list(self._own.items()):
-            header = entry.header
-            for base in header.bases:
-                try:
-                    base_header = self._header(base)
-                except CorruptPageError:
-                    base_header = None
-                if base_header is None:
-                    raise RetryError("a delta base was collected during this commit; commit again")
-                if base_header.rank >= header.rank:  # The base's form is not the one that the writer knew.
-                    self._make_whole(page_id)
+    def _refit(self, page_ids: Iterable[PageId]) -> None:
+        """Make these pages of its own obey the rank rule, over the forms that the catalog has now."""
+        deltas = {page_id: self._own[page_id].header for page_id in page_ids if is_delta(self._own[page_id].form)}
+        # Other deltas may stand on a page that is repaired, and only a whole form is sure to rank below them all.
+        ceilings = dict.fromkeys(self._repaired & deltas.keys(), 0)
+        source = Source(self._packs, FixedIndex(self._undamaged))  # Fixed, so that all is checked on one catalog.
+        for page_id, form in list(refit(deltas, source, ceilings)):
+            self._add(Entry(page_id, form, edition=self._own[page_id].edition))
 
     def _hold(self) -> PackWriter:
         self._heads.check_writable()
@@ -222,7 +206,7 @@ class S3Transaction:
         footing = self._footing
         footing.prepare()
         self._sort_spare()
-        self._check_bases()
+        self._refit(self._own)
         inline_up_to = _INLINE_COMMIT_BYTES if self._buffered_bytes <= _INLINE_COMMIT_BYTES else INLINE_PAYLOAD_BYTES
         catalog = footing.catalog
         if self._writer:

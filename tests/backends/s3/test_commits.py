@@ -126,13 +126,13 @@ def test_a_duplicate_is_not_stored_again_and_makes_no_cycle(bucket, small_packs)
     assert restore(backend, "run/a") == [first, second, first, second]
 
 
-def test_a_delta_that_would_not_rank_above_its_base_is_stored_whole(bucket):
+def test_a_delta_that_would_not_rank_above_its_base_gets_a_higher_rank(bucket):
     backend = bucket.open()
     first = noise(0)
     second, third = changed(first, 1), changed(first, 2)
     commit(backend, "run/a", whole(first), delta(second, first))
     head = commit(backend, "run/a", delta(third, second))  # made as if `second` were whole
-    assert PageReader(backend.source(head)).header(head.roots[-1]).bases == ()
+    assert PageReader(backend.source(head)).header(head.roots[-1]).rank == 2
     assert restore(backend, "run/a") == [first, second, third]
 
 

@@ -259,7 +259,7 @@ def let_a_reused_name_drop_what_it_held(patch):
 
 
 def compact_without_marking_the_version_replaced(patch):
-    patch(Compaction, "_mark_new", lambda self, head, version: [])
+    patch(Compaction, "_mark_new", lambda *_: {})
 
 
 def compact_under_a_newer_stamp(patch):

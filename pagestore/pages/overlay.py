@@ -1,0 +1,48 @@
+"""Forms that are not stored yet, shown in front of those that are."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from pagestore.pages.backend import FormSource, FormView
+from pagestore.pages.form import Header, parse_header
+from pagestore.pages.page import Buffer, PageId
+
+
+class Overlay:
+    """Over an open view. It is a `FormSource` too, for as long as that view is open."""
+
+    def __init__(self, forms: Mapping[PageId, bytes], under: FormView) -> None:
+        self._forms = forms
+        self._under = under
+
+    def form(self, page_id: PageId) -> Buffer | None:
+        return self._new_form(page_id) or self._under.form(page_id)
+
+    def header(self, page_id: PageId) -> Header | None:
+        form = self._new_form(page_id)
+        return self._under.header(page_id) if form is None else parse_header(page_id, form)
+
+    def view(self) -> AbstractContextManager[FormView]:
+        return nullcontext(self)
+
+    def prefetch(self, page_ids: Sequence[PageId]) -> None:
+        """An open view fetches as it goes."""
+
+    def _new_form(self, page_id: PageId) -> bytes | None:
+        return self._forms.get(page_id)
+
+
+class OverlaidSource:
+    """Over a source, of which it opens a view for each of its own."""
+
+    def __init__(self, forms: Mapping[PageId, bytes], under: FormSource) -> None:
+        self._forms = forms
+        self._under = under
+
+    @contextmanager
+    def view(self) -> Iterator[FormView]:
+        with self._under.view() as view:
+            yield Overlay(self._forms, view)
+
+    def prefetch(self, page_ids: Sequence[PageId]) -> None:
+        self._under.prefetch([page_id for page_id in page_ids if page_id not in self._forms])
