@@ -13,7 +13,7 @@ import numpy as np
 from pagestore.after_fork import now_and_after_fork
 from pagestore.errors import BackendError
 from pagestore.pages.page import Octets
-from pagestore.pages.workers import parallel_map
+from pagestore.pages.workers import parallel_map, start_work
 from pagestore.trees.drafts import ArrayDraft, BlobDraft, Draft, walk
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Saver:
                 raise BackendError(f"step {step} was not saved, because the save of step {previous.step} failed")
             return store()
 
-        future = self._thread.submit(run)
+        future = start_work(self._thread, run)
         save = PendingSave(step, future, buffers)
         self._pending.append(save)
         _outstanding[future] = self

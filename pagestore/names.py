@@ -8,13 +8,13 @@ from typing import Any
 
 from pagestore.errors import UsageError
 
-_MAX_NAME_BYTES = 200
+MAX_NAME_BYTES = 200
 
 
 def checked_name(name: object, kind: str) -> str:
     """Any printable text will do, since no backend uses a name as a path."""
-    if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) <= _MAX_NAME_BYTES:
-        raise UsageError(f"the name of {kind} is printable text of 1 to {_MAX_NAME_BYTES} bytes, not {name!a}")
+    if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) <= MAX_NAME_BYTES:
+        raise UsageError(f"the name of {kind} is printable text of 1 to {MAX_NAME_BYTES} bytes, not {name!a}")
     return str(name)
 
 

@@ -4,8 +4,7 @@ import random
 import threading
 import time as clock
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from copy import copy
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
@@ -13,7 +12,7 @@ from pagestore.after_fork import now_and_after_fork
 from pagestore.background import PendingSave, Saver
 from pagestore.checkpoint import Checkpoint
 from pagestore.commit import Author, Commit, next_step
-from pagestore.errors import ConflictError, MissingPageError, NotFoundError, PagestoreError, UsageError
+from pagestore.errors import ConflictError, LimitError, MissingPageError, NotFoundError, PagestoreError, UsageError
 from pagestore.history.archives import ArchiveParticipant
 from pagestore.history.branching import create_branch
 from pagestore.history.environment import Environment, require_environment
@@ -22,10 +21,12 @@ from pagestore.history.outbox import Outbox
 from pagestore.history.params import capture_params, require_params
 from pagestore.history.pruning import PruneReport, plan_prune, pruned
 from pagestore.history.retention import Retention
+from pagestore.history.tags import note_tags_changed
 from pagestore.history.timeline import Timeline
+from pagestore.history.undo import undoable
 from pagestore.history.view import RUN, TAG, View
 from pagestore.names import checked_name, checked_step, checked_time
-from pagestore.pages.backend import conflict, retrying
+from pagestore.pages.backend import NoRoomError, RetryError, conflict, retrying
 from pagestore.run_reader import RunReader
 from pagestore.trees.writer import DraftWriter
 
@@ -132,7 +133,7 @@ class Run(RunReader):
     @contextmanager
     def commit(self, step: int | None = None, *, time: float | None = None) -> Iterator[Commit]:
         """All that the `with` block does lands together when it ends, or none of it does."""
-        with self._changing(), self._settling_outcome():
+        with self._changing(), self._then_upkeep(), self._settling_outcome():
             commit = Commit(self._view, self._author, step, time)
             try:
                 yield commit
@@ -247,43 +248,57 @@ class Run(RunReader):
         except ConflictError:
             if self.store.tagged(name) != checkpoint:
                 raise ConflictError(f"the tag {name!r} already names another checkpoint; delete it first") from None
+        note_tags_changed(self.store.backend)
         return checkpoint
 
     def rewind(self, step: int) -> None:
-        """Drop all that came after `step`."""
+        """Drop the checkpoints, events, decisions and effects that came after `step`. `store.undo` reverses it.
+
+        Raises `NotFoundError` if the run's state at `step` is not kept, and `ConflictError` if this handle is behind.
+        """
         at = checked_step(step)
-        self.rewrite(lambda timeline, writer: timeline.rewound(writer.forms.reader, at))
+        action = "rewind" if at != self.step else None
+        self.rewrite(lambda timeline, writer: timeline.rewound(writer.forms.reader, at), action)
 
     def prune(self, *, dry_run: bool = False, **rules: Any) -> PruneReport:
-        """Release the checkpoints that the rules of `Retention`, or with none the standing policy, do not keep."""
+        """Release the checkpoints that the rules of `Retention`, or with none the standing policy, do not keep.
+
+        The newest and the tagged ones always stay. `store.undo` reverses it, until `store.gc` frees their pages.
+        Returns the steps that went and stayed; with `dry_run`, nothing changes.
+        """
         policy = self.retention if not rules and self.retention else Retention.of(rules)
         with self._lock:
             view = self.view
             plan = self._retrying(lambda: plan_prune(view, view.timeline, view.reader, policy))
             if not dry_run and view.head.value is not None:
-                self.rewrite(lambda old, writer: pruned(view, old, writer, plan.released, plan.dropped_events))
+                action = "prune" if plan.released or plan.dropped_events else None
+                self.rewrite(lambda old, writer: pruned(view, old, writer, plan.released, plan.dropped_events), action)
         return replace(plan, dry_run=dry_run)
 
     def set_retention(self, **rules: Any) -> None:
-        """Prune by these rules as part of later checkpoints' commits. With none, keep everything again."""
+        """Set this run's standing policy, with the rules of `Retention`. With no rules, keep everything again.
+
+        Later saves prune by it, and now and then free the space. What it releases cannot be undone. It applies to this
+        run in this store alone, and not to its forks or copies.
+        """
         policy = Retention.of(rules) if rules else None
         with self._lock:
             with self._changing():
-                view, changed = self._view, copy(self._view.timeline)
-                changed.retention, changed.prune_at = policy, 0
+                view = self._view
                 if view.head.value is None:  # It is stored with the run's first commit.
-                    self._view = view.at(view.head, changed)
+                    self._view = view.at(view.head, view.timeline.with_policy(policy))
                     return
-            self.rewrite(lambda timeline, writer: changed)
+            self.rewrite(lambda timeline, writer: timeline.with_policy(policy))
 
-    def rewrite(self, change: Callable[[Timeline, DraftWriter], Timeline]) -> None:
-        """Internal: swap the head for a changed timeline."""
+    def rewrite(self, change: Callable[[Timeline, DraftWriter], Timeline], action: str | None = None) -> None:
+        """Internal: swap the head for a changed timeline. A change that names its `action` can be undone."""
 
         def attempt() -> None:
             view = self._view
             with closing(view.backend.begin(view.head)) as transaction:
                 timeline = change(view.timeline, DraftWriter(transaction))
-                self._view = self._author.swap_head(view, transaction, timeline)
+                with undoable(view.backend, view.head, action, timeline) if action else nullcontext():
+                    self._view = self._author.swap_head(view, transaction, timeline)
 
         with self._changing():
             self._retrying(attempt)
@@ -329,7 +344,20 @@ class Run(RunReader):
                 commit._close()
             return commit
 
-        return self._retrying(attempt)
+        with self._then_upkeep():
+            try:
+                return self._retrying(attempt)
+            except NoRoomError:
+                if self._view.timeline.retention is None:
+                    raise
+            self.store.upkeep.make_room(self._view)
+            return self._retrying(attempt)
+
+    @contextmanager
+    def _then_upkeep(self) -> Iterator[None]:
+        before = self._view.timeline
+        yield
+        self.store.upkeep.after_commit(before, self._view)
 
     def _checkpoint(
         self, step: int | None, time: float | None, build: Callable[[Commit], None], *, migrating: bool = False
@@ -339,8 +367,24 @@ class Run(RunReader):
         return checkpoint
 
     def _retrying(self, attempt: Callable[[], Result]) -> Result:
+        def despite_a_new_policy() -> Result:
+            try:
+                return attempt()
+            except ConflictError:
+                known = self._view.head.revision
+                self._catch_up_with_maintenance()
+                if self._view.head.revision == known:
+                    raise
+                raise RetryError(f"the policy of run {self.name!r} keeps changing; try again") from None
+            except MemoryError:
+                if self._catch_up_with_own_commit():
+                    raise LimitError(
+                        f"memory ran out just after step {self._view.timeline.step} was committed"
+                    ) from None
+                raise
+
         with self._settling_outcome():
-            return self.store.cache.yielding(lambda: retrying(attempt, self._catch_up_with_maintenance))
+            return self.store.cache.yielding(lambda: retrying(despite_a_new_policy, self._catch_up_with_maintenance))
 
     @contextmanager
     def _settling_outcome(self) -> Iterator[None]:
@@ -352,20 +396,30 @@ class Run(RunReader):
             raise
         except (KeyboardInterrupt, SystemExit):
             # A signal mostly comes during the wait for the disk, so the commit has landed. It must not conflict later.
-            if sent := self._author.in_flight:
-                with suppress(PagestoreError):
-                    newest = self._view.newest()
-                    if newest.head.value == sent.to_bytes():
-                        self._view = newest
+            self._catch_up_with_own_commit()
             raise
         finally:
             self._author.in_flight = None
 
+    def _catch_up_with_own_commit(self) -> bool:
+        """Whether the commit that was cut off has landed."""
+        if sent := self._author.in_flight:
+            with suppress(PagestoreError):
+                newest = self._view.newest()
+                if newest.head.value == sent.to_bytes():
+                    self._view = newest
+                    return True
+        return False
+
     def _catch_up_with_maintenance(self) -> None:
-        head = self._view.backend.head(self._view.head.name)
-        if head.revision != self._view.head.revision:
-            raise conflict(head.name)
-        self._view = self._view.at(head, self._view.timeline)
+        """A new policy counts as maintenance, so that one can be given to a run that is under way."""
+        known, newest = self._view, self._view.newest()
+        if newest.head.revision == known.head.revision:
+            self._view = known.at(newest.head, known.timeline)
+        elif newest.timeline.retention != known.timeline.retention and newest.timeline.has_history_of(known.timeline):
+            self._view = newest
+        else:
+            raise conflict(newest.head.name)
 
     def _step_or_newest(self, step: int | None) -> int:
         newest = self.view.timeline.step

@@ -2,21 +2,25 @@
 
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, Self
 
 from pagestore.backends import MEMORY, open_backend
 from pagestore.background import settle_saves, wait_for_saves
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import FormatError, NotFoundError, UsageError
+from pagestore.history.deletion import delete_run, delete_tag
 from pagestore.history.environment import Environment
 from pagestore.history.timeline import Signature
-from pagestore.history.view import OUTBOX, RUN, TAG, View
+from pagestore.history.undo import UNDO, forget_changes, undo
+from pagestore.history.view import RUN, TAG, View
+from pagestore.maintenance.upkeep import Upkeep
 from pagestore.names import checked_name, checked_packages
-from pagestore.pages.backend import Backend, FormSource, GcReport, Head, Progress, no_progress, retrying
+from pagestore.pages.backend import Backend, FormSource, GcReport, Head, Progress, no_progress
 from pagestore.pages.page import StatePageProvider
 from pagestore.pages.reader import PageReader
 from pagestore.run import Run
+from pagestore.signals import refuse_inside_a_busy_handler
 from pagestore.trees.cache import SaveCache
 
 if TYPE_CHECKING:
@@ -68,7 +72,7 @@ def open(
 class Store:
     """Get one from `pagestore.open`. It may be shared by threads, and pickled for other processes.
 
-    `backend`, `cache`, `writer_id` and `require_writable` are internal: they serve pagestore's own layers.
+    `backend`, `cache`, `upkeep`, `writer_id` and `require_writable` are internal: they serve pagestore's own layers.
     """
 
     def __init__(
@@ -86,6 +90,7 @@ class Store:
         self.trust = trust
         self.background_queue = background_queue
         self.cache = SaveCache(cache_bytes)
+        self.upkeep = Upkeep()
         self.writer_id = os.urandom(8)
         self._signatures: dict[str, Signature] = {}  # of the last commit to each run
         self._options = {"cache_bytes": cache_bytes, "background_queue": background_queue, "single_host": single_host}
@@ -99,11 +104,20 @@ class Store:
     def pages(self) -> StatePageProvider:
         return PageReader(self.backend.source())
 
-    def run(self, name: str, *, create: bool = True, environment: Environment | None = None) -> Run:
-        """A handle on a run, which exists from its first commit. `environment` is what this program runs under."""
+    def run(
+        self, name: str, *, create: bool = True, overwrite: bool = False, environment: Environment | None = None
+    ) -> Run:
+        """A handle on a run, which exists from its first commit.
+
+        With `create=False`, a run that does not exist is `NotFoundError`. With `overwrite`, one that does is deleted
+        first, so that it starts again; `undo` brings it back. `environment` is what this program runs under.
+        """
         if environment is not None and not isinstance(environment, Environment):
             raise UsageError("environment= takes a pagestore.Environment")
         wait_for_saves(self.writer_id, checked_name(name, "a run"))
+        if overwrite:
+            self.require_writable()
+        create = (overwrite and delete_run(self.backend, name, "overwrite")) or create
         head = self.backend.head(RUN + name)
         if head.value is None and (self.readonly or not create):
             raise self._no_such("run", name)
@@ -114,11 +128,22 @@ class Store:
         return [head.name.removeprefix(RUN) for head in self.backend.heads(RUN)]
 
     def delete_run(self, name: str) -> None:
-        """Release all that a run retains. Its forks and tags keep what they share with it."""
+        """Release all that a run retains. Its forks and tags keep what they share with it. See also `undo`."""
         wait_for_saves(self.writer_id, name)
-        self._delete(RUN, "run", name)
-        with suppress(NotFoundError):
-            self._delete(OUTBOX, "run", name)
+        self.require_writable()
+        if not delete_run(self.backend, checked_name(name, "a run")):
+            raise self._no_such("run", name)
+
+    def undo(self, name: str) -> Run:
+        """Reverse the run's last prune, rewind, deletion or overwrite, and return a handle on what came back.
+
+        If the run has gone on since, it stays as it is, and the old history gets a name such as
+        "baseline-before-prune", which is the handle's `name`. Raises `NotFoundError` if there is nothing to undo: it
+        works once for each change, and only until someone calls `gc`. A standing policy's pruning cannot be undone.
+        """
+        wait_for_saves(self.writer_id, name)
+        self.require_writable()
+        return self.run(undo(self.backend, checked_name(name, "a run")))
 
     def tags(self) -> dict[str, Checkpoint]:
         return {head.name.removeprefix(TAG): self._tagged(head) for head in self.backend.heads(TAG)}
@@ -130,13 +155,22 @@ class Store:
         return self._tagged(head)
 
     def delete_tag(self, name: str) -> None:
-        self._delete(TAG, "tag", name)
+        """Stop pinning a checkpoint. Raises `NotFoundError` if there is no such tag."""
+        self.require_writable()
+        if not delete_tag(self.backend, checked_name(name, "a tag")):
+            raise self._no_such("tag", name)
 
     def gc(self, *, dry_run: bool = False, compact: bool = False, progress: Progress = no_progress) -> GcReport:
-        """Delete the pages that no run, tag or open commit reaches. `compact` also gives their space back."""
-        if not dry_run:
-            self.require_writable()
-        return self.backend.collect(dry_run=dry_run, compact=compact, progress=progress)
+        """Delete the pages that no run, tag or open commit reaches, and report what that freed.
+
+        After it, no earlier change can be undone. `compact` also gives the space back to the filesystem. If a page or
+        a head that is needed is missing, it raises and deletes no page. With `dry_run` it only counts.
+        """
+        if dry_run:
+            return self.backend.collect(dry_run=True, compact=compact, progress=progress, ignoring=UNDO)
+        self.require_writable()
+        forget_changes(self.backend)
+        return self.backend.collect(dry_run=False, compact=compact, progress=progress)
 
     def verify(
         self,
@@ -152,6 +186,7 @@ class Store:
         """
         from pagestore.maintenance.verify import verify
 
+        wait_for_saves(self.writer_id)
         only = None if run is None else self.run(run, create=False).view.head.name
         with ExitStack() as stack:
             spare = None if repair_from is None else self._spare_pages(repair_from, stack)
@@ -226,7 +261,7 @@ class Store:
             return unpack(self.backend, packed, name, progress)
 
     def usage(self, *, progress: Progress = no_progress) -> "Usage":
-        """Logical and stored bytes, and what deleting each run or tag would free."""
+        """The store's real size and its garbage, and for each run and tag its size and what deleting it would free."""
         from pagestore.maintenance.usage import measure
 
         return measure(self.backend, progress)
@@ -239,6 +274,7 @@ class Store:
 
     def close(self) -> None:
         """Wait for background saves, and raise the error of any that failed."""
+        refuse_inside_a_busy_handler()
         self._closed = True
         with closing(self.backend):
             try:
@@ -248,6 +284,7 @@ class Store:
 
     def require_writable(self) -> None:
         """Internal."""
+        refuse_inside_a_busy_handler()
         if self._closed:
             raise UsageError(f"the store {self.location!r} is closed; open it again")
         if self.readonly:
@@ -283,17 +320,6 @@ class Store:
         if view.timeline.checkpoints.newest is None:
             raise FormatError(f"the tag {view.name!r} names no checkpoint")
         return Checkpoint(view, view.timeline.checkpoints.newest)
-
-    def _delete(self, prefix: str, kind: str, name: str) -> None:
-        def attempt() -> None:
-            head = self.backend.head(prefix + checked_name(name, f"a {kind}"))
-            if head.value is None and not head.pending:
-                raise self._no_such(kind, name)
-            with closing(self.backend.begin(head)) as transaction:
-                transaction.commit(None, ())
-
-        self.require_writable()
-        retrying(attempt)
 
     def _no_such(self, kind: str, name: str) -> NotFoundError:
         return NotFoundError(f"the store {self.location!r} has no {kind} {name!r}")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pagestore
-from pagestore.backends.local import lmdb
+from pagestore.backends.local import opening
 from pagestore.backends.local.gate import Gate
 
 
@@ -83,10 +83,10 @@ def test_a_handle_that_is_finalised_during_a_fork_or_an_open_is_closed_later(tmp
     database = stores[0].backend._database
 
     def drop_inside_the_locks():
-        lmdb._before_fork()
+        opening._before_fork()
         stores.clear()
         gc.collect()
-        lmdb._after_fork_in_parent()
+        opening._after_fork_in_parent()
 
     assert ends(drop_inside_the_locks)
     with pagestore.open(tmp_path / "s") as again:

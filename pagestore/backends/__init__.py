@@ -1,18 +1,24 @@
 """The places that hold pages and heads. Each fulfils `pagestore.pages.backend.Backend`."""
 
+import os
 import re
 from typing import Any
 
 from pagestore.backends.local.backend import LocalBackend
-from pagestore.backends.local.lmdb import open_database
 from pagestore.backends.local.memory import MemoryDatabase
+from pagestore.backends.local.opening import open_database
 from pagestore.errors import NotFoundError, UsageError
 from pagestore.pages.backend import Backend
+from pagestore.signals import refuse_inside_a_busy_handler
 
 MEMORY = "memory://"
 
+# As scp and rsync write a path on another machine. A colon before a digit is more likely part of a time of day.
+_REMOTE_PATH = re.compile(r"(?P<host>([\w.-]+@)?\w[\w.-]*):((?P<clearly>$|[/~\\])|(?!\d))")
+
 
 def open_backend(location: str, *, create: bool, readonly: bool, single_host: bool, client: Any) -> Backend:
+    refuse_inside_a_busy_handler()
     if location.startswith("s3://"):
         from pagestore.backends.s3.backend import S3Backend  # Here, since importing boto3 takes long.
 
@@ -27,5 +33,19 @@ def open_backend(location: str, *, create: bool, readonly: bool, single_host: bo
         raise UsageError(
             f"{location!r} is not a store's location; give a folder, or as text, s3://bucket/prefix or memory://"
         )
+    refuse_remote_path(location)
     database = open_database(location, create=create, single_host=single_host)
-    return LocalBackend(database.folder, database)
+    return LocalBackend(database.folder.path, database)
+
+
+def refuse_remote_path(location: str, *, strictly: bool = False) -> None:
+    """`laptop:/data/x` would make a local folder. Only `strictly` is `laptop:x` refused, which may be meant as one."""
+    match = _REMOTE_PATH.match(location)
+    if not match or location.startswith(("s3://", MEMORY)) or os.path.isdir(location):
+        return
+    if strictly or match["clearly"] is not None or "@" in match["host"]:
+        raise UsageError(
+            f"{location!r} looks like a path on the machine {match['host']!r}, which pagestore cannot reach. Copy to a "
+            "local folder and send that with rsync, or send the file that `pagestore pack` writes, or use s3://. "
+            f"For a local folder of that name, write {'./' + location!r}"
+        )

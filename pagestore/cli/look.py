@@ -8,8 +8,10 @@ import click
 
 from pagestore import Checkpoint, UsageError
 from pagestore.cli.common import Verb, emit_json, find_run, json_option, open_store, say, store_argument, table
+from pagestore.cli.space import footprint_facts, footprint_line
 from pagestore.inspection import meta_of
 from pagestore.maintenance.usage import listings
+from pagestore.pages.backend import DamagedHeadError
 
 _NEWEST = 20
 _ID_DIGITS = 12
@@ -66,21 +68,23 @@ def facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
 @store_argument
 @json_option
 def ls(location: str, as_json: bool) -> None:
-    """List the runs and tags.
+    """List the runs and tags, their policies, and the store's size.
 
     \b
     Examples:
       pagestore ls runs.pages
       pagestore ls s3://bucket/runs --json
     """
-    found = listings(open_store(location).backend)
+    store, faults = open_store(location), list[DamagedHeadError]()
+    found = listings(store.backend, faults.append)
     if as_json:
-        emit_json({"runs": [run for run in found if not run.is_tag], "tags": [tag for tag in found if tag.is_tag]})
+        runs, tags = [run for run in found if not run.is_tag], [tag for tag in found if tag.is_tag]
+        emit_json({"runs": runs, "tags": tags, "store": footprint_facts(store)})
     elif not found:
         say("The store has no runs.")
     else:
         table(
-            ["NAME", ">STEP", ">TIME", ">CHECKPOINTS", ">EVENTS", "SAVED", "FROM"],
+            ["NAME", ">STEP", ">TIME", ">CHECKPOINTS", ">EVENTS", "SAVED", "FROM", "POLICY"],
             (
                 [
                     "@" * run.is_tag + run.name,
@@ -90,10 +94,15 @@ def ls(location: str, as_json: bool) -> None:
                     f"{run.events:,}",
                     local_time(run.saved),
                     run.origin and f"{run.origin.run}@{run.origin.step}",
+                    run.retention,
                 ]
                 for run in found
             ),
         )
+    if not as_json:
+        say(footprint_line(store))
+    for fault in faults:
+        raise fault
 
 
 @click.command()

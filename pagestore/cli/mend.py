@@ -91,7 +91,7 @@ def salvage(location: str, keep_events: bool, dry_run: bool, yes: bool, as_json:
         report = store.salvage(dry_run=dry_run, keep_events=keep_events, confirm=confirm, progress=progress)
     if as_json:
         after = report.after and {"ok": report.after.ok, **vars(report.after)}
-        emit_json({"dry_run": dry_run, "bad_pages": report.bad_pages, "losses": report.losses, "after": after})
+        emit_json({"dry_run": dry_run, **vars(report), "after": after})
     elif report.after is None:
         _tell_losses(report)
         say("Dry run: nothing was changed.")
@@ -118,10 +118,12 @@ def _tell_faults(report: VerifyReport) -> None:
 
 
 def _tell_losses(report: SalvageReport) -> None:
+    say(*(f"The damaged head {name!r} comes back as it was." for name in report.restored))
     if not report.losses:
         say("No run or tag needs to lose anything.")
     for loss in report.losses:
-        say(f"{'Tag' if loss.is_tag else 'Run'} {loss.name!r}:", *(f"  {line}" for line in _loss_lines(loss)))
+        title = f"{'Tag' if loss.is_tag else 'Run'} {loss.name!r}:" if loss.name else "The store:"
+        say(title, *(f"  {line}" for line in _loss_lines(loss)))
 
 
 def _loss_lines(loss: Loss) -> list[str]:

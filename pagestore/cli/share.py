@@ -2,6 +2,7 @@
 
 import click
 
+from pagestore.backends import refuse_remote_path
 from pagestore.cli.common import (
     emit_json,
     find_point,
@@ -71,14 +72,15 @@ def unpack(location: str, file: str, name: str | None, max_bytes: int | None, as
 def copy(source: str, target: str, runs: tuple[str, ...], as_json: bool) -> None:
     """Copy runs to another store, sending only what it lacks.
 
-    It can be run again, after an interruption or to catch up. A run that has diverged in DST stays as it is.
-    DST is created if there is none.
+    It can be run again, after an interruption or to catch up. Checkpoints that DST has pruned come back, unless its run
+    has a standing policy. A run that has diverged in DST stays as it is. DST is created if there is none.
 
     \b
     Examples:
       pagestore copy /scratch/runs.pages s3://bucket/runs
       pagestore copy s3://bucket/runs local.pages --run baseline
     """
+    refuse_remote_path(target, strictly=True)
     store = open_store(source)
     for name in runs:  # Before the target is created.
         store.run(name, create=False)
@@ -90,7 +92,13 @@ def copy(source: str, target: str, runs: tuple[str, ...], as_json: bool) -> None
         say(
             f"Copied {plural(len(report.runs), 'run')} and {plural(len(report.tags), 'tag')}; "
             f"{plural(len(report.up_to_date), 'run')} needed nothing. "
-            f"Sent {plural(report.sent_pages, 'page')} ({size(report.sent_bytes)}) and reused {report.reused_pages:,}."
+            f"Sent {plural(report.sent_pages, 'page')} ({size(report.sent_bytes)}) and reused {report.reused_pages:,}.",
+            *(
+                f"Run {name!r} has a standing policy there, so the checkpoints that it lacks were left out. "
+                "To bring them back, clear it with `pagestore policy --clear` and copy again."
+                for name in report.held_back
+            ),
+            *(f"The tag {name!r} is damaged, and was left out." for name in report.unreadable_tags),
         )
 
 

@@ -1,10 +1,12 @@
 """The verbs about space: `du`, `report` and `gc`."""
 
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 
-from pagestore import UsageError
+from pagestore import Store, UsageError
 from pagestore.cli.common import (
     dry_run_option,
     emit_json,
@@ -15,17 +17,33 @@ from pagestore.cli.common import (
     store_argument,
     table,
 )
+from pagestore.maintenance.usage import glance
 from pagestore.units import plural, size
+
+
+def footprint_facts(store: Store) -> dict[str, Any]:
+    """The store's real size and, if that takes no time to count, its garbage."""
+    return asdict(glance(store.backend))
+
+
+def footprint_line(store: Store) -> str:
+    seen = glance(store.backend)
+    parts = [f"{size(seen.reusable_bytes)} is free for new pages"] * bool(seen.reusable_bytes)
+    if seen.garbage_bytes is not None:
+        parts.insert(0, f"`pagestore gc` would free {size(seen.garbage_bytes)}")
+    else:
+        parts.append("`pagestore du` counts its garbage")
+    return f"The store takes {'more than ' * (not seen.is_complete)}{size(seen.disk_bytes)}; {', and '.join(parts)}."
 
 
 @click.command()
 @store_argument
 @json_option
 def du(location: str, as_json: bool) -> None:
-    """Show the space of each run, and what deleting it would free.
+    """Show the real size, the garbage, and what each run takes.
 
     LOGICAL counts each state whole and uncompressed. STORED is all that a run keeps alive, and OWN is the part of that
-    which no other run or tag keeps. Garbage is left out: `gc --dry-run` counts it.
+    which no other run or tag keeps, and so what deleting it would free.
 
     \b
     Example:
@@ -36,16 +54,27 @@ def du(location: str, as_json: bool) -> None:
     if as_json:
         emit_json(usage)
         return
-    rows: list[list[str]] = [
+    rows: list[list[object]] = [
         [
             "@" * run.is_tag + run.name,
             f"{run.checkpoints:,}",
             *map(size, (run.logical_bytes, run.stored_bytes, run.own_bytes)),
+            run.retention,
         ]
         for run in usage.runs
     ]
-    total = ["(whole store)", f"{usage.checkpoints:,}", size(usage.logical_bytes), size(usage.stored_bytes), ""]
-    table(["NAME", ">CHECKPOINTS", ">LOGICAL", ">STORED", ">OWN"], [*rows, total])
+    total = ["(whole store)", f"{usage.checkpoints:,}", size(usage.logical_bytes), size(usage.stored_bytes), "", ""]
+    table(["NAME", ">CHECKPOINTS", ">LOGICAL", ">STORED", ">OWN", "POLICY"], [*rows, total])
+    say("")
+    table(
+        ["STORE", ">SIZE", "FREED BY"],
+        [
+            ["real size", size(usage.disk_bytes), ""],
+            ["garbage", size(usage.garbage_bytes), "gc, or the saves of a run with a policy"],
+            *[["kept for undo", size(usage.undo_bytes), "gc"]] * bool(usage.undo_bytes),
+            *[["free for new pages", size(usage.reusable_bytes), "gc --compact"]] * bool(usage.reusable_bytes),
+        ],
+    )
 
 
 @click.command()
@@ -77,7 +106,8 @@ def report(location: str, file: Path, as_json: bool) -> None:
 def gc(location: str, dry_run: bool, compact: bool, as_json: bool) -> None:
     """Delete the pages that no run or tag reaches.
 
-    It is safe beside writers and readers. If a page that is reached is missing, it deletes nothing.
+    It is safe beside writers and readers. If a page that is reached is missing, it deletes nothing. After it, no
+    earlier change can be undone.
 
     \b
     Examples:

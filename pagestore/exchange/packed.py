@@ -11,13 +11,12 @@ from blake3 import blake3
 
 from pagestore.errors import DamageError, FormatError, LimitError
 from pagestore.exchange.output import FileName, file_errors, open_existing
-from pagestore.pages.backend import FormView, Progress, no_progress
+from pagestore.pages.backend import FORMAT_VERSION, READABLE_VERSIONS, FormView, Progress, no_progress
 from pagestore.pages.form import Header, parse_header
 from pagestore.pages.page import ID_BYTES, PageId
 from pagestore.records import Record, pack, unpack
 
 MAGIC = b"\x89pagestore\r\n\x1a\n"
-VERSION = 1
 MAX_DESCRIPTION_BYTES = 16 << 20
 MAX_FORM_BYTES = 128 << 20
 MAX_PAGES = 1 << 24
@@ -45,7 +44,7 @@ def write_packed(stream: BinaryIO, description: Description, count: int, forms: 
     about = pack(description)
     if count > MAX_PAGES or len(about) > MAX_DESCRIPTION_BYTES:
         raise LimitError(f"the run is too large for a packed file, which holds {MAX_PAGES:,} pages; use `copy`")
-    write(_START.pack(MAGIC, VERSION, len(about), count), about)
+    write(_START.pack(MAGIC, FORMAT_VERSION, len(about), count), about)
     for page_id, form in forms:
         write(_RECORD.pack(page_id, len(form)), form)
     stream.write(checksum.digest())
@@ -118,7 +117,7 @@ class PackedFile:
         if not self.size or not MAGIC.startswith(self._read_at(0, len(MAGIC))):
             raise FormatError(f"{str(self.path)!r} is not a packed file; `pagestore pack` writes one")
         _, version, about_bytes, count = _START.unpack(self._take(_START.size))
-        if version != VERSION:
+        if version not in READABLE_VERSIONS:
             raise FormatError(f"{str(self.path)!r} is a packed file of version {version}; upgrade pagestore to read it")
         self._require("bytes of description", about_bytes, MAX_DESCRIPTION_BYTES)
         self._require("pages", count, MAX_PAGES)

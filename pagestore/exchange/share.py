@@ -27,7 +27,7 @@ from pagestore.history.view import OUTBOX, RUN, View
 from pagestore.maintenance.transfer import transfer
 from pagestore.maintenance.verify import check_chain
 from pagestore.names import checked_name
-from pagestore.pages.backend import Backend, Progress, retrying
+from pagestore.pages.backend import Backend, Progress, retrying, swap
 from pagestore.pages.bulk import BulkReader, batches, map_pages
 from pagestore.pages.chains import whole_form
 from pagestore.pages.form import MAX_RANK, Header, least_rank, parse_header
@@ -50,7 +50,7 @@ class PackReport:
 
 def pack(known: View, file: FileName, step: int | None, *, overwrite: bool, progress: Progress) -> PackReport:
     def write(view: View) -> PackReport:
-        timeline = view.timeline if step is None else _alone(view, step)
+        timeline = view.timeline.with_policy(None) if step is None else _alone(view, step)
         acknowledged = read_acknowledged(view.backend, view.name, timeline)[1]
         delivered = records.pack(acknowledged) if acknowledged.below or acknowledged.others else None
         walk = Walk(view.reader.source)
@@ -75,7 +75,7 @@ def unpack(backend: Backend, packed: PackedFile, name: str | None, progress: Pro
             raise taken
         with closing(backend.begin(head)) as transaction:
             transfer(packed, transaction, timeline.roots(), progress)
-            transaction.commit(description.timeline, timeline.roots())
+            transaction.commit(timeline.with_policy(None).to_bytes(), timeline.roots())
 
     if backend.head(RUN + name).value is not None:
         raise taken
@@ -86,8 +86,7 @@ def unpack(backend: Backend, packed: PackedFile, name: str | None, progress: Pro
         raise taken from None
     # Only now is the name ours. Should this fail, effects are delivered again, which their contract allows.
     if description.acknowledged is not None:
-        with closing(backend.begin(backend.head(OUTBOX + name))) as transaction:
-            transaction.commit(description.acknowledged, ())
+        swap(backend, backend.head(OUTBOX + name), description.acknowledged)
     return PackReport(name, timeline.checkpoints.size, timeline.step, len(packed), packed.size)
 
 

@@ -1,10 +1,11 @@
-"""Brings a copy of a run up to date without losing what the original has pruned since."""
+"""Joins two copies of one run, so that the result has whatever either of them still keeps."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from copy import copy
 from operator import attrgetter
 
 from pagestore.history.log import Entry, Log, WritePage
+from pagestore.history.pruning import noting_later_events, step_went_on
 from pagestore.history.segments import Chain
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import View
@@ -16,19 +17,29 @@ def joins_up(older: Timeline, newer: Timeline) -> bool:
 
 
 def merged(older: View, newer: View, write: WritePage) -> Timeline:
-    """`newer`, which continues `older` and joins up with it, with all the history that only `older` still keeps."""
+    """`newer`, which continues `older`, with the history that only `older` still keeps.
 
-    def union(old: Log, new: Log, key: Callable[[Entry], Hashable]) -> Log:
+    Where their journals do not join up, that is its checkpoints and not its events.
+    """
+
+    def union(old: Iterable[Entry], new: Log, key: Callable[[Entry], Hashable]) -> Log:
         entries = list(new.entries(newer.reader))
         known = set(map(key, entries))
-        only_old = [entry for entry in old.entries(older.reader) if key(entry) not in known]
+        only_old = [entry for entry in old if key(entry) not in known]
         return Log.of(sorted(only_old + entries, key=attrgetter("step", "start")), write) if only_old else new
 
-    was, result = older.timeline, copy(newer.timeline)
+    was, result, reader = older.timeline, copy(newer.timeline), older.reader
+    checkpoints = was.checkpoints.entries(reader)
+    if not joins_up(was, result):
+        # More may have happened in its last step than it knows.
+        checkpoints = (
+            step_went_on(e) if e.step == was.step else noting_later_events(was, reader, e) for e in checkpoints
+        )
+    elif was.journal.log.newest and was.journal.start < result.journal.start:
+        events = union(was.journal.log.entries(reader), result.journal.log, attrgetter("start"))
+        result.journal = Chain(events, result.journal.end)
+        result.witnesses = union(was.witnesses.entries(reader), result.witnesses, attrgetter("step", "start", "note"))
     if was.step is not None:
-        result.checkpoints = union(was.checkpoints, result.checkpoints, attrgetter("step"))
-        result.contexts = union(was.contexts, result.contexts, attrgetter("step", "id", "note"))
-    if was.journal.log.newest and was.journal.start < result.journal.start:
-        result.journal = Chain(union(was.journal.log, result.journal.log, attrgetter("start")), result.journal.end)
-        result.witnesses = union(was.witnesses, result.witnesses, attrgetter("step", "start", "note"))
+        result.checkpoints = union(checkpoints, result.checkpoints, attrgetter("step"))
+        result.contexts = union(was.contexts.entries(reader), result.contexts, attrgetter("step", "id", "note"))
     return result

@@ -4,7 +4,7 @@ Acknowledgements have a head of their own, so that a dispatcher and the simulati
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from blake3 import blake3
@@ -13,7 +13,7 @@ from pagestore.errors import ConflictError, UsageError
 from pagestore.history.segments import Segment
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import OUTBOX, View
-from pagestore.pages.backend import Backend, Head, RetryError
+from pagestore.pages.backend import Backend, Head, RetryError, swap
 from pagestore.records import Record, pack, unpack
 from pagestore.values.snapshot import state_hash
 
@@ -110,5 +110,4 @@ def _acknowledge(view: View, delivery_ids: Iterable[str]) -> None:
             break
     if len(others) > len(done.others):
         below = max(others) + 1 if below is None else below
-        with closing(view.backend.begin(head)) as transaction:
-            transaction.commit(pack(Acknowledged(done.uid, below, sorted(at for at in others if at >= below))), ())
+        swap(view.backend, head, pack(Acknowledged(done.uid, below, sorted(at for at in others if at >= below))))

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from pagestore.history.log import Entry, Log
 from pagestore.history.outbox import read_acknowledged
 from pagestore.history.retention import Retention
+from pagestore.history.tags import tagged_steps
 from pagestore.history.timeline import DISCONTINUITY, STEP_WENT_ON, Timeline, flags_of, state_of
-from pagestore.history.view import TAG, View
+from pagestore.history.view import View
 from pagestore.pages.graph import Walk
 from pagestore.pages.reader import PageReader
 from pagestore.trees.writer import DraftWriter
@@ -22,7 +23,7 @@ _SLACK = 32
 
 @dataclass(frozen=True)
 class PruneReport:
-    """The steps of the checkpoints that went and stayed. Their pages are freed by the next `gc`."""
+    """The steps of the checkpoints that went and stayed. The next `gc` frees their pages."""
 
     released: list[int]
     kept: list[int]
@@ -42,9 +43,7 @@ def plan_prune(view: View, timeline: Timeline, reader: PageReader, policy: Reten
         # Replay cannot pass a migration or a correction, so it has to start again from each.
         kept.update(e.step for e in entries if e is base or (e.step > base.step and flags_of(e) & DISCONTINUITY))
     if len(kept) < len(entries):
-        newest = (Timeline.from_bytes(head.value).checkpoints.newest for head in view.backend.heads(TAG))
-        tagged = {entry.id for entry in newest if entry}
-        kept.update(entry.step for entry in entries if entry.id in tagged)
+        kept |= tagged_steps(view.backend, entries)
     released = [entry.step for entry in entries if entry.step not in kept]
     return PruneReport(released, sorted(kept), start - timeline.journal.start)
 
@@ -58,7 +57,7 @@ def pruned(view: View, timeline: Timeline, writer: DraftWriter, released: Collec
         entries = [entry for entry in timeline.checkpoints.entries(reader) if entry.step not in gone]
         kept = {entry.id for entry in entries}
         new_start = timeline.journal.start + events
-        noted = (_noting_later_events(timeline, reader, e) if e.start < new_start else e for e in entries)
+        noted = (noting_later_events(timeline, reader, e) if e.start < new_start else e for e in entries)
         result.checkpoints = Log.of(noted, write)
         result.contexts = Log.of((entry for entry in timeline.contexts.entries(reader) if entry.note in kept), write)
     if events:
@@ -79,9 +78,13 @@ def pruned(view: View, timeline: Timeline, writer: DraftWriter, released: Collec
     return result
 
 
-def _noting_later_events(timeline: Timeline, reader: PageReader, checkpoint: Entry) -> Entry:
+def noting_later_events(timeline: Timeline, reader: PageReader, checkpoint: Entry) -> Entry:
     """A tag can keep a checkpoint whose journal goes. Replay must then know whether that was all of its step."""
     last = timeline.journal.log.last(reader, lambda entry: entry.step <= checkpoint.step)
     if last is None or last.start < checkpoint.start:
         return checkpoint
+    return step_went_on(checkpoint)
+
+
+def step_went_on(checkpoint: Entry) -> Entry:
     return replace(checkpoint, note=state_of(checkpoint) + bytes([flags_of(checkpoint) | STEP_WENT_ON]))

@@ -46,6 +46,9 @@ class Retention(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
                 kind = "a number" if float in kinds else "a whole number"
                 raise UsageError(f"{name} must be {kind} of at least {_LEAST[name]}, not {value!r}")
 
+    def __str__(self) -> str:
+        return ", ".join(f"{rule}={value}" for rule, value in msgspec.to_builtins(self).items())
+
     def steps_to_keep(
         self, checkpoints: Sequence[Entry], events: int, now: float, added_bytes: Callable[[Entry], int]
     ) -> set[int]:

@@ -201,7 +201,17 @@ class Timeline(Record):
         """A new run with this one's past. Its effects are left behind, or they would be sent again."""
         cut = self.through_step(reader, origin.step)
         cut.uid, cut.origin, cut.effects, cut.writers, cut.rewinds = b"", origin, Chain(), {}, []
-        return cut.next_version()
+        return cut.next_version().with_policy(None)
+
+    def with_policy(self, retention: Retention | None) -> Self:
+        """A policy applies only where it was set, so whatever makes one run out of another passes through here."""
+        changed = copy(self)
+        changed.retention, changed.prune_at = retention, 0
+        return changed
+
+    def has_history_of(self, other: "Timeline") -> bool:
+        """Whether both are of a run that exists, and differ at most in their policies."""
+        return self.step is not None and self.with_policy(None) == other.with_policy(None)
 
     def _require_no_silent_change(self, reader: PageReader, base: Entry, step: int) -> None:
         """With no event after it, `base` would pass for the state at `step`, and no replay would check that."""

@@ -4,22 +4,26 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from pagestore.errors import ConflictError, NotFoundError, UsageError
+from pagestore.errors import ConflictError, FormatError, NotFoundError, UsageError
 from pagestore.history.merging import joins_up, merged
 from pagestore.history.outbox import Acknowledged, read_acknowledged
+from pagestore.history.tags import note_tags_changed
 from pagestore.history.view import RUN, TAG, View
 from pagestore.maintenance.transfer import transfer
 from pagestore.names import checked_name
-from pagestore.pages.backend import Backend, Head, Progress, no_progress, retrying
+from pagestore.pages.backend import Backend, DamagedHeadError, Head, Progress, no_progress, retrying, swap
+from pagestore.pages.page import checked_id
 from pagestore.records import pack
 from pagestore.trees.writer import DraftWriter
 
 
 @dataclass
 class CopyReport:
-    runs: list[str] = field(default_factory=list)  # created or brought up to date
+    runs: list[str] = field(default_factory=list)  # created, brought up to date, or given back pruned checkpoints
     tags: list[str] = field(default_factory=list)
     up_to_date: list[str] = field(default_factory=list)  # runs that the target has as they are, or gone further
+    held_back: list[str] = field(default_factory=list)  # those of them whose standing policy there released some
+    unreadable_tags: list[str] = field(default_factory=list)  # damaged, so it is not known whose they are
     sent_pages: int = 0
     sent_bytes: int = 0
     reused_pages: int = 0
@@ -28,10 +32,11 @@ class CopyReport:
 def copy_runs(
     source: Backend, target: Backend, names: Iterable[str] | None = None, progress: Progress = no_progress
 ) -> CopyReport:
-    """Copy the named runs, or all runs and tags. Raises `ConflictError`, after the rest, for any that diverged."""
-    tags = [View(source, head) for head in source.heads(TAG)]
+    """Copy the named runs, or all runs and tags. What cannot be copied raises only after the rest is done."""
+    faults: list[DamagedHeadError] = []
+    tags = [View(source, head) for head in source.heads(TAG, faults.append)]
     if names is None:
-        runs = [View(source, head) for head in source.heads(RUN)]
+        runs = [View(source, head) for head in source.heads(RUN, faults.append)]
     else:
         runs = [_named(source, name) for name in _checked(names)]
         chosen = {run.name for run in runs}
@@ -41,6 +46,11 @@ def copy_runs(
         copier.copy_run(run)
     for tag in tags:
         copier.copy_tag(tag)
+    if copier.report.tags:
+        note_tags_changed(target)
+    if faults and names is None:
+        raise FormatError(f"all that is sound in {source.location!r} was copied, but {faults[0]}")
+    copier.report.unreadable_tags = [fault.name.removeprefix(TAG) for fault in faults]
     if copier.diverged:
         raise ConflictError(
             f"{', '.join(copier.diverged)} in {target.location!r} diverged from {source.location!r} and stayed as it "
@@ -74,7 +84,7 @@ class _Copier:
         def attempt() -> None:
             there = View(self._target, self._target.head(tag.head.name))
             if there.head.value is None:
-                self._send(tag, there)
+                self._send(tag, there, older=there, newer=tag)
                 self.report.tags.append(tag.name)
             elif there.timeline.checkpoints.newest != tag.timeline.checkpoints.newest:
                 self.diverged.append(f"tag {tag.name!r}")
@@ -84,43 +94,52 @@ class _Copier:
     def _bring_up_to_date(self, run: View) -> View | None:
         """The target's run afterwards, or None if it has diverged."""
         there = View(self._target, self._target.head(run.head.name))
-        if there.head.value != run.head.value:
-            ahead = there.head.value is not None and there.read(
-                lambda at: at.timeline.continues(at.reader, run.timeline)
-            )
-            behind = run.timeline.continues(run.reader, there.timeline)
-            # Two that continue each other are at one point, and differ only in what they still retain.
-            if behind and not (ahead and there.timeline.version >= run.timeline.version):
-                if not joins_up(there.timeline, run.timeline):
-                    return None
-                there = View(self._target, self._send(run, there))
-                self.report.runs.append(run.name)
-                return there
-            if not ahead:
+        if there.timeline.has_history_of(run.timeline):
+            self.report.up_to_date.append(run.name)
+            return there
+        ahead = there.head.value is not None and there.read(lambda at: at.timeline.continues(at.reader, run.timeline))
+        behind = run.timeline.continues(run.reader, there.timeline)
+        # Two that continue each other are at one point, and differ only in what they still retain.
+        if behind and not (ahead and there.timeline.version >= run.timeline.version):
+            if not joins_up(there.timeline, run.timeline):
                 return None
-        self.report.up_to_date.append(run.name)
+            there = self._send(run, there, older=there, newer=run)
+        elif not ahead:
+            return None
+        elif (
+            complete := there.read(lambda at: merged(run, at, checked_id) == at.timeline)
+        ) or there.timeline.retention:
+            # A policy would release again what came back, and may be there because the disk is too small for it.
+            self.report.up_to_date.append(run.name)
+            self.report.held_back += [] if complete else [run.name]
+            return there
+        else:
+            there = self._send(run, there, older=run, newer=there)
+        self.report.runs.append(run.name)
         return there
 
-    def _send(self, view: View, replaced: View) -> Head:
+    def _send(self, view: View, replaced: View, *, older: View, newer: View) -> View:
+        """`older` and `newer` are the first two, in the order of how far they have gone."""
         with closing(self._target.begin(replaced.head)) as transaction:
             if replaced.head.value is None and (relative := self._relative(view)):
                 transaction.adopt(relative)
             sent = transfer(view.reader.source, transaction, view.head.roots, self._progress)
-            timeline = merged(replaced, view, DraftWriter(transaction).write_page)
+            timeline = merged(older, newer, DraftWriter(transaction).write_page)
+            timeline = timeline.with_policy(replaced.timeline.retention)
             head = transaction.commit(timeline.to_bytes(), timeline.roots())
         if self._branches is not None:
             self._branches[_parent(view)] = head.name
         self.report.sent_pages += sent.sent_pages
         self.report.sent_bytes += sent.sent_bytes
         self.report.reused_pages += sent.reused_pages
-        return head
+        return View(self._target, head, timeline)
 
     def _relative(self, view: View) -> Head | None:
         """Where each head has pages of its own, one that is likely to have these: a parent, a sibling or a child."""
         if self._target.shares_pages():
             return None
         if self._branches is None:
-            heads = [*self._target.heads(TAG), *self._target.heads(RUN)]
+            heads = [head for kind in (TAG, RUN) for head in self._target.heads(kind, on_fault=lambda _: None)]
             self._branches = {_parent(View(self._target, head)): head.name for head in heads}
         parent = _parent(view)
         names = [RUN + parent, self._branches.get(parent)] if parent else []
@@ -135,8 +154,7 @@ class _Copier:
             below = max(done.below, theirs.below)
             both = Acknowledged(done.uid, below, sorted(at for at in {*done.others, *theirs.others} if at >= below))
             if both != theirs:
-                with closing(self._target.begin(head)) as transaction:
-                    transaction.commit(pack(both), ())
+                swap(self._target, head, pack(both))
 
 
 def _checked(names: Iterable[str]) -> list[str]:

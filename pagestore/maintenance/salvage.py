@@ -11,12 +11,13 @@ from pagestore.history.key_index import KeyIndex, hash_keys
 from pagestore.history.log import Entry, Log
 from pagestore.history.manifest import Manifest
 from pagestore.history.segments import Chain, Position, read_segments
+from pagestore.history.tags import note_tags_changed
 from pagestore.history.timeline import Timeline, flags_of
-from pagestore.history.view import OUTBOX, TAG
+from pagestore.history.view import OUTBOX, RUN, TAG
 from pagestore.maintenance.repair import mend
 from pagestore.maintenance.survey import Item, Survey, Surveyor
 from pagestore.maintenance.verify import VerifyReport, check
-from pagestore.pages.backend import Backend, Head, Progress, conflict, retrying
+from pagestore.pages.backend import Backend, DamagedHeadError, Head, Progress, conflict, retrying, swap
 from pagestore.pages.page import PageId
 from pagestore.trees.writer import DraftWriter
 
@@ -42,6 +43,7 @@ class Loss:
 class SalvageReport:
     losses: list[Loss]
     bad_pages: int
+    restored: list[str]  # damaged heads that come back as they were, such as "run/NAME"
     after: VerifyReport | None = None  # None if nothing was changed because this is only the plan
 
     @property
@@ -63,9 +65,15 @@ def salvage(
         lost = survey.affected_by(survey.causes)
         plans.append([_Plan(survey, head, lost, keep_events) for head in survey.heads if lost.intersection(head.roots)])
     bad_pages = len({page_id for survey in damaged for page_id in survey.causes})
-    report = SalvageReport([plan.loss() for group in plans for plan in group], bad_pages)
+    # One that can be restored goes first, since its record may lie under the key of one that cannot.
+    restorable = [fault for fault in surveyor.damaged_heads if backend.can_restore(fault)]
+    lost_heads = [fault for fault in surveyor.damaged_heads if fault not in restorable]
+    losses = [*map(_head_loss, lost_heads), *(plan.loss() for group in plans for plan in group)]
+    report = SalvageReport(losses, bad_pages, [fault.name for fault in restorable])
     if not confirm(report):
         return report
+    for fault in restorable + lost_heads:
+        backend.clear(fault)
     for survey, group in zip(damaged, plans, strict=True):
         # First, so that writing a page that was lost, as a log's node may be, replaces it.
         backend.record_damage(survey.heads[0], survey.causes)
@@ -73,7 +81,16 @@ def salvage(
             plan.carry_out(backend)
         # A delta that still reads right would keep its bad base reachable.
         mend(surveyor, surveyor.survey(surveyor.reread(survey.heads)), None, set())
+    if any(loss.is_tag for loss in losses) or restorable:
+        note_tags_changed(backend)
     return replace(report, after=check(surveyor, None, quick=False, record=True))
+
+
+def _head_loss(fault: DamagedHeadError) -> Loss:
+    kind, _, name = fault.name.partition("/")
+    reason = f"its head {fault.flaw}" if fault.name else f"the store {fault.flaw}, and goes on from the one before"
+    is_history = kind + "/" in (RUN, TAG)
+    return Loss(name if is_history else fault.name, kind + "/" == TAG, is_history, [], 0, [], None, 0, 0, 0, [reason])
 
 
 class _Plan:
@@ -144,8 +161,7 @@ class _Plan:
         if self._step is None and not self._head.name.startswith(TAG):
             acknowledged = backend.head(OUTBOX + self._head.name.partition("/")[2])
             if acknowledged.value is not None:
-                with closing(backend.begin(acknowledged)) as transaction:
-                    transaction.commit(None, ())
+                swap(backend, acknowledged, None)
 
     def _sound(self, item: Item) -> bool:
         return item.listed and item.entry.id not in self._lost

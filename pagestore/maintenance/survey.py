@@ -11,7 +11,7 @@ from blake3 import blake3
 from pagestore.errors import BackendError, CorruptPageError, DamageError
 from pagestore.history.log import Entry, Log, children_of
 from pagestore.history.view import RUN, TAG
-from pagestore.pages.backend import Backend, FormSource, Head, Progress
+from pagestore.pages.backend import Backend, DamagedHeadError, FormSource, Head, Progress
 from pagestore.pages.bulk import BulkReader, map_pages
 from pagestore.pages.form import MAX_RANK, Header
 from pagestore.pages.graph import ON_A_CYCLE, Walk, inverted, on_cycles
@@ -97,7 +97,7 @@ class Surveyor:
     def __init__(self, backend: Backend, progress: Progress, *, quick: bool = False) -> None:
         self.backend = backend
         self.sizes: dict[PageId, int] = {}  # the stored bytes of each page that was met
-        self.unreadable_heads: list[str] = []  # why each was left out of the last `groups`
+        self.damaged_heads: list[DamagedHeadError] = []  # those that the last `groups` left out
         self._progress = progress
         self._quick = quick
         self._sound: set[bytes] = set()
@@ -108,10 +108,10 @@ class Surveyor:
 
     def groups(self, only: str | None = None) -> list[list[Head]]:
         """The runs and tags, or the one head named, gathered by the forms that they see."""
-        self.unreadable_heads = []
+        self.damaged_heads = []
         if only:
             return [[self.backend.head(only)]]
-        listed = self.backend.heads("", lambda error: self.unreadable_heads.append(str(error)))
+        listed = self.backend.heads("", self.damaged_heads.append)
         heads = [head for head in listed if head.name.startswith((RUN, TAG))]
         return [heads] if self._shared and heads else [[head] for head in heads]
 

@@ -2,14 +2,17 @@
 
 import datetime
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
-from pagestore.errors import NotFoundError
+from pagestore.errors import DamageError, FormatError, NotFoundError
+from pagestore.history.retention import Retention
 from pagestore.history.timeline import Origin, state_of
+from pagestore.history.undo import UNDO
 from pagestore.history.view import RUN, TAG, View
-from pagestore.pages.backend import Backend, Progress, no_progress
+from pagestore.pages.backend import Backend, OnFault, Progress, no_progress, reraise
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
@@ -28,6 +31,7 @@ class Listing:
     decisions: int
     origin: Origin | None
     saved: datetime.datetime | None  # when its newest checkpoint was
+    retention: Retention | None
 
     @classmethod
     def of(cls, view: View) -> Self:
@@ -43,6 +47,7 @@ class Listing:
             timeline.decisions.end.size,
             timeline.origin,
             datetime.datetime.fromtimestamp(newest.created, datetime.UTC) if newest else None,
+            timeline.retention,
         )
 
 
@@ -54,6 +59,7 @@ class RunUsage:
     logical_bytes: int  # of its states, as if each were stored whole and uncompressed
     stored_bytes: int  # of all that it keeps alive
     own_bytes: int  # of what nothing else keeps alive, which deleting it would let gc free
+    retention: Retention | None
 
 
 @dataclass(frozen=True)
@@ -65,15 +71,39 @@ class Usage:
     stored_bytes: int
     pages: int
     runs: list[RunUsage]  # and tags
+    disk_bytes: int  # the real size of the folder, or of the objects in the bucket
+    undo_bytes: int  # of what is kept only so that a change can be undone, which `gc` frees
+    garbage_bytes: int  # of what nothing keeps, which `gc` or a standing policy frees
+    reusable_bytes: int  # free for new pages inside a local store's file
 
 
-def views(backend: Backend) -> list[View]:
+@dataclass(frozen=True)
+class Glance:
+    """What can be told of a store's size at once, however large it is."""
+
+    disk_bytes: int
+    is_complete: bool  # if not, it takes more than `disk_bytes`
+    reusable_bytes: int
+    garbage_bytes: int | None  # what `gc` would free, with what it would stop keeping for undo; None in a large store
+
+
+def views(backend: Backend, on_fault: OnFault = reraise) -> list[View]:
     """The runs and then the tags."""
-    return [View(backend, head) for prefix in (RUN, TAG) for head in backend.heads(prefix)]
+    return [View(backend, head) for prefix in (RUN, TAG) for head in backend.heads(prefix, on_fault)]
 
 
-def listings(backend: Backend) -> list[Listing]:
-    return list(map(Listing.of, views(backend)))
+def listings(backend: Backend, on_fault: OnFault = reraise) -> list[Listing]:
+    return list(map(Listing.of, views(backend, on_fault)))
+
+
+def glance(backend: Backend) -> Glance:
+    footprint, garbage = backend.footprint(quick=True), None
+    if footprint.is_small:
+        with suppress(DamageError, FormatError):  # They are for `verify` to report.
+            walk = Walk(backend.source())
+            walk.add(root for view in views(backend) for root in view.head.roots)
+            garbage = backend.garbage_bytes(walk.kept)
+    return Glance(footprint.disk_bytes, footprint.is_complete, footprint.reusable_bytes, garbage)
 
 
 class LogicalSizes:
@@ -103,15 +133,23 @@ def measure(backend: Backend, progress: Progress = no_progress) -> Usage:
         logical |= states
         owners |= {page: None if page in owners else number for page in pages}
         listing = Listing.of(view)
-        rows.append(
-            partial(RunUsage, view.name, listing.is_tag, len(states), sum(states.values()), sum(pages.values()))
-        )
+        figures = len(states), sum(states.values()), sum(pages.values())
+        rows.append(partial(RunUsage, view.name, listing.is_tag, *figures, retention=listing.retention))
     own = [0] * len(rows)
     for page, owner in owners.items():
         if owner is not None:
             own[owner] += stored[page]
     runs = [row(own_bytes) for row, own_bytes in zip(rows, own, strict=True)]
-    return Usage(len(logical), sum(logical.values()), sum(stored.values()), len(stored), runs)
+    undoable = {page: size for page, size in _kept_for_undo(backend) if page not in stored}
+    garbage, footprint = backend.garbage_bytes(stored.keys() | undoable.keys()), backend.footprint(quick=False)
+    totals = len(logical), sum(logical.values()), sum(stored.values()), len(stored)
+    return Usage(*totals, runs, footprint.disk_bytes, sum(undoable.values()), garbage, footprint.reusable_bytes)
+
+
+def _kept_for_undo(backend: Backend) -> Iterator[tuple[PageId, int]]:
+    for head in backend.heads(UNDO):
+        walk = Walk(backend.source(head), on_fault=lambda _: None)  # A collection may be freeing it.
+        yield from ((page, header.stored_bytes) for page, header in walk.visit(head.roots))
 
 
 def _surveys(

@@ -64,9 +64,11 @@ def verify(
 def check(
     surveyor: Surveyor, only: str | None, *, quick: bool, record: bool, repair_from: FormSource | None = None
 ) -> VerifyReport:
+    if broken := surveyor.backend.check_structure():
+        return VerifyReport(0, 0, [], broken, quick)
     groups = surveyor.groups(only)
     faults: dict[str, Fault] = {}
-    problems = list(surveyor.unreadable_heads)
+    problems = list(map(str, surveyor.damaged_heads))
     repaired: set[PageId] = set()
     followed: set[tuple[PageId, Position | None]] = set()
     for group in groups:

@@ -4,8 +4,9 @@ A backend keeps stored forms by id, and named heads that say which pages are roo
 states or runs. The rule that makes commits safe beside the collector is in `Transaction`.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager
+import os
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -13,7 +14,8 @@ from pagestore.errors import BackendError, ConflictError, FormatError
 from pagestore.pages.form import Header
 from pagestore.pages.page import Buffer, PageId
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)  # An older store is marked with the present version before its first change.
 _ATTEMPTS = 20
 
 Result = TypeVar("Result")
@@ -26,7 +28,22 @@ def no_progress(phase: str, done: int, total: int | None) -> None:
     """The default `Progress`."""
 
 
-OnFault: TypeAlias = Callable[[FormatError], None]
+class DamagedHeadError(FormatError):
+    """A head cannot be read. `key` is the backend's own name for it, and `remains` what is stored there."""
+
+    def __init__(self, name: str, flaw: str, key: bytes, remains: bytes) -> None:
+        super().__init__(name, flaw, key, remains)
+        self.name = name
+        self.flaw = flaw
+        self.key = key
+        self.remains = remains
+
+    def __str__(self) -> str:
+        what = f"the head {self.name!r}" if self.name else "the store"
+        return f"{what} {self.flaw}; `pagestore salvage` restores it if it can, and otherwise drops what is lost"
+
+
+OnFault: TypeAlias = Callable[[DamagedHeadError], object]
 
 
 def reraise(error: Exception) -> None:
@@ -35,6 +52,10 @@ def reraise(error: Exception) -> None:
 
 class RetryError(BackendError):
     """Maintenance removed something that a transaction relied on. Nothing was committed: begin again."""
+
+
+class NoRoomError(BackendError):
+    """The disk, or the address space that maps it, is full. Nothing was committed."""
 
 
 def retrying(attempt: Callable[[], Result], before_again: Callable[[], None] = lambda: None) -> Result:
@@ -62,6 +83,11 @@ class Head(NamedTuple):
     pending: bool = False  # whether it keeps pages for a commit that may have been killed, until its next swap
 
 
+def unused_revision() -> int:
+    """For a head whose revision was lost with its record: one that no handle can be holding."""
+    return (1 << 40) + int.from_bytes(os.urandom(5))
+
+
 @dataclass(frozen=True)
 class GcReport:
     """What a collection found and did or, in a dry run, would do."""
@@ -76,6 +102,15 @@ class GcReport:
     pending_heads: tuple[str, ...] = ()  # such as "run/NAME": those whose next commit or deletion frees them
     reencoded_pages: int = 0
     dry_run: bool = False
+
+
+class Footprint(NamedTuple):
+    """What a store really takes on its disk or in its bucket."""
+
+    disk_bytes: int
+    reusable_bytes: int  # the part of that which is free for new pages
+    is_complete: bool  # if not, counting was stopped early, and the store takes more
+    is_small: bool  # whether walking all its pages takes no time to speak of
 
 
 class FormView(Protocol):
@@ -158,7 +193,37 @@ class Backend(Protocol):
     def shares_pages(self) -> bool:
         """Whether all heads see one form for each id. If not, each head's copy needs its own check."""
 
-    def collect(self, *, dry_run: bool, compact: bool, progress: Progress) -> GcReport:
-        """Delete what no head reaches, or raise and delete nothing if a reached page is missing."""
+    def can_restore(self, fault: DamagedHeadError) -> bool:
+        """Whether `clear` would bring the head back as it was."""
+
+    def clear(self, fault: DamagedHeadError) -> None:
+        """Restore the damaged head if that can be done, and otherwise delete it."""
+
+    def check_structure(self) -> list[str]:
+        """What is wrong with the files that hold the pages and heads. Reading from them may crash until it is empty."""
+
+    def collect(self, *, dry_run: bool, compact: bool, progress: Progress, ignoring: str | None = None) -> GcReport:
+        """Delete what no head reaches, or raise and delete nothing if a reached page or a head is missing.
+
+        A dry run counts as if the heads whose names start with `ignoring` had been deleted.
+        """
+
+    def collect_if_due(self, head: Head, least_bytes: int, *, urgent: bool) -> None:
+        """After a commit to `head`: collect, if `least_bytes` or more may be garbage and the commits have paid for it.
+
+        `urgent` says that much was just released. It never waits for another collector.
+        """
+
+    def footprint(self, *, quick: bool) -> Footprint:
+        """With `quick`, it takes no longer for a large store than for a small one."""
+
+    def garbage_bytes(self, kept: Container[PageId]) -> int:
+        """What a collection would free, if `kept` has the pages that the heads keep."""
 
     def close(self) -> None: ...
+
+
+def swap(backend: Backend, head: Head, value: bytes | None) -> Head:
+    """Give a head a value that names no pages, or with None delete it."""
+    with closing(backend.begin(head)) as transaction:
+        return transaction.commit(value, ())

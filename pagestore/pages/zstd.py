@@ -18,7 +18,10 @@ _contexts = _Contexts()
 
 
 def compress(data: Buffer) -> bytes:
-    return _contexts.compressor.compress(data)
+    try:
+        return _contexts.compressor.compress(data)
+    except zstandard.ZstdError as error:
+        raise _translated(error) from None
 
 
 def compress_against(data: Buffer, reference: Buffer) -> bytes:
@@ -28,7 +31,10 @@ def compress_against(data: Buffer, reference: Buffer) -> bytes:
     parameters = zstandard.ZstdCompressionParameters.from_level(
         1, window_log=bits, hash_log=min(max(bits - 2, 10), 18), min_match=7, write_content_size=True
     )
-    return zstandard.ZstdCompressor(compression_params=parameters, dict_data=_dictionary(reference)).compress(data)
+    try:
+        return zstandard.ZstdCompressor(compression_params=parameters, dict_data=_dictionary(reference)).compress(data)
+    except zstandard.ZstdError as error:
+        raise _translated(error) from None
 
 
 def decompress(frame: Buffer, limit: int, reference: Buffer | None = None) -> bytes:
@@ -39,7 +45,12 @@ def decompress(frame: Buffer, limit: int, reference: Buffer | None = None) -> by
         context = zstandard.ZstdDecompressor(dict_data=_dictionary(reference)) if reference else _contexts.decompressor
         return context.decompress(frame, allow_extra_data=False)
     except zstandard.ZstdError as error:
-        raise ValueError(str(error)) from None
+        raise _translated(error) from None
+
+
+def _translated(error: zstandard.ZstdError) -> Exception:
+    """A lack of memory must not pass for a corrupt page."""
+    return MemoryError() if "not enough memory" in str(error) else ValueError(str(error))
 
 
 def _dictionary(reference: Buffer) -> zstandard.ZstdCompressionDict:

@@ -124,7 +124,7 @@ def test_limits_and_versions(memory, small):
     with pytest.raises(pagestore.LimitError, match="max_bytes"):
         memory.unpack(small, max_bytes=10)
     for fields_, error in [
-        ((2, 0, 0), "version 2"),
+        ((3, 0, 0), "version 3"),
         ((1, 2**31, 0), "over the limit"),
         ((1, 0, 2**40), "over the limit"),
     ]:

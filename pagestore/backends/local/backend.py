@@ -1,13 +1,17 @@
 """`Backend` over a local table."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from pagestore.backends.local.collector import collect
-from pagestore.backends.local.table import DAMAGE, HEAD, Database, Table, unpack_head
+from pagestore.backends.local.heads import clear_head, read_head, read_heads, sound_record
+from pagestore.backends.local.pacing import is_due, is_oversized
+from pagestore.backends.local.table import DAMAGE, PAGE, Database, Table
 from pagestore.backends.local.transaction import LocalTransaction
 from pagestore.errors import FormatError, UsageError
-from pagestore.pages.backend import GcReport, Head, OnFault, Progress, reraise
+from pagestore.pages.backend import DamagedHeadError, Footprint, GcReport, Head, OnFault, Progress, no_progress, reraise
 from pagestore.pages.page import PageId
+
+_KEYS_OF_A_SMALL_STORE = 5000
 
 
 class LocalBackend:
@@ -24,19 +28,14 @@ class LocalBackend:
         return self._open_database
 
     def head(self, name: str) -> Head:
+        self._notice_hidden_commit(reraise)
         with self._database.read() as table:
-            return table.head(name)
+            return read_head(table, name)
 
     def heads(self, prefix: str = "", on_fault: OnFault = reraise) -> list[Head]:
-        start, heads = prefix.encode(), []
+        self._notice_hidden_commit(on_fault)
         with self._database.read() as table:
-            sweeps = table.sweeps()
-            for rest, record in table.scan(HEAD + start):
-                try:
-                    heads.append(unpack_head(start + rest, record, sweeps))
-                except FormatError as error:
-                    on_fault(error)
-        return [head for head in heads if head.value is not None]
+            return read_heads(table, prefix, on_fault)
 
     def source(self, head: Head | None = None, *, cached: bool = True) -> "LocalBackend":
         return self
@@ -62,8 +61,52 @@ class LocalBackend:
     def shares_pages(self) -> bool:
         return True
 
-    def collect(self, *, dry_run: bool, compact: bool, progress: Progress) -> GcReport:
-        return collect(self._database, self, dry_run=dry_run, compact=compact, progress=progress)
+    def can_restore(self, fault: DamagedHeadError) -> bool:
+        with self._database.read() as table:
+            return bool(fault.key) and sound_record(table, fault) is not None
+
+    def clear(self, fault: DamagedHeadError) -> None:
+        with self._database.write() as table:
+            table.note_sweep()  # Also a write for its own sake, which is what settles a hidden commit.
+            if fault.key:
+                clear_head(table, fault)
+
+    def check_structure(self) -> list[str]:
+        return self._database.check_structure()
+
+    def collect(self, *, dry_run: bool, compact: bool, progress: Progress, ignoring: str | None = None) -> GcReport:
+        self._notice_hidden_commit(reraise)
+        compact = compact and not dry_run
+        with self._database.collecting(alone=compact):
+            for problem in self.check_structure() if compact else ():
+                raise FormatError(problem)
+            return collect(self._database, self, progress, dry_run=dry_run, compact=compact, ignoring=ignoring)
+
+    def collect_if_due(self, head: Head, least_bytes: int, *, urgent: bool) -> None:
+        database = self._database
+
+        def due() -> bool:
+            with database.read() as table:
+                return is_due(table, least_bytes, urgent=urgent)
+
+        if not due():
+            return
+        with database.collecting(alone=False, wait=False) as has_turn:
+            if not (has_turn and due()):  # Another writer may have collected in between.
+                return
+            report, size = collect(database, self, no_progress), database.disk_bytes()
+            oversized = is_oversized(size, size - report.reusable_bytes, report.live_bytes, least_bytes)
+            if oversized and database.try_to_be_alone() and not database.check_structure():
+                database.shrink()
+
+    def footprint(self, *, quick: bool) -> Footprint:
+        with self._database.read() as table:
+            is_small = table.occupancy().keys <= _KEYS_OF_A_SMALL_STORE
+        return Footprint(self._database.disk_bytes(), self._database.reusable_bytes(), True, is_small)
+
+    def garbage_bytes(self, kept: Container[PageId]) -> int:
+        with self._database.read() as table:
+            return sum(table.stored_bytes(key) for key, _ in table.scan(PAGE) if key not in kept)
 
     def close(self) -> None:
         database, self._open_database = self._open_database, None
@@ -73,3 +116,7 @@ class LocalBackend:
     def __del__(self) -> None:
         if self._open_database is not None:
             self._open_database.abandon()
+
+    def _notice_hidden_commit(self, on_fault: OnFault) -> None:
+        if self._database.hides_last_commit():
+            on_fault(DamagedHeadError("", "has lost its last commit to damage in the data file", b"", b""))

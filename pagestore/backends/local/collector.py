@@ -12,6 +12,8 @@ from contextlib import suppress
 from itertools import islice
 
 from pagestore.backends.local.admission import replace_forms
+from pagestore.backends.local.heads import read_heads, unpack_head
+from pagestore.backends.local.pacing import note_collection
 from pagestore.backends.local.slabs import NUMBER_BYTES, slots_in_use, thinned
 from pagestore.backends.local.table import (
     DAMAGE,
@@ -19,14 +21,12 @@ from pagestore.backends.local.table import (
     LEASE,
     PAGE,
     SLAB,
-    SWEEPS_KEY,
     TOKEN_BYTES,
     Database,
     Table,
-    unpack_head,
 )
 from pagestore.errors import CorruptPageError
-from pagestore.pages.backend import FormSource, GcReport, Progress
+from pagestore.pages.backend import FormSource, GcReport, NoRoomError, Progress
 from pagestore.pages.form import Header
 from pagestore.pages.graph import Walk
 from pagestore.pages.overlay import Overlay
@@ -43,7 +43,7 @@ _PAUSE_FOR_WRITERS = 0.001
 class _Marks:
     """What the heads and the live leases keep, as of the last `update`."""
 
-    def __init__(self, database: Database, source: FormSource, progress: Progress) -> None:
+    def __init__(self, database: Database, source: FormSource, progress: Progress, ignoring: str | None) -> None:
         self.walk = Walk(source)
         self.leased: dict[PageId, int] = {}
         self.abandoned_leases: set[bytes] = set()
@@ -51,6 +51,9 @@ class _Marks:
         self._progress = progress
         self._seen_heads: dict[bytes, bytes] = {}
         self._seen_leases: set[bytes] = set()
+        self._ignoring = ignoring.encode() if ignoring else ()
+        with database.read() as table:
+            read_heads(table)  # Raises if one is lost, whose pages would pass for garbage.
 
     def catch_up(self) -> None:
         """Mark without holding up writers, so that little is left to `update`."""
@@ -73,7 +76,7 @@ class _Marks:
     def _new_roots(self, table: Table) -> list[PageId]:
         roots: list[PageId] = []
         for name, record in table.scan(HEAD):
-            if self._seen_heads.get(name) != (stored := bytes(record)):
+            if self._seen_heads.get(name) != (stored := bytes(record)) and not name.startswith(self._ignoring):
                 self._seen_heads[name] = stored
                 roots += unpack_head(name, stored).roots
         return roots
@@ -99,34 +102,43 @@ class _Marks:
                             waiting += header.bases
 
 
-def collect(database: Database, source: FormSource, *, dry_run: bool, compact: bool, progress: Progress) -> GcReport:
-    compact = compact and not dry_run
-    with database.collecting(alone=compact):
-        reencoded = _reencode(database, source, progress) if compact else 0
-        marks = _Marks(database, source, progress)
-        marks.catch_up()
-        if not dry_run:
-            # Before any page goes: a writer that was wrongly taken for dead must find its lease gone.
-            _tidy(database, marks)
-        deleted_pages = deleted_bytes = 0
-        for batch in _unmarked(database, marks, progress):
-            sizes = list(batch.values()) if dry_run else _sweep(database, marks, batch)
-            deleted_pages += len(sizes)
-            deleted_bytes += sum(sizes)
-        if not dry_run:
-            _thin_slabs(database, progress)
-        returned_bytes = database.shrink() if compact else 0
-        return GcReport(
-            live_pages=len(marks.walk.kept),
-            live_bytes=marks.walk.kept_bytes,
-            deleted_pages=deleted_pages,
-            deleted_bytes=deleted_bytes,
-            reusable_bytes=database.reusable_bytes(),
-            returned_bytes=returned_bytes,
-            pending_bytes=sum(size for page_id, size in marks.leased.items() if page_id not in marks.walk.kept),
-            reencoded_pages=reencoded,
-            dry_run=dry_run,
-        )
+def collect(
+    database: Database,
+    source: FormSource,
+    progress: Progress,
+    *,
+    dry_run: bool = False,
+    compact: bool = False,
+    ignoring: str | None = None,
+) -> GcReport:
+    """The caller has the collector's turn and, to `compact`, is alone."""
+    reencoded = _reencode(database, source, progress) if compact else 0
+    marks = _Marks(database, source, progress, ignoring if dry_run else None)
+    marks.catch_up()
+    if not dry_run:
+        # Before any page goes: a writer that was wrongly taken for dead must find its lease gone.
+        _tidy(database, marks)
+    deleted_pages = deleted_bytes = 0
+    for batch in _unmarked(database, marks, progress):
+        sizes = list(batch.values()) if dry_run else _sweep(database, marks, batch)
+        deleted_pages += len(sizes)
+        deleted_bytes += sum(sizes)
+    if not dry_run:
+        _thin_slabs(database, progress)
+        with database.write() as table:
+            note_collection(table, marks.walk.kept_bytes)
+    returned_bytes = database.shrink() if compact else 0
+    return GcReport(
+        live_pages=len(marks.walk.kept),
+        live_bytes=marks.walk.kept_bytes,
+        deleted_pages=deleted_pages,
+        deleted_bytes=deleted_bytes,
+        reusable_bytes=database.reusable_bytes(),
+        returned_bytes=returned_bytes,
+        pending_bytes=sum(size for page_id, size in marks.leased.items() if page_id not in marks.walk.kept),
+        reencoded_pages=reencoded,
+        dry_run=dry_run,
+    )
 
 
 def _unmarked(database: Database, marks: _Marks, progress: Progress) -> Iterator[dict[PageId, int]]:
@@ -153,6 +165,21 @@ def _unmarked(database: Database, marks: _Marks, progress: Progress) -> Iterator
 
 
 def _sweep(database: Database, marks: _Marks, batch: dict[PageId, int]) -> list[int]:
+    """Deleting takes room too. On a full disk, the largest pages go first and few at a time, to make room for more."""
+    try:
+        return _delete(database, marks, batch)
+    except NoRoomError:
+        if len(batch) == 1:
+            raise
+    ordered = sorted(batch.items(), key=lambda page: -page[1])
+    return [
+        size
+        for half in (ordered[: len(batch) // 2], ordered[len(batch) // 2 :])
+        for size in _sweep(database, marks, dict(half))
+    ]
+
+
+def _delete(database: Database, marks: _Marks, batch: dict[PageId, int]) -> list[int]:
     marks.catch_up()
     with database.write() as table:
         marks.update(table)
@@ -162,7 +189,7 @@ def _sweep(database: Database, marks: _Marks, batch: dict[PageId, int]) -> list[
             table.delete_form(page_id)
         for page_id in table.damaged().intersection(dead):
             table.delete(DAMAGE + page_id)
-        table.put(SWEEPS_KEY, (table.sweeps() + 1).to_bytes(8, "little"))
+        table.note_sweep()
     time.sleep(_PAUSE_FOR_WRITERS)  # The write lock is not fair.
     return [batch[page_id] for page_id in dead]
 
@@ -196,8 +223,9 @@ def _tidy(database: Database, marks: _Marks) -> None:
 
 
 def _drop_abandoned_leases(table: Table, marks: _Marks) -> None:
-    while marks.abandoned_leases:
-        table.delete(LEASE + marks.abandoned_leases.pop())
+    """They stay listed, since this write may yet fail."""
+    for key in marks.abandoned_leases:
+        table.delete(LEASE + key)
 
 
 def _reencode(database: Database, source: FormSource, progress: Progress) -> int:
@@ -226,7 +254,7 @@ def _kept_deltas(database: Database, source: FormSource) -> tuple[dict[PageId, H
     """The header of each delta that the heads keep, and the pages that are content."""
     walk = Walk(source)
     with database.read() as table:
-        roots = [root for name, record in table.scan(HEAD) for root in unpack_head(name, record).roots]
+        roots = [root for head in read_heads(table) for root in head.roots]
     return {page_id: header for page_id, header in walk.visit(roots) if header.bases}, walk.linked
 
 

@@ -1,13 +1,20 @@
 """A store's folder: what it may hold, where it may lie, and how far its file may be mapped."""
 
+import fcntl
 import os
 import re
 import resource
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 
+from pagestore.backends.local.datafile import MAX_READERS
 from pagestore.errors import BackendError, FormatError, NotFoundError
 
 DATA, WRITERS, DRAFT = "pages.lmdb", "writers.lock", "pages.lmdb.new"
+LOCK = DATA + "-lock"
+READ_TURN, WRITE_TURN = "read.turn", "write.turn"
 
 _NETWORK_FILESYSTEMS = re.compile(
     r"9p|afpfs|afs|beegfs|ceph|cifs|daos|davfs|dvs|fhgfs|gfs2|glusterfs|gpfs|lustre|nfs4?|ocfs2|orangefs|panfs|pvfs2"
@@ -15,6 +22,57 @@ _NETWORK_FILESYSTEMS = re.compile(
 )
 _MIN_MAP_BYTES = 64 << 20
 _ROOM_TO_GROW = 1 << 40
+_LOCK_FILE_BYTES = 128 + 64 * MAX_READERS
+
+
+class Folder:
+    """An open folder. Its files are reached through its descriptor, since its path may come to mean another one."""
+
+    def __init__(self, path: str, known_as: tuple[int, int]) -> None:
+        self.path = path
+        self.identity = known_as
+        self._descriptors: dict[str, int] = {}
+        self._lock = threading.RLock()
+
+    def descriptor(self, name: str = ".", flags: int = os.O_RDONLY) -> int:
+        """Of the folder, or of a file in it. It stays open until `close`."""
+        with self._lock:
+            if name not in self._descriptors:
+                self._descriptors[name] = self._open_itself() if name == "." else self.open(name, flags)
+            return self._descriptors[name]
+
+    def open(self, name: str, flags: int) -> int:
+        """A descriptor for the caller to close."""
+        return os.open(name, flags, 0o666, dir_fd=self.descriptor())
+
+    def require_in_place(self, files: Mapping[str, tuple[int, int]]) -> None:
+        """Raise unless the path still leads to this folder, and these names in it to the same files."""
+        for name, known_as in {".": self.identity, **files}.items():
+            try:
+                if identity(f"{self.path}/{name}") == known_as:
+                    continue
+            except (FileNotFoundError, NotADirectoryError):
+                pass
+            what = "the store" if name == "." else f"the file {name} of the store"
+            raise BackendError(
+                f"{what} {self.path!r} was moved, deleted or replaced while it was open, so nothing was changed; "
+                "close every handle on the store, and open it where it is now"
+            )
+
+    def close(self, *names: str) -> None:
+        """These descriptors, or all."""
+        for name in names or list(self._descriptors):
+            if (descriptor := self._descriptors.pop(name, None)) is not None:
+                os.close(descriptor)
+
+    def _open_itself(self) -> int:
+        self.require_in_place({})
+        return os.open(self.path, os.O_RDONLY)
+
+
+def identity(file: str | int) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_dev, status.st_ino
 
 
 def prepare_for_new_store(folder: str, *, create: bool, single_host: bool) -> None:
@@ -24,11 +82,13 @@ def prepare_for_new_store(folder: str, *, create: bool, single_host: bool) -> No
     names = set(os.listdir(folder)) if os.path.isdir(folder) else set()
     if DATA in names:  # Another process has just created it.
         return
-    if DATA + "-lock" in names and not os.path.exists(os.path.join(folder, DATA)):
+    if LOCK in names and not os.path.exists(os.path.join(folder, DATA)):
         raise FormatError(f"the store {folder!r} has lost its data file {DATA}; restore it from a copy")
     if not create:
         raise NotFoundError(f"there is no store at {folder!r}")
-    strangers = sorted(names - {WRITERS, DRAFT, DATA + "-lock", "lost+found", ".DS_Store"})
+    strangers = sorted(
+        names - {WRITERS, DRAFT, DRAFT + "-lock", LOCK, READ_TURN, WRITE_TURN, "lost+found", ".DS_Store"}
+    )
     if strangers:
         raise FormatError(f"{folder!r} is not a store and holds other files ({strangers[0]!r}); name an empty folder")
     missing = []
@@ -88,19 +148,25 @@ def _disk_bytes(folder: str) -> int:
     return disk.f_blocks * disk.f_frsize
 
 
-def reserve(path: str, size: int) -> None:
-    """Give a file its blocks before it is mapped: on a full disk, touching a hole in a map kills the process.
+def reserve_lock_file(path: str) -> None:
+    """Give the file its blocks before it is mapped: on a full disk, touching a hole in a map kills the process.
 
     Call it only while this process holds no POSIX lock on the file, since closing the file drops those.
     """
-    if hasattr(os, "posix_fallocate") and not (os.path.exists(path) and os.stat(path).st_blocks * 512 >= size):
+    if hasattr(os, "posix_fallocate") and not (
+        os.path.exists(path) and os.stat(path).st_blocks * 512 >= _LOCK_FILE_BYTES
+    ):
         with open(path, "ab") as file:
-            os.posix_fallocate(file.fileno(), 0, size)
+            os.posix_fallocate(file.fileno(), 0, _LOCK_FILE_BYTES)
 
 
 def sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
+        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's own cache.
+            with suppress(OSError):  # Not every filesystem has it.
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
         os.fsync(descriptor)
     finally:
         os.close(descriptor)

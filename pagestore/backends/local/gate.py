@@ -1,52 +1,52 @@
 """Lets many threads use an LMDB environment, and one of them have it alone to close or replace it."""
 
 import threading
+import time
 import weakref
+
+_PAUSE = 0.001
 
 
 class Gate:
-    """Ctrl-C can come between any two calls, so a visitor may never leave.
+    """Visitors take no lock, so a signal handler can enter wherever it has interrupted its thread.
 
-    It then counts only until it is dropped, and never against its own thread.
+    Ctrl-C can come between any two calls, so a visitor may never leave. It then counts only until it is dropped, and
+    never against its own thread.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)
         self._inside: dict[weakref.ref[object], int] = {}  # with each visitor's thread
-        self._shut = False
+        self._keeper: dict[None, int] = {}  # the thread that has shut the gate; a dict, since `setdefault` is atomic
 
     def enter(self, visitor: object) -> None:
-        thread = threading.get_ident()
-        with self._lock:
-            while self._shut and thread not in self._threads():
-                self._changed.wait()
-            self._inside[weakref.ref(visitor)] = thread
+        thread, key = threading.get_ident(), weakref.ref(visitor)
+        while True:
+            # The visitor signs in before it looks, and the keeper shuts before it looks, so one of them sees the other.
+            self._inside[key] = thread
+            if not self._keeper or self._keeper.get(None, thread) == thread or self._threads().count(thread) > 1:
+                return
+            del self._inside[key]
+            time.sleep(_PAUSE)
 
     def leave(self, visitor: object) -> None:
-        with self._lock:
-            self._inside.pop(weakref.ref(visitor), None)
-            if self._shut:
-                self._changed.notify_all()
+        self._inside.pop(weakref.ref(visitor), None)
+
+    def holds_this_thread(self) -> bool:
+        return threading.get_ident() in self._threads()
 
     def shut(self) -> None:
         """Keep newcomers out, and wait for other threads to leave."""
-        with self._lock:
-            while self._shut:
-                self._changed.wait()
-            self._shut = True
-            try:
-                while self._threads() - {threading.get_ident()}:
-                    self._changed.wait(0.1)  # A visitor that is dropped tells nobody.
-            except BaseException:
-                self._shut = False
-                self._changed.notify_all()
-                raise
+        thread = threading.get_ident()
+        try:
+            while self._keeper.setdefault(None, thread) != thread or set(self._threads()) - {thread}:
+                time.sleep(_PAUSE)
+        except BaseException:
+            self.open()
+            raise
 
     def open(self) -> None:
-        with self._lock:
-            self._shut = False
-            self._changed.notify_all()
+        if self._keeper.get(None) == threading.get_ident():
+            self._keeper.clear()
 
-    def _threads(self) -> set[int]:
-        return {thread for visitor, thread in self._inside.items() if visitor() is not None}
+    def _threads(self) -> list[int]:
+        return [thread for visitor, thread in self._inside.copy().items() if visitor() is not None]

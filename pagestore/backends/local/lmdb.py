@@ -1,421 +1,313 @@
-"""The table in LMDB, with one environment a process for each store, however often it is opened.
+"""The table in LMDB: one process's connection to a store.
 
-Three kernel locks, all of which end with their process, say who is there: a shared lock on the folder for
-having the store open, an exclusive one on the data file for collecting, and a byte of `writers.lock` a lease.
+Kernel locks, all of which end with their process, say who is there: a shared lock on the folder for having the store
+open, an exclusive one on the data file for collecting, and those in `locks`.
 """
 
-import errno
 import fcntl
 import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
 
 import lmdb
 
+from pagestore.backends.local import datafile
 from pagestore.backends.local import folder as folders
-from pagestore.backends.local.folder import DATA, DRAFT, WRITERS
+from pagestore.backends.local.failures import explain, truncated
+from pagestore.backends.local.folder import DATA, DRAFT, LOCK, READ_TURN, WRITE_TURN, Folder
 from pagestore.backends.local.gate import Gate
-from pagestore.backends.local.table import FORMAT_KEY, TOKEN_BYTES, Table
-from pagestore.errors import BackendError, FormatError, PagestoreError, UsageError
-from pagestore.pages.backend import FORMAT_VERSION
-from pagestore.pages.page import Buffer
+from pagestore.backends.local.lmdb_table import LmdbTable, require_known_format
+from pagestore.backends.local.locks import Leases, Presence, Turn, semaphores_in
+from pagestore.backends.local.table import FORMAT_KEY, Table
+from pagestore.errors import BackendError, FormatError, UsageError
 
-_FORMAT = b"pagestore %d" % FORMAT_VERSION
+Result = TypeVar("Result")
+
 _PAUSES_FOR_A_SLOT = [0.001] * 100 + [0.01] * 100 + [0.1] * 100
 _WRITES_PER_READER_CHECK = 64
-_SETTINGS: dict[str, Any] = {"subdir": False, "mode": 0o666, "max_readers": 254, "meminit": False}
-_LOCK_FILE_BYTES = 128 + 64 * _SETTINGS["max_readers"]
-
-_databases: dict[tuple[int, int], "LmdbDatabase"] = {}
-_databases_lock = threading.Lock()
-_given_up: list["LmdbDatabase"] = []  # once for each handle that has ended, until `_databases_lock` is free
-
-
-def open_database(path: str, *, create: bool, single_host: bool) -> "LmdbDatabase":
-    folder = os.path.realpath(path)
-    try:
-        with _databases_lock:
-            _release_handles()
-            if not os.path.isfile(os.path.join(folder, DATA)):
-                folders.prepare_for_new_store(folder, create=create, single_host=single_host)
-                _create(folder)
-            if not single_host:
-                folders.refuse_network_filesystem(folder)
-            status = os.stat(folder)
-            identity = status.st_dev, status.st_ino
-            database = _databases.get(identity) or LmdbDatabase(folder, identity)
-            if database.was_replaced():
-                raise BackendError(f"the files of {folder!r} were replaced while it was open; close it first")
-            database.handles += 1
-            _databases[identity] = database
-            return database
-    except (OSError, lmdb.Error) as error:
-        raise _explain(folder, error) from None
-
-
-def _release_handles() -> None:
-    while _given_up:
-        _given_up.pop().release_handle()
-
-
-def _create(folder: str) -> None:
-    """The data file appears complete or not at all, so a short one is always damage."""
-    data, draft = os.path.join(folder, DATA), os.path.join(folder, DRAFT)
-    with open(os.path.join(folder, WRITERS), "ab") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX, 1)
-        if os.path.exists(data):
-            return
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
-        with lmdb.open(draft, lock=False, lib_version=0, **_SETTINGS) as environment:  # noqa: SIM117
-            with environment.begin(write=True) as transaction:
-                transaction.put(FORMAT_KEY, _FORMAT)
-        os.rename(draft, data)
-        folders.sync(folder)
+_SPARE_MAP_BYTES = 16 << 20
 
 
 class LmdbDatabase:
-    def __init__(self, folder: str, identity: tuple[int, int]) -> None:
+    """`give_up` ends one handle on it, and is told whether it may wait."""
+
+    def __init__(self, folder: Folder, give_up: Callable[["LmdbDatabase", bool], None]) -> None:
         self.folder = folder
         self.handles = 0
-        self.gate = Gate()
-        self.last_write: tuple[int, weakref.ref[_LmdbTable]] | None = None  # its thread, and its table
-        self._identity = identity
-        self._data = os.path.join(folder, DATA)
-        self._environment: lmdb.Environment | None = None
-        self._descriptors: dict[str, int] = {}
-        self._held: set[bytes] = set()
-        self._state_lock = threading.RLock()
-        self._collector_lock = threading.Lock()
+        self._give_up = give_up
+        self._data = os.path.join(folder.path, DATA)
         self._writes = 0
         self._closed = False
+        self._hid_last_commit = False
+        self._structural_fault: str | None = None
+        self._start_unconnected()
         try:
             self._connect()
         except BaseException:
-            self._disconnect()
+            self.shut_down()
             raise
 
     def read(self) -> Table:
-        return _LmdbTable(self, write=False)
+        return LmdbTable(self, write=False)
 
     def write(self) -> Table:
-        return _LmdbTable(self, write=True)
+        return LmdbTable(self, write=True)
 
-    def begin(self, write: bool) -> Any:
+    def begin_reading(self) -> Any:
         environment = self._environment or self._connect()
-        self._writes += write
-        if write and self._writes % _WRITES_PER_READER_CHECK == 1:
-            environment.reader_check()  # A killed reader would keep free space from being reused.
         for pause in _PAUSES_FOR_A_SLOT:
             try:
-                return environment.begin(write=write, buffers=True)
+                return self._among_readers(lambda: environment.begin(buffers=True))
             except lmdb.ReadersFullError:
-                if not environment.reader_check():
+                if not self._among_readers(environment.reader_check):
                     time.sleep(pause)  # A slot is held only while one page is read.
-        return environment.begin(write=write, buffers=True)
+        return self._among_readers(lambda: environment.begin(buffers=True))
+
+    def take_turn_to_write(self) -> Turn | None:
+        self._environment or self._connect()
+        return Turn(self.folder, WRITE_TURN, self._semaphores[WRITE_TURN]) if self._semaphores else None
+
+    def begin_writing(self) -> Any:
+        environment = self._environment or self._connect()
+        self.require_in_place()
+        if self._structural_fault:
+            raise FormatError(self._structural_fault)
+        self._writes += 1
+        if self._writes % _WRITES_PER_READER_CHECK == 1:
+            self._among_readers(environment.reader_check)  # A killed reader would keep free space from being reused.
+        return environment.begin(write=True, buffers=True)
+
+    def require_in_place(self) -> None:
+        """A commit to a deleted file would not be durable, and one under a deleted lock file not be alone."""
+        self.folder.require_in_place(self._files)
 
     def hold_lease(self) -> bytes:
-        token = b"\1" + os.urandom(TOKEN_BYTES - 1)
-        with self._state_lock:
-            self._lock_byte(token, fcntl.LOCK_EX)
-            self._held.add(token)
-        return token
+        return self._leases.hold()
 
     def release_lease(self, token: bytes) -> None:
-        with self._state_lock:
-            if token in self._held:
-                self._held.remove(token)
-                self._lock_byte(token, fcntl.LOCK_UN)
+        self._leases.release(token)
 
     def is_held(self, token: bytes) -> bool:
-        with self._state_lock:
-            if token in self._held:
-                return True
-            try:
-                self._lock_byte(token, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                return True
-            self._lock_byte(token, fcntl.LOCK_UN)
-            return False
+        return self._leases.is_held(token)
 
     @contextmanager
-    def collecting(self, *, alone: bool) -> Iterator[None]:
-        with self._collector_lock:
-            try:
-                self._connect().reader_check()
-                turn = self._descriptor(DATA, os.O_RDONLY)
-                fcntl.flock(turn, fcntl.LOCK_EX)
-                try:
-                    if alone:
-                        self._be_alone()
-                    yield
-                finally:
-                    # Even a refused upgrade gives up the shared lock. No other compaction can use that gap,
-                    # because it is still our turn.
-                    fcntl.flock(self._descriptors["."], fcntl.LOCK_SH)
-                    fcntl.flock(turn, fcntl.LOCK_UN)
-                    os.close(self._descriptors.pop(DATA))
-            except (OSError, lmdb.Error) as error:
-                raise _explain(self.folder, error) from None
+    def collecting(self, *, alone: bool, wait: bool = True) -> Iterator[bool]:
+        try:
+            with ExitStack() as stack:
+                has_turn = self._take_collectors_turn(stack, wait)
+                if alone and not self._keep_others_out():
+                    raise BackendError(
+                        f"cannot compact {self.folder.path!r} while another process has it open; "
+                        "close that one, or collect without compacting, which makes the space reusable"
+                    )
+                yield has_turn
+        except (OSError, lmdb.Error) as error:
+            raise explain(self.folder.path, error) from None
+
+    def try_to_be_alone(self) -> bool:
+        # This thread is inside a read if a signal handler is saving, and the file must not change under that read.
+        return not self.gate.holds_this_thread() and self._keep_others_out()
 
     def shrink(self) -> int:
-        draft = os.path.join(self.folder, DRAFT)
+        draft, folder = os.path.join(self.folder.path, DRAFT), self.folder.descriptor()
         self.gate.shut()
         try:
+            self.require_in_place()
             before = os.stat(self._data)
-            with open(draft, "wb") as copy:
-                self._connect().copyfd(copy.fileno(), compact=True)
-                os.fchmod(copy.fileno(), before.st_mode & 0o7777)
-                with suppress(PermissionError):
-                    os.fchown(copy.fileno(), before.st_uid, before.st_gid)
-                os.fsync(copy.fileno())
-            self._connect().close()
-            self._environment = None
-            os.replace(draft, self._data)
-            folders.sync(self.folder)
+            self._remove_draft()
+            with self.read() as table:
+                room = table.occupancy().used_bytes * 5 // 4 + _SPARE_MAP_BYTES
+                datafile.write_new(draft, table.scan(b""), room)
+            os.chmod(draft, before.st_mode & 0o7777)
+            with suppress(PermissionError):
+                os.chown(draft, before.st_uid, before.st_gid)
+            folders.sync(draft)
+            self.require_in_place()
+            self._disconnect()
+            os.replace(DRAFT, DATA, src_dir_fd=folder, dst_dir_fd=folder)
+            folders.sync(self.folder.path)
+            self._connect()
             return max(0, before.st_size - os.stat(self._data).st_size)
         finally:
             self.gate.open()
-            with suppress(FileNotFoundError):
-                os.unlink(draft)
+            self._remove_draft()
+
+    def disk_bytes(self) -> int:
+        with self.read():
+            return sum(os.fstat(self.folder.descriptor(name)).st_size for name in self._files)
 
     def reusable_bytes(self) -> int:
-        with self.read():
-            counts = self._connect().stat()
-        used = 2 + counts["branch_pages"] + counts["leaf_pages"] + counts["overflow_pages"]
-        return max(0, os.path.getsize(self._data) - used * counts["psize"])
+        with self.read() as table:
+            return max(0, os.fstat(self.folder.descriptor(DATA)).st_size - table.occupancy().used_bytes)
 
-    def was_replaced(self) -> bool:
-        return self._environment is not None and os.stat(self._data).st_ino != self._inode
+    def check_structure(self) -> list[str]:
+        """If it finds a fault, this process writes no more: LMDB could crash on it, or overwrite what is sound."""
+        with self.read():  # So that no page is reused meanwhile.
+            self.require_in_place()
+            faults = datafile.structural_faults(self._data) and self._faults_at_rest(self._connect())
+        if faults:
+            self._structural_fault = (
+                f"the data file of {self.folder.path!r} is damaged ({faults[0]}); restore it from a copy, or move "
+                "what can still be read to a new store with `pagestore copy --run`"
+            )
+        return [self._structural_fault] if self._structural_fault else []
+
+    def hides_last_commit(self) -> bool:
+        if self._hid_last_commit:  # Or else another process was just writing what was read.
+            with self.read():
+                self._hid_last_commit = datafile.hides_last_write(self.folder.descriptor(DATA))
+        return self._hid_last_commit
 
     def close(self) -> None:
-        _given_up.append(self)
-        with _databases_lock:
-            _release_handles()
+        self._give_up(self, True)
 
     def abandon(self) -> None:
-        _given_up.append(self)
-        if _databases_lock.acquire(blocking=False):
-            try:
-                _release_handles()
-            finally:
-                _databases_lock.release()
+        self._give_up(self, False)
 
-    def release_handle(self) -> None:
-        self.handles -= 1
-        if self.handles == 0:
-            del _databases[self._identity]
-            self.gate.shut()
+    def shut_down(self) -> None:
+        self.gate.shut()
+        try:
             self._closed = True
             self._disconnect()
+        finally:
+            self.folder.close()
             self.gate.open()
 
     def forget_parent(self) -> None:
         """After a fork. Closing the inherited environment would release the parent's reader slots."""
-        self._environment = None
-        self._disconnect()
+        self.folder.close()
+        self.folder = Folder(self.folder.path, self.folder.identity)
+        self._start_unconnected()
+
+    def _start_unconnected(self) -> None:
         self.gate = Gate()
-        self._state_lock = threading.RLock()
+        self.last_writes: dict[int, weakref.ref[LmdbTable]] = {}  # by thread
+        self._environment: lmdb.Environment | None = None
+        self._files: dict[str, tuple[int, int]] = {}  # the identities of those that the environment has open
+        self._presence: Presence | None = None
+        self._semaphores: dict[str, bytes] = {}
+        self._leases = Leases(self.folder)
+        self._is_counted = False  # as having the store open
+        self._connection_lock = threading.RLock()
         self._collector_lock = threading.Lock()
 
     def _connect(self) -> lmdb.Environment:
-        with self._state_lock:
+        with self._connection_lock:
             if self._closed:
-                raise UsageError(f"the store {self.folder!r} is closed; open it again")
+                raise UsageError(f"the store {self.folder.path!r} is closed; open it again")
             if self._environment is None:
-                if "." not in self._descriptors:
-                    fcntl.flock(self._descriptor(".", os.O_RDONLY), fcntl.LOCK_SH)
-                self._environment = self._open_environment()
+                if not self._is_counted:
+                    fcntl.flock(self.folder.descriptor(), fcntl.LOCK_SH)
+                    self._is_counted = True
+                self.folder.require_in_place({})
+                environment = self._at_the_door(self._open_environment)
+                try:
+                    self._check_file(environment)
+                except BaseException:
+                    self._close(environment)
+                    raise
+                self._environment = environment
             return self._environment
 
+    def _disconnect(self) -> None:
+        environment, self._environment = self._environment, None
+        if environment is not None:
+            self._close(environment)
+
+    def _close(self, environment: lmdb.Environment) -> None:
+        presence, self._presence, self._files = self._presence, None, {}
+        if presence:
+            presence.end()
+        self._at_the_door(environment.close)
+        self.folder.close(DATA, LOCK)
+
+    def _at_the_door(self, action: Callable[[], Result]) -> Result:
+        """The last process to close removes LMDB's semaphores, if it has any, and must not race one that opens."""
+        has_turns = os.access(WRITE_TURN, os.W_OK, dir_fd=self.folder.descriptor())
+        return Turn(self.folder, WRITE_TURN).around(action) if has_turns else action()
+
+    def _among_readers(self, action: Callable[[], Result]) -> Result:
+        """`action` locks the table of readers for a moment."""
+        if self._presence:
+            self._presence.renew()
+        return (
+            Turn(self.folder, READ_TURN, self._semaphores[READ_TURN]).around(action) if self._semaphores else action()
+        )
+
     def _open_environment(self) -> lmdb.Environment:
-        status = os.stat(self._data)
-        self._inode = status.st_ino
-        if status.st_size < 8192:
-            raise _truncated(self.folder)
+        size = os.stat(self._data).st_size
+        if size < 8192:
+            raise truncated(self.folder.path)
         writable = os.access(self._data, os.W_OK)
         lockable = writable or os.access(self._data + "-lock", os.W_OK)
         if writable:
-            folders.reserve(self._data + "-lock", _LOCK_FILE_BYTES)
-        *larger, smallest = folders.map_sizes(self.folder, status.st_size)
-        for size in larger:
+            folders.reserve_lock_file(self._data + "-lock")
+        *larger, smallest = folders.map_sizes(self.folder.path, size)
+        for room in larger:
             with suppress(lmdb.MemoryError):
-                environment = lmdb.open(self._data, size, readonly=not writable, lock=lockable, **_SETTINGS)
-                break
-        else:
-            environment = lmdb.open(self._data, smallest, readonly=not writable, lock=lockable, **_SETTINGS)
-        try:
-            self._check_file(environment)
-        except BaseException:
-            environment.close()
-            raise
-        return environment
+                return lmdb.open(self._data, room, readonly=not writable, lock=lockable, **datafile.SETTINGS)
+        return lmdb.open(self._data, smallest, readonly=not writable, lock=lockable, **datafile.SETTINGS)
 
     def _check_file(self, environment: lmdb.Environment) -> None:
+        data = self.folder.descriptor(DATA)
+        self._files = {DATA: folders.identity(data)}
+        lock_file = self.folder.descriptor(LOCK, os.O_RDWR) if environment.flags()["lock"] else None
+        if lock_file is not None:
+            self._files[LOCK] = folders.identity(lock_file)
+            self._semaphores = semaphores_in(lock_file)
         # Touching a mapped page past the file's end kills the process. A short file can also be healthy, when its
         # last pages are free, and only a full check tells which.
         expected = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
-        if os.path.getsize(self._data) < expected:
-            from lmdb.verify import VerifyError, verify
+        if os.fstat(data).st_size < expected and self._faults_at_rest(environment):
+            raise truncated(self.folder.path)
+        self._among_readers(environment.reader_check)
+        with self._among_readers(environment.begin) as transaction:
+            self._hid_last_commit = datafile.hides_last_write(data)
+            require_known_format(self.folder.path, transaction.get(FORMAT_KEY))
+        if lock_file is not None:
+            self._presence = Presence(lock_file)  # Only now has LMDB taken the locks that it stands in for.
 
-            with environment.begin(write=not environment.flags()["readonly"]):  # Writers must hold still.
-                try:
-                    problems = verify(self._data, subdir=False)  # type: ignore[no-untyped-call]
-                except VerifyError as error:
-                    problems = [error]
-            if problems:
-                raise _truncated(self.folder)
-        environment.reader_check()
-        with environment.begin() as transaction:
-            found = transaction.get(FORMAT_KEY)
-        if found != _FORMAT:
-            raise FormatError(f"{self.folder!r} has the format {found!r}, and this release reads {_FORMAT!r}")
+    def _faults_at_rest(self, environment: lmdb.Environment) -> list[str]:
+        """A check beside writers can take their work for damage, so this one makes them hold still."""
 
-    def _disconnect(self) -> None:
-        if self._environment is not None:
-            self._environment.close()
-            self._environment = None
-        self._held.clear()
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        def check() -> list[str]:
+            with environment.begin(write=not environment.flags()["readonly"]):
+                return datafile.structural_faults(self._data)
 
-    def _be_alone(self) -> None:
+        return (
+            Turn(self.folder, WRITE_TURN, self._semaphores[WRITE_TURN]).around(check) if self._semaphores else check()
+        )
+
+    def _take_collectors_turn(self, stack: ExitStack, wait: bool) -> bool:
+        if not self._collector_lock.acquire(blocking=wait):
+            return False
+        stack.callback(self._collector_lock.release)
+        with self.read():
+            self._among_readers(self._connect().reader_check)
+        # A descriptor of its own, since compaction closes the others. No other process can replace the file meanwhile.
+        turn = stack.enter_context(open(self.folder.open(DATA, os.O_RDONLY), "rb", buffering=0))  # noqa: SIM115
         try:
-            fcntl.flock(self._descriptors["."], fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(turn, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
-            raise BackendError(
-                f"cannot compact {self.folder!r} while another process has it open; "
-                "close that one, or collect without compacting, which makes the space reusable"
-            ) from None
+            return False
+        stack.callback(fcntl.flock, turn, fcntl.LOCK_UN)
+        stack.callback(fcntl.flock, self.folder.descriptor(), fcntl.LOCK_SH)  # In case it has kept others out.
+        return True
 
-    def _descriptor(self, name: str, flags: int) -> int:
-        if name not in self._descriptors:
-            self._descriptors[name] = os.open(os.path.join(self.folder, name), flags, 0o666)
-        return self._descriptors[name]
-
-    def _lock_byte(self, token: bytes, operation: int) -> None:
-        fcntl.lockf(self._descriptor(WRITERS, os.O_RDWR | os.O_CREAT), operation, 1, int.from_bytes(token, "big"))
-
-
-class _LmdbTable(Table):
-    def __init__(self, database: LmdbDatabase, write: bool) -> None:
-        self._database = database
-        self._write = write
-        self._transaction: Any = None
-
-    def __enter__(self) -> Self:
+    def _keep_others_out(self) -> bool:
         try:
-            self._database.gate.enter(self)
-            if self._write:
-                self._begin_writing()
-            else:
-                self._transaction = self._database.begin(False)
-        except BaseException as error:
-            self._transaction = None
-            self._database.gate.leave(self)
-            if isinstance(error, OSError | lmdb.Error):
-                raise _explain(self._database.folder, error) from None
-            raise
-        return self
+            fcntl.flock(self.folder.descriptor(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            # Even a refused upgrade gives up the shared lock. No other compaction can use that gap, because it is
+            # still our turn.
+            fcntl.flock(self.folder.descriptor(), fcntl.LOCK_SH)
+            return False
+        return True
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
-            if self._write and error is None:
-                self._transaction.commit()
-            else:
-                self._transaction.abort()
-        except lmdb.Error as failure:
-            error = failure
-        finally:
-            self._transaction = None  # A forked child can drop the environment only if nothing refers to it.
-            self._database.gate.leave(self)
-        if isinstance(error, lmdb.Error):
-            raise _explain(self._database.folder, error) from None
-
-    def get(self, key: bytes) -> Buffer | None:
-        return self._transaction.get(key)  # type: ignore[no-any-return]
-
-    def put(self, key: bytes, value: bytes) -> None:
-        self._transaction.put(key, value)
-
-    def delete(self, key: bytes) -> None:
-        self._transaction.delete(key)
-
-    def has(self, key: bytes) -> bool:
-        return bool(self._transaction.cursor().set_key(key))
-
-    def keys(self, prefix: bytes, start: bytes = b"") -> Iterator[bytes]:
-        cursor = self._transaction.cursor()
-        if cursor.set_range(prefix + start):
-            for key in map(bytes, cursor.iternext(values=False)):
-                if not key.startswith(prefix):
-                    return
-                yield key
-
-    def scan(self, prefix: bytes) -> Iterator[tuple[bytes, Buffer]]:
-        cursor = self._transaction.cursor()
-        if cursor.set_range(prefix):
-            for key, value in cursor.iternext():
-                if key[: len(prefix)] != prefix:
-                    return
-                yield bytes(key[len(prefix) :]), value
-
-    def last_slab(self) -> bytes:
-        cursor = self._transaction.cursor()
-        return bytes(cursor.key()) if cursor.last() else b""
-
-    def _begin_writing(self) -> None:
-        """Writes never nest, so one that this thread still has open was cut off by Ctrl-C, and holds the lock."""
-        thread, last = threading.get_ident(), self._database.last_write
-        if last and last[0] == thread and (table := last[1]()) and table._transaction is not None:
-            table._transaction.abort()
-        self._transaction = self._database.begin(True)
-        self._database.last_write = thread, weakref.ref(self)
-
-
-def _truncated(folder: str) -> FormatError:
-    return FormatError(f"the data file of {folder!r} is cut short, as by an unfinished copy; copy or restore it again")
-
-
-def _explain(folder: str, error: Exception) -> PagestoreError:
-    if isinstance(error, lmdb.InvalidError | lmdb.VersionMismatchError | lmdb.CorruptedError | lmdb.PageNotFoundError):
-        return FormatError(f"the data file of {folder!r} is damaged or is not a store's; restore it from a copy")
-    if isinstance(error, lmdb.MapFullError | lmdb.MapResizedError | lmdb.MemoryError):
-        cause = "it outgrew this process's address space; open it again, with a higher `ulimit -v` if one is set"
-    elif isinstance(error, lmdb.ReadersFullError):
-        cause = f"more than {_SETTINGS['max_readers']} threads have been reading it at once for ten seconds"
-    elif isinstance(error, lmdb.ReadonlyError | PermissionError):
-        cause = "permission is denied"
-    elif isinstance(error, lmdb.DiskError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-        cause = "the disk is full; free some space, or prune and collect"
-    elif any(os.strerror(code) in str(error) for code in (errno.EIO, errno.EFBIG, errno.EDQUOT)):
-        cause = "the disk is full, over a quota or failing; free some space, or prune and collect"
-    else:
-        cause = str(error).rpartition(": ")[2]
-    return BackendError(f"cannot use the store {folder!r}: {cause}. Earlier commits are intact")
-
-
-def _before_fork() -> None:
-    _databases_lock.acquire()
-    for database in list(_databases.values()):
-        database.gate.shut()
-
-
-def _after_fork_in_parent() -> None:
-    for database in list(_databases.values()):
-        database.gate.open()
-    _databases_lock.release()
-
-
-def _after_fork_in_child() -> None:
-    global _databases_lock
-    _databases_lock = threading.Lock()
-    for database in list(_databases.values()):
-        database.forget_parent()
-
-
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+    def _remove_draft(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(DRAFT, dir_fd=self.folder.descriptor())

@@ -1,26 +1,28 @@
 """The table that LMDB and memory provide, and how pages, heads and leases lie in it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Protocol, Self
-
-import msgspec
-from blake3 import blake3
+from typing import NamedTuple, Protocol, Self
 
 from pagestore.backends.local.slabs import NUMBER_BYTES, fill_slabs, pack_slab, slot_of
-from pagestore.errors import FormatError
-from pagestore.pages.backend import Head
+from pagestore.pages.backend import READABLE_VERSIONS
 from pagestore.pages.form import Header, parse_header
 from pagestore.pages.page import Buffer, PageId
 
-PAGE, LARGE, HEAD, LEASE, DAMAGE = b"p", b"b", b"h", b"l", b"d"
+PAGE, LARGE, HEAD, REGISTER, LEASE, DAMAGE = b"p", b"b", b"h", b"c", b"l", b"d"
 SLAB = b"z"  # The last keys of all, so that a new slab is an append.
-FORMAT_KEY, SWEEPS_KEY = b"format", b"sweeps"
+FORMAT_KEY, SWEEPS_KEY, COLLECTED_KEY = b"format", b"sweeps", b"gc"
+FORMAT_MARKS = {version: b"pagestore %d" % version for version in READABLE_VERSIONS}
 TOKEN_BYTES = 8
 
-_CHECKSUM_BYTES = 16
 _LARGE_FORM_BYTES = 32 << 10
 _STUB, _STUB_BYTES = 0xFF, 5
+
+
+class Occupancy(NamedTuple):
+    used_bytes: int  # of the table's entries, with its own overhead
+    keys: int
+    writes: int  # rises with each write, and may start again in a new file
 
 
 class Table(Protocol):
@@ -43,6 +45,11 @@ class Table(Protocol):
 
     def scan(self, prefix: bytes) -> Iterator[tuple[bytes, Buffer]]:
         """The entries under `prefix`, in order and without it."""
+
+    def purge(self, unwanted: Callable[[bytes, Buffer], bool]) -> None:
+        """Delete entries by looking at each in turn, which also finds a damaged key that lies out of order."""
+
+    def occupancy(self) -> Occupancy: ...
 
     def last_slab(self) -> bytes:
         """The highest key under `SLAB`, or else any lower one."""
@@ -94,12 +101,11 @@ class Table(Protocol):
         """A counter that rises whenever a page is deleted."""
         return int.from_bytes(self.get(SWEEPS_KEY) or b"", "little")
 
+    def note_sweep(self) -> None:
+        self.put(SWEEPS_KEY, (self.sweeps() + 1).to_bytes(8, "little"))
+
     def damaged(self) -> set[PageId]:
         return {key[len(DAMAGE) :] for key in self.keys(DAMAGE)}
-
-    def head(self, name: str) -> Head:
-        record = self.get(HEAD + name.encode())
-        return Head(name) if record is None else unpack_head(name.encode(), record, self.sweeps())
 
 
 class Database(Protocol):
@@ -116,41 +122,28 @@ class Database(Protocol):
 
     def is_held(self, token: bytes) -> bool: ...
 
-    def collecting(self, *, alone: bool) -> AbstractContextManager[None]:
-        """Wait for other collectors. With `alone`, refuse if another process has the store open."""
+    def collecting(self, *, alone: bool, wait: bool = True) -> AbstractContextManager[bool]:
+        """Take the collector's turn, and say whether it was had. With `alone`, refuse beside another process."""
+
+    def try_to_be_alone(self) -> bool:
+        """During the collector's turn: keep other processes out until it ends, if none has the store open."""
 
     def shrink(self) -> int:
         """While alone, give free space back, and return how many bytes."""
 
+    def disk_bytes(self) -> int: ...
+
     def reusable_bytes(self) -> int: ...
+
+    def check_structure(self) -> list[str]: ...
+
+    def hides_last_commit(self) -> bool:
+        """Whether damage makes the table show the state before its last write. The next write settles that."""
 
     def close(self) -> None: ...
 
     def abandon(self) -> None:
         """`close` for a finaliser, which can run in any thread inside any lock, and so must never wait."""
-
-
-_head_decoder = msgspec.msgpack.Decoder(tuple[int, bytes | None, tuple[bytes, ...]])
-
-
-def pack_head(head: Head) -> bytes:
-    record = msgspec.msgpack.encode((head.revision, head.value, head.roots))
-    return _checksum(head.name.encode(), record) + record
-
-
-def unpack_head(name: bytes, stored: Buffer, sweeps: int = 0) -> Head:
-    record = bytes(stored[_CHECKSUM_BYTES:])
-    if _checksum(name, record) != stored[:_CHECKSUM_BYTES]:
-        raise FormatError(f"the head {name.decode(errors='replace')!r} fails its checksum; restore it from a copy")
-    try:
-        revision, value, roots = _head_decoder.decode(record)
-        return Head(name.decode(), value, roots, revision, sweeps)
-    except (msgspec.MsgspecError, UnicodeError) as error:
-        raise FormatError(f"the head {name!r} is not in a form that this release reads ({error})") from None
-
-
-def _checksum(name: bytes, record: bytes) -> bytes:
-    return blake3(name + b"\0" + record).digest(_CHECKSUM_BYTES)
 
 
 def _stored_bytes(entry: Buffer) -> int:

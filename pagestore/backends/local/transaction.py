@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 
 from pagestore.backends.local.admission import add_forms
-from pagestore.backends.local.table import HEAD, LEASE, PAGE, Database, Table, pack_head
+from pagestore.backends.local.heads import read_head, write_head
+from pagestore.backends.local.table import LEASE, PAGE, Database, Table
 from pagestore.errors import BackendError
 from pagestore.pages.backend import FormView, Head, RetryError, conflict
 from pagestore.pages.overlay import Overlay
@@ -79,7 +80,7 @@ class LocalTransaction:
             self._check_head(table)
             sweeps = table.sweeps()
             for other in self._adopted:
-                if other.token != sweeps and table.head(other.name).revision != other.revision:
+                if other.token != sweeps and read_head(table, other.name).revision != other.revision:
                     raise RetryError(f"{other.name!r} changed and was collected during this commit; try again")
             if not table.damaged() <= self.damaged:
                 raise RetryError("verify found damaged pages while this commit was open; commit again")
@@ -87,7 +88,7 @@ class LocalTransaction:
                 raise RetryError("this commit's lease was lost and its pages may be gone; commit again")
             self._store(table, self._waiting)
             head = Head(self._head.name, value, tuple(roots), self._head.revision + 1, sweeps)
-            table.put(HEAD + head.name.encode(), pack_head(head))
+            write_head(table, head)
             for key in self._leases:
                 table.delete(key)
         self._leases = []
@@ -115,7 +116,7 @@ class LocalTransaction:
             self._store(table, batch)
 
     def _check_head(self, table: Table) -> None:
-        if table.head(self._head.name).revision != self._head.revision:
+        if read_head(table, self._head.name).revision != self._head.revision:
             raise conflict(self._head.name)
 
     def _lease(self, table: Table, page_ids: Iterable[PageId]) -> None:

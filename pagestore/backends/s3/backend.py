@@ -2,23 +2,29 @@
 
 import os
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from pagestore.backends.s3.bucket import Bucket
+from pagestore.backends.s3.bucket import Bucket, in_parallel
 from pagestore.backends.s3.collector import Collector
-from pagestore.backends.s3.heads import Heads
-from pagestore.backends.s3.layout import HeadRecord, Ref
+from pagestore.backends.s3.compaction import AUTOMATIC, PLAIN, THOROUGH
+from pagestore.backends.s3.heads import Heads, sound_record
+from pagestore.backends.s3.layout import HEADS, PACKS, HeadRecord, Ref
+from pagestore.backends.s3.pacing import Pacer
 from pagestore.backends.s3.packs import Listing, Packs
 from pagestore.backends.s3.source import CheckedSource, FollowingIndex, Source
 from pagestore.backends.s3.transaction import S3Transaction
-from pagestore.pages.backend import GcReport, Head, OnFault, Progress, reraise
+from pagestore.pages.backend import DamagedHeadError, Footprint, GcReport, Head, OnFault, Progress, no_progress, reraise
 from pagestore.pages.page import PageId
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
+
+
+_OBJECTS_AT_A_GLANCE = 1000  # one request
 
 
 class S3Backend:
@@ -27,6 +33,7 @@ class S3Backend:
         self._packs = Packs(self._bucket)
         # The cache may hold what the bucket has lost, and a writer must not take that for stored.
         self._heads = Heads(self._bucket, readonly=readonly, on_damage=self._packs.forget)
+        self._pacer = Pacer(self._bucket)
         self.location = self._bucket.location
         try:
             self._heads.open_store(create=create)
@@ -39,7 +46,7 @@ class S3Backend:
         return self._heads.read(name).as_head()
 
     def heads(self, prefix: str = "", on_fault: OnFault = reraise) -> list[Head]:
-        versions = self._heads.read_all(prefix, on_fault)
+        versions = self._heads.read_all(prefix, on_fault, deleted=False)
         return [version.as_head() for version in versions if version.record.value is not None]
 
     def source(self, head: Head | None = None, *, cached: bool = True) -> Source:
@@ -72,21 +79,59 @@ class S3Backend:
     def shares_pages(self) -> bool:
         return False
 
-    def collect(self, *, dry_run: bool, compact: bool, progress: Progress) -> GcReport:
-        report = Collector(self._heads, progress).collect(dry_run=dry_run, compact=compact)
-        if report.deleted_pages and not dry_run:
-            self._packs.forget()
-            self._packs.era += 1
+    def can_restore(self, fault: DamagedHeadError) -> bool:
+        return sound_record(fault.key.decode(), fault.remains) is not None
+
+    def clear(self, fault: DamagedHeadError) -> None:
+        self._heads.clear(fault)
+
+    def check_structure(self) -> list[str]:
+        """Every object is read through a checksum of its own."""
+        return []
+
+    def collect(self, *, dry_run: bool, compact: bool, progress: Progress, ignoring: str | None = None) -> GcReport:
+        effort = THOROUGH if compact else PLAIN
+        report = Collector(self._heads, progress).collect(effort, dry_run=dry_run, ignoring=ignoring)
+        self._forget_deleted(report)
         return report
+
+    def collect_if_due(self, head: Head, least_bytes: int, *, urgent: bool) -> None:
+        """A bucket never fills up, so nothing is urgent."""
+
+        def collect() -> int:
+            collector = Collector(self._heads, no_progress)
+            self._forget_deleted(collector.collect(AUTOMATIC, dry_run=False))
+            return collector.cost
+
+        self._pacer.run_if_due(self._heads.version_of(head).record, least_bytes, collect)
+
+    def footprint(self, *, quick: bool) -> Footprint:
+        limit = _OBJECTS_AT_A_GLANCE if quick else None
+        folders = in_parallel(lambda start: list(islice(self._bucket.objects(start), limit)), ["", HEADS, PACKS])
+        size = sum(listed.size for folder in folders for listed in folder)
+        return Footprint(size, 0, is_complete=all(len(folder) != limit for folder in folders), is_small=False)
+
+    def garbage_bytes(self, kept: Container[PageId]) -> int:
+        """Which packs are garbage does not follow from the ids alone."""
+        return self.collect(dry_run=True, compact=False, progress=no_progress).returned_bytes
 
     def close(self) -> None:
         _open_backends.discard(self)
         self._bucket.close()
         self._packs.forget()
 
+    def _forget_deleted(self, report: GcReport) -> None:
+        if report.deleted_pages and not report.dry_run:
+            self._packs.forget()
+            self._packs.era += 1
+
     def _index(self, packs: Packs, head: Head | None) -> FollowingIndex:
         def newest() -> list[Ref]:
-            versions = self._heads.read_all() if head is None else [self._heads.read(head.name)]
+            versions = (
+                self._heads.read_all(on_fault=lambda _: None, deleted=False)
+                if head is None
+                else [self._heads.read(head.name)]
+            )
             return [tier for version in versions for tier in version.record.tiers]
 
         tiers = None if head is None else self._heads.version_of(head).record.tiers

@@ -15,6 +15,8 @@ from botocore.config import Config
 from botocore.loaders import Loader, create_loader
 
 from pagestore.errors import BackendError, FormatError, NotFoundError, PagestoreError, UsageError
+from pagestore.pages.workers import start_work
+from pagestore.signals import refuse_inside_a_busy_handler
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -47,6 +49,12 @@ class UnansweredError(BackendError):
 
 class Stored(NamedTuple):
     body: bytes
+    etag: str
+
+
+class Listed(NamedTuple):
+    key: str
+    size: int
     etag: str
 
 
@@ -109,13 +117,13 @@ class Bucket:
                 raise UnansweredError(str(error)) from None
             raise
 
-    def sizes(self, start: str) -> Iterator[tuple[str, int]]:
-        """Each key that begins with `start` and has no further slash, with its size."""
+    def objects(self, start: str) -> Iterator[Listed]:
+        """Each object whose key begins with `start` and has no further slash."""
         request: dict[str, Any] = {"Bucket": self._name, "Prefix": self._prefix + start, "Delimiter": "/"}
         while True:
             page = self._retry("list", start, lambda: self._connect().list_objects_v2(**request))
             for item in page.get("Contents", ()):
-                yield item["Key"].removeprefix(self._prefix), item["Size"]
+                yield Listed(item["Key"].removeprefix(self._prefix), item["Size"], item.get("ETag", ""))
             if not page.get("IsTruncated"):
                 return
             request["ContinuationToken"] = page["NextContinuationToken"]
@@ -123,8 +131,8 @@ class Bucket:
     def delete(self, keys: Sequence[str]) -> dict[str, str]:
         """Delete the objects. Return those that stayed, each with the server's reason."""
         refused: dict[str, str] = {}
-        for start in range(0, len(keys), _KEYS_PER_DELETE):
-            batch = keys[start : start + _KEYS_PER_DELETE]
+        for at in range(0, len(keys), _KEYS_PER_DELETE):
+            batch = keys[at : at + _KEYS_PER_DELETE]
             failed: dict[str, str] = {}
             for attempt in range(_ATTEMPTS_TO_CONNECT):
                 back_off(attempt)
@@ -149,6 +157,7 @@ class Bucket:
             self._client.close()
 
     def check_open(self) -> None:
+        refuse_inside_a_busy_handler()
         if self._closed:
             raise UsageError(f"the store {self.location!r} is closed; open it again")
 
@@ -243,15 +252,7 @@ def back_off(attempt: int) -> None:
 
 def in_background(request: Callable[[], Result]) -> Future[Result]:
     """Start a request, which must not wait for another one."""
-    try:
-        return _pool().submit(request)
-    except RuntimeError:  # The interpreter is exiting, and an exit handler still wants to save.
-        future: Future[Result] = Future()
-        try:
-            future.set_result(request())
-        except PagestoreError as error:
-            future.set_exception(error)
-        return future
+    return start_work(_pool(), request)
 
 
 def in_parallel(request: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

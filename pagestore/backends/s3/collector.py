@@ -13,14 +13,17 @@ from pagestore.backends.s3 import layout
 from pagestore.backends.s3.bucket import in_parallel
 from pagestore.backends.s3.catalog import Catalog
 from pagestore.backends.s3.compaction import (
+    THOROUGH,
     Compaction,
+    Effort,
     Marked,
     index_is_wasteful,
     live_entries,
     wasteful_packs,
 )
-from pagestore.backends.s3.heads import Heads, Version
+from pagestore.backends.s3.heads import Heads, Version, emptied
 from pagestore.backends.s3.layout import Entry, Ref
+from pagestore.backends.s3.pacing import collection_cost
 from pagestore.backends.s3.packs import PackError, Packs, pack_sizes, require_extent
 from pagestore.errors import BackendError, DamageError
 from pagestore.pages.backend import GcReport, Progress
@@ -46,8 +49,9 @@ class Collector:
         self._bucket = heads.bucket
         self._packs = Packs(heads.bucket)  # A cache of its own, so that it sees only what the bucket holds now.
         self._progress = progress
+        self.cost = 0  # of the last collection, in small commits
 
-    def collect(self, *, dry_run: bool, compact: bool) -> GcReport:
+    def collect(self, effort: Effort, *, dry_run: bool, ignoring: str | None = None) -> GcReport:
         if not dry_run:
             self._heads.check_writable()
         attempt = 0
@@ -56,13 +60,15 @@ class Collector:
             versions = self._heads.read_all()
             try:
                 if dry_run:
-                    return self._estimate(self._survey(versions, versions), compact)
+                    if ignoring:
+                        versions = [_as_if_deleted(v) if v.record.name.startswith(ignoring) else v for v in versions]
+                    return self._estimate(self._survey(versions, versions), effort)
                 survey = self._survey(versions, self._stamp(versions, epoch, only_live=True))
                 compaction = Compaction(self._heads, self._packs, survey.marked, epoch, self._progress)
                 if all(head.version.record.stamp == epoch for head in survey.marked):
-                    if compact:
+                    if effort is THOROUGH:
                         compaction.lighten()
-                    compaction.run(survey.sizes, thorough=compact)
+                    compaction.run(survey.sizes, effort)
                 break
             except (DamageError, PackError):
                 # A version's packs can go only once the epoch is past its stamp. Until then, a loss is real.
@@ -74,6 +80,7 @@ class Collector:
         stayed = self._delete(dead)
         freed = sum(size for pack, size in dead.items() if pack not in stayed)
         report = _report(survey, compaction.compacted, stayed)
+        self.cost = collection_cost(len(versions), report.live_pages)
         returned = max(freed - compaction.written_bytes, 0)
         return replace(report, returned_bytes=returned, reencoded_pages=compaction.reencoded_pages)
 
@@ -144,10 +151,10 @@ class Collector:
             _log.warning("gc could not delete %d packs of %s (%s)", len(refused), self._bucket.location, reasons)
         return {pack for pack in packs if layout.pack_key(pack) in refused}
 
-    def _estimate(self, survey: _Survey, compact: bool) -> GcReport:
+    def _estimate(self, survey: _Survey, effort: Effort) -> GcReport:
         """What a collection would return, but for what re-encoding gains, and the size of the new index."""
         live = live_entries(survey.marked)
-        doomed = wasteful_packs(live, survey.sizes, thorough=compact)
+        doomed = wasteful_packs(live, survey.sizes, effort)
         pins = [pin for version in survey.versions for pin in version.record.pending]
         tiers = [tier for pin in pins for tier in pin.tiers]
         written = 0
@@ -160,6 +167,10 @@ class Collector:
         kept |= Catalog(self._packs, tiers).pack_names() | _pending_packs(survey)
         freed = sum(size for pack, size in survey.sizes.items() if pack not in kept)
         return replace(_report(survey, set(survey.marked), ()), returned_bytes=max(freed - written, 0), dry_run=True)
+
+
+def _as_if_deleted(version: Version) -> Version:
+    return version._replace(record=emptied(version.record)) if version.record.value is not None else version
 
 
 def _pending_packs(survey: _Survey) -> set[str]:

@@ -6,6 +6,7 @@ stamp. So any of them may name the new packs, and each other's.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,8 +24,17 @@ from pagestore.pages.ranks import refit
 from pagestore.pages.reader import PageReader
 from pagestore.pages.rebase import Replacements, lighter_forms, mended_forms, misranked
 
-# The share of a pack that must be live for it to stay as it is.
-_LIVE_SHARE, _LIVE_SHARE_WHEN_COMPACTING = 0.75, 0.95
+
+class Effort(NamedTuple):
+    """How much rewriting a collection finds worth its while."""
+
+    live_share: float  # of a pack, for it to stay as it is
+    merges_small_packs: bool
+
+
+# An automatic collection holds up a save, so it moves at most a byte for every three that it frees.
+AUTOMATIC, PLAIN, THOROUGH = Effort(0.25, False), Effort(0.75, True), Effort(0.95, True)
+
 _ROUNDS = 128
 _ROUNDS_BEFORE_ASKING = 2
 _PAGES_PER_CHECK = 64
@@ -89,9 +99,9 @@ class Compaction:
             for head in self._marked:
                 head.mark(shared, shared.get)
 
-    def run(self, sizes: Mapping[str, int], *, thorough: bool) -> None:
+    def run(self, sizes: Mapping[str, int], effort: Effort) -> None:
         live = live_entries(self._marked)
-        doomed = wasteful_packs(live, sizes, thorough=thorough)
+        doomed = wasteful_packs(live, sizes, effort)
         if not (doomed or self.reencoded_pages or index_is_wasteful(self._marked, live, sizes)):
             return
         moved = self._repack([entry for entry in live if entry.extent and entry.extent.pack in doomed])
@@ -218,12 +228,11 @@ def live_bytes_by_pack(live: Iterable[Entry]) -> Counter[str]:
     return used
 
 
-def wasteful_packs(live: Iterable[Entry], sizes: Mapping[str, int], *, thorough: bool) -> set[str]:
+def wasteful_packs(live: Iterable[Entry], sizes: Mapping[str, int], effort: Effort) -> set[str]:
     """The packs whose live forms should move: those with too much else in them, and small ones."""
-    share = _LIVE_SHARE_WHEN_COMPACTING if thorough else _LIVE_SHARE
     used = {pack: size for pack, size in live_bytes_by_pack(live).items() if pack in sizes}
-    sparse = {pack for pack, size in used.items() if size < share * sizes[pack]}
-    small = {pack for pack in used if sizes[pack] < PACK_BYTES // 2}
+    sparse = {pack for pack, size in used.items() if size < effort.live_share * sizes[pack]}
+    small = {pack for pack in used if effort.merges_small_packs and sizes[pack] < PACK_BYTES // 2}
     return sparse | small if len(sparse | small) > 1 else sparse
 
 

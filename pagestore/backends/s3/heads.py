@@ -2,20 +2,32 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from pagestore.backends.flips import with_one_bit_mended
 from pagestore.backends.s3 import layout
-from pagestore.backends.s3.bucket import Bucket, in_parallel
+from pagestore.backends.s3.bucket import Bucket, Stored, in_parallel
 from pagestore.backends.s3.layout import EPOCH_KEY, FORMAT_KEY, EpochRecord, HeadRecord, PackSet
 from pagestore.errors import BackendError, FormatError, NotFoundError, UsageError
-from pagestore.pages.backend import FORMAT_VERSION, Head, OnFault, reraise
+from pagestore.pages.backend import (
+    FORMAT_VERSION,
+    READABLE_VERSIONS,
+    DamagedHeadError,
+    Head,
+    OnFault,
+    reraise,
+    unused_revision,
+)
 
 MAX_SWAPS = 256
 
-_MARKER = {"format": "pagestore-s3", "version": FORMAT_VERSION}
+_MARKERS = {
+    version: msgspec.json.encode({"format": "pagestore-s3", "version": version}) for version in READABLE_VERSIONS
+}
 _WRONG_ETAG = f'"{"0" * 32}"'
 _PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 
@@ -37,7 +49,12 @@ def stamped(record: HeadRecord, epoch: int) -> HeadRecord:
         return record
     tiers = dict.fromkeys((*record.tiers, *(tier for pin in record.pending for tier in pin.tiers)))
     held = PackSet(tuple(tiers), tuple(pin.family for pin in record.pending))
-    return replace(record, stamp=epoch, held=held, released=())
+    return replace(record, stamp=epoch, held=held, released=(), commits_since_stamp=0, bytes_since_stamp=0)
+
+
+def emptied(record: HeadRecord) -> HeadRecord:
+    """A tombstone. It keeps the stamp and `held`, on which a fork that is under way may rely."""
+    return replace(record, value=None, tiers=(), generation=record.generation + 1, damaged=(), released=record.tiers)
 
 
 class Heads:
@@ -46,6 +63,8 @@ class Heads:
         self._readonly = readonly
         self._on_damage = on_damage
         self._probed = False
+        self._old_marker: str | None = None  # the ETag of a marker of an earlier format
+        self._deleted: dict[str, str | None] = {}  # by key, the ETags of heads that were seen without a value
         self._known_epoch = 0
         self._seen: dict[str, Version] = {}
         self._gave_way_to: bytes | None = None
@@ -53,14 +72,14 @@ class Heads:
     def open_store(self, *, create: bool) -> None:
         marker = self.bucket.get(FORMAT_KEY)
         if marker is not None:
-            self._check_marker(marker.body)
+            self._check_marker(marker)
         elif not create or self._readonly:
             raise NotFoundError(f"there is no store at {self.bucket.location}; check the location, or create one")
         else:
             # The epoch first: once there is a marker, a missing epoch is damage and not a new store.
             if self.bucket.put_if(EPOCH_KEY, layout.seal(EPOCH_KEY, EpochRecord(0, layout.nonce())), None).etag is None:
                 self._read_epoch()
-            if self.bucket.put_if(FORMAT_KEY, msgspec.json.encode(_MARKER), None).etag is None:
+            if self.bucket.put_if(FORMAT_KEY, _MARKERS[FORMAT_VERSION], None).etag is None:
                 self.open_store(create=False)
             self.check_writable()
 
@@ -69,33 +88,40 @@ class Heads:
         if self._readonly:
             raise UsageError(f"the store {self.bucket.location!r} is open read-only; open it again to change it")
         if not self._probed:
-            marker = msgspec.json.encode(_MARKER)
+            marker = _MARKERS[FORMAT_VERSION]
             swaps = in_parallel(lambda etag: self.bucket.put_if(FORMAT_KEY, marker, etag), [None, _WRONG_ETAG])
             if any(swap.etag for swap in swaps):
                 raise BackendError(
                     f"the server of {self.bucket.location} ignores conditional writes, so writers could overwrite "
                     "each other; use one that honours If-Match and If-None-Match, such as AWS S3 or MinIO"
                 )
+            # Before anything new is stored, so that an earlier release refuses to open the store.
+            if self._old_marker and self.bucket.put_if(FORMAT_KEY, marker, self._old_marker).etag is None:
+                self.open_store(create=False)
             self._probed = True
 
     def read(self, name: str) -> Version:
         return self._read_key(layout.head_key(name)) or Version(HeadRecord(name), None)
 
-    def read_all(self, prefix: str = "", on_fault: OnFault = reraise) -> list[Version]:
-        """Every head object, those of deleted heads too, sorted by name."""
-        keys = [key for key, _ in self.bucket.sizes(layout.head_key_start(prefix)) if layout.is_head_key(key)]
+    def read_all(self, prefix: str = "", on_fault: OnFault = reraise, *, deleted: bool = True) -> list[Version]:
+        """Every head object, sorted by name. Unless `deleted`, those that are known to have no value are not read."""
+        keys = [
+            key
+            for key, _, etag in self.bucket.objects(layout.head_key_start(prefix))
+            if layout.is_head_key(key) and (deleted or self._deleted.get(key) != etag)
+        ]
 
-        def read(key: str) -> Version | FormatError | None:
+        def read(key: str) -> Version | DamagedHeadError | None:
             try:
                 return self._read_key(key)
-            except FormatError as error:
+            except DamagedHeadError as error:
                 return error
 
         versions = []
         for key, version in zip(keys, in_parallel(read, keys), strict=True):
             if version is None:
                 raise BackendError(f"{self.bucket.location}/{key} is listed but is not there; try again")
-            if isinstance(version, FormatError):
+            if isinstance(version, DamagedHeadError):
                 on_fault(version)
             elif version.record.name.startswith(prefix):
                 versions.append(version)
@@ -115,7 +141,7 @@ class Heads:
         record = replace(record, nonce=layout.nonce())
         key = layout.head_key(record.name)
         etag, resent = self.bucket.put_if(key, layout.seal(key, record), old.etag)
-        return self._note(Version(record, etag)) if etag else None, resent
+        return self._note(key, Version(record, etag)) if etag else None, resent
 
     def change(self, version: Version, edit: Callable[[HeadRecord], HeadRecord]) -> Version:
         """Swap until `edit` finds nothing left to do. So it is harmless if a swap's reply is lost."""
@@ -138,6 +164,20 @@ class Heads:
             version = self.swap(version, HeadRecord(name, stamp=self._known_epoch))[0] or self.read(name)
         # Only now: a collector that raises the epoch after this read is sure to find the head in its listing.
         return self.stamp(version, self.epoch())
+
+    def clear(self, fault: DamagedHeadError) -> None:
+        """Put the head's sound record in its place if there is one, and otherwise that of a deleted head."""
+        self.check_writable()
+        key = fault.key.decode()
+        stored = self.bucket.get(key)
+        if stored is None or layout.is_sealed(key, stored.body):
+            return
+        body = sound_record(key, stored.body)
+        if body is None:
+            # What it held is not known, so a collector that is under way must start again.
+            stamp = self.raise_epoch(self.epoch())
+            body = layout.seal(key, HeadRecord(fault.name, layout.nonce(), unused_revision(), stamp=stamp))
+        self.bucket.put_if(key, body, stored.etag)
 
     def epoch(self) -> int:
         return self._read_epoch()[0].epoch
@@ -177,14 +217,18 @@ class Heads:
         stored = self.bucket.get(key)
         if stored is None:
             return None
-        return self._note(Version(layout.unseal(self.bucket.location, key, stored.body, HeadRecord), stored.etag))
+        if not layout.is_sealed(key, stored.body):
+            raise DamagedHeadError(layout.head_name(key, stored.body), "fails its checksum", key.encode(), stored.body)
+        return self._note(key, Version(layout.unseal(self.bucket.location, key, stored.body, HeadRecord), stored.etag))
 
-    def _note(self, version: Version) -> Version:
+    def _note(self, key: str, version: Version) -> Version:
         record = version.record
         before = self._seen.get(record.name)
         if record.damaged and before and not set(record.damaged) <= set(before.record.damaged):
             self._on_damage()
         self._seen[record.name] = version
+        if record.value is None:
+            self._deleted[key] = version.etag
         self._known_epoch = max(self._known_epoch, record.stamp)
         return version
 
@@ -199,9 +243,15 @@ class Heads:
     def _swap_epoch(self, record: EpochRecord, etag: str) -> bool:
         return self.bucket.put_if(EPOCH_KEY, layout.seal(EPOCH_KEY, record), etag).etag is not None
 
-    def _check_marker(self, body: bytes) -> None:
-        if body != msgspec.json.encode(_MARKER):
+    def _check_marker(self, marker: Stored) -> None:
+        if marker.body not in _MARKERS.values():
             raise FormatError(
-                f"{self.bucket.location}/{FORMAT_KEY} holds {body[:80]!r}, which does not mark a store of format "
-                f"{FORMAT_VERSION}; upgrade pagestore, or choose another prefix"
+                f"{self.bucket.location}/{FORMAT_KEY} holds {marker.body[:80]!r}, which does not mark a store of a "
+                f"format up to {FORMAT_VERSION}; upgrade pagestore, or choose another prefix"
             )
+        self._old_marker = None if marker.body == _MARKERS[FORMAT_VERSION] else marker.etag
+
+
+def sound_record(key: str, stored: bytes) -> bytes | None:
+    """The head's record, if it has only one flipped bit."""
+    return with_one_bit_mended(stored, partial(layout.is_sealed, key))

@@ -3,7 +3,7 @@
 import os
 import re
 from typing import Annotated, TypeAlias, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
 from blake3 import blake3
@@ -13,12 +13,13 @@ from pagestore.errors import FormatError
 from pagestore.pages.form import Header, parse_header
 from pagestore.pages.page import ID_BYTES, Buffer
 
-FORMAT_KEY, EPOCH_KEY, HEADS, PACKS = "format", "epoch", "heads/", "packs/"
+FORMAT_KEY, EPOCH_KEY, UPKEEP_KEY, HEADS, PACKS = "format", "epoch", "upkeep", "heads/", "packs/"
 MAX_PART_BYTES = 1 << 30
 SLOT_BITS = 12
 
 _DIGEST_BYTES = 16
 _READABLE_CHARACTERS = 120  # With the digest, within the 255 bytes that MinIO allows between slashes.
+_LONGEST_NAME_BYTES = 256
 _FAMILY = r"[0-9]{10}-[0-9a-f]{16}"
 _PACK_KEY = re.compile(rf"{PACKS}({_FAMILY}-[0-9]+)\.pack")
 _HEAD_KEY = re.compile(rf"{HEADS}[^/]*\.[0-9a-f]{{32}}\.head")
@@ -123,12 +124,23 @@ class HeadRecord(_Record, frozen=True):
     stamp: Count = 0
     held: PackSet = PackSet()
     released: tuple[Ref, ...] = ()  # the tiers that a delete let go of; only for the collector's report
+    # These pace automatic collection. Format 1 lacks them, so that release can neither change nor collect this head.
+    commits_since_stamp: Count = 0
+    bytes_since_stamp: Count = 0
 
 
 class EpochRecord(_Record, frozen=True):
     epoch: Count
     nonce: bytes
     waiting_for: str | None = None  # the head whose writer keeps beating a collector
+
+
+class UpkeepRecord(_Record, frozen=True):
+    """What writers know of the last automatic collection."""
+
+    cost: Count  # in small commits
+    begun: Count  # the epoch that it set out to reach
+    nonce: bytes
 
 
 def digest(data: Buffer) -> bytes:
@@ -144,11 +156,14 @@ def seal(key: str, record: _Record) -> bytes:
     return digest(key.encode() + body) + body
 
 
+def is_sealed(key: str, stored: bytes) -> bool:
+    return digest(key.encode() + stored[_DIGEST_BYTES:]) == stored[:_DIGEST_BYTES]
+
+
 def unseal(location: str, key: str, stored: bytes, kind: type[Record]) -> Record:
-    body = stored[_DIGEST_BYTES:]
-    if digest(key.encode() + body) != stored[:_DIGEST_BYTES]:
+    if not is_sealed(key, stored):
         raise FormatError(f"{location}/{key} fails its checksum; restore it from a copy")
-    return decode(f"{location}/{key}", body, kind)
+    return decode(f"{location}/{key}", stored[_DIGEST_BYTES:], kind)
 
 
 def decode(what: str, body: bytes, kind: type[Record]) -> Record:
@@ -164,6 +179,16 @@ def head_key_start(name_prefix: str) -> str:
 
 def head_key(name: str) -> str:
     return f"{head_key_start(name)}.{digest(name.encode()).hex()}.head"
+
+
+def head_name(key: str, remains: bytes) -> str:
+    """The name of a head whose record cannot be read. A long one, which its key cuts short, is sought in the record."""
+    start = unquote_to_bytes(key.removeprefix(HEADS).rsplit(".", 2)[0].replace("=", "%"))
+    at = max(remains.find(start[:-2]), 0)
+    for name in (start, *(remains[at:end] for end in range(at, at + _LONGEST_NAME_BYTES))):
+        if head_key(text := name.decode(errors="replace")) == key:
+            return text
+    return start.decode(errors="replace")
 
 
 def is_head_key(key: str) -> bool:

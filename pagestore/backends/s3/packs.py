@@ -80,7 +80,7 @@ class _Shelf:
 
 
 def pack_sizes(bucket: Bucket) -> dict[str, int]:
-    return {pack: size for key, size in bucket.sizes(layout.PACKS) if (pack := layout.pack_of(key))}
+    return {pack: size for key, size, _ in bucket.objects(layout.PACKS) if (pack := layout.pack_of(key))}
 
 
 def require_extent(sizes: dict[str, int], extent: Extent) -> None:

@@ -16,7 +16,7 @@ from pagestore.backends.s3 import layout
 from pagestore.backends.s3.bucket import UnansweredError
 from pagestore.backends.s3.catalog import INLINE_PAYLOAD_BYTES, Catalog, store_form
 from pagestore.backends.s3.footing import Footing
-from pagestore.backends.s3.heads import MAX_SWAPS, Heads, Version
+from pagestore.backends.s3.heads import MAX_SWAPS, Heads, Version, emptied
 from pagestore.backends.s3.layout import Entry, HeadRecord
 from pagestore.backends.s3.packs import PACK_BYTES, PackError, Packs, PackWriter
 from pagestore.backends.s3.source import FixedIndex, Source
@@ -228,6 +228,8 @@ class S3Transaction:
             tiers=tiers,
             generation=record.generation + bool(self._repaired or footing.has_adopted),
             damaged=tuple(sorted(footing.damaged - self._repaired)),
+            commits_since_stamp=record.commits_since_stamp + 1,
+            bytes_since_stamp=record.bytes_since_stamp + writer.written_bytes,
         )
 
     def _dropped_from(self, compacted: Catalog) -> list[Entry]:
@@ -253,10 +255,8 @@ class S3Transaction:
         return dropped
 
     def _emptied(self) -> HeadRecord:
-        """A tombstone. It keeps the stamp and `held`, on which a fork that is under way may rely."""
         self._footing.move_to(self._footing.version)
-        record = self._footing.version.record
-        return replace(record, tiers=(), generation=record.generation + 1, damaged=(), released=record.tiers)
+        return emptied(self._footing.version.record)
 
     def _swap(self, record: HeadRecord) -> Version | None:
         """The committed version, or None if only maintenance got in the way and the footing has moved on."""

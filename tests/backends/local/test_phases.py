@@ -39,7 +39,7 @@ def test_after_a_kill_the_next_save_and_collection_work(pruned, phase):
 
     if (child := os.fork()) == 0:
         try:
-            os.replace = lambda *_: die_at("replacing the file")
+            os.replace = lambda *_, **__: die_at("replacing the file")
             pagestore.open(pruned).gc(compact=True, progress=die_at)
         finally:
             os._exit(0)

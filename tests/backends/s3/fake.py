@@ -76,8 +76,15 @@ class FakeBucket:
             if key.startswith(Prefix) and Delimiter not in key[len(Prefix) :] and key > ContinuationToken
         )
         page = keys[: self.page_size]
-        reply = {"Contents": [{"Key": key, "Size": len(self.objects[key])} for key in page]} if page else {}
+        reply = (
+            {"Contents": [{"Key": key, "Size": len(self.objects[key]), "ETag": self._listed_etag(key)} for key in page]}
+            if page
+            else {}
+        )
         return reply | ({"IsTruncated": True, "NextContinuationToken": page[-1]} if page != keys else {})
+
+    def _listed_etag(self, key):
+        return "unused" if key.endswith(".pack") else _etag(self.objects[key])
 
     def _delete(self, Bucket, Delete):
         if len(Delete["Objects"]) > 1000:

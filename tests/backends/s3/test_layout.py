@@ -30,7 +30,7 @@ def stored_forms(objects, name, readable):
     sealed = objects[f"store/{key}"]
     assert sealed[:16] == digest(key.encode() + sealed[16:])
     stored_name, _, _, _, value, roots, tiers, *others = decode(sealed[16:])
-    assert (stored_name, value, len(others)) == (name, b"value", 6)
+    assert (stored_name, value, len(others)) == (name, b"value", 8)
     forms = {}
     for packs, blocks, prefixes, places, entries in map(part, tiers):
         for (prefix,), (place,) in zip(
@@ -50,7 +50,7 @@ def test_the_documented_layout_is_enough_to_read_a_head(bucket, small_packs):
     forms = [whole(noise(seed, 100 if seed % 2 else 3000)) for seed in range(25)]
     for form in forms:
         commit(backend, "run/é ~1", form)
-    assert bucket.objects["store/format"] == b'{"format":"pagestore-s3","version":1}'
+    assert bucket.objects["store/format"] == b'{"format":"pagestore-s3","version":2}'
     for epoch in range(2):
         assert decode(bucket.objects["store/epoch"][16:])[::2] == [epoch, None]
         assert stored_forms(bucket.objects, "run/é ~1", "run=2F=C3=A9=20~1") == forms

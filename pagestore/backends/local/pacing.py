@@ -1,0 +1,42 @@
+"""When a local table is due for an automatic collection. The table itself keeps the account, for all its writers."""
+
+import struct
+from typing import NamedTuple
+
+from pagestore.backends.local.table import COLLECTED_KEY, Table
+
+_LAYOUT = struct.Struct("<QQQ")
+# A collection costs about as much as a dozen small commits, and one more for every hundred keys.
+_COMMITS_BETWEEN, _KEYS_FOR_ONE_MORE = 256, 2
+
+
+class _Collected(NamedTuple):
+    """As of the end of the last collection."""
+
+    used_bytes: int = 0
+    live_bytes: int = 0
+    writes: int = 0
+
+
+def note_collection(table: Table, live_bytes: int) -> None:
+    now = table.occupancy()
+    table.put(COLLECTED_KEY, _LAYOUT.pack(now.used_bytes, live_bytes, now.writes))
+
+
+def is_due(table: Table, least_bytes: int, *, urgent: bool) -> bool:
+    now = table.occupancy()
+    if now.used_bytes < least_bytes:
+        return False
+    stored = table.get(COLLECTED_KEY)
+    last = _Collected(*_LAYOUT.unpack(stored)) if stored and len(stored) == _LAYOUT.size else _Collected()
+    # This bounds the file, whatever it costs.
+    grown = now.used_bytes - last.used_bytes >= max(least_bytes, last.live_bytes // 2)
+    # This notices that less is live than before, at a small share of the commits' time. A new file counts from 0.
+    writes = now.writes - last.writes if now.writes >= last.writes else now.writes
+    paid_for = now.used_bytes >= 2 * least_bytes and writes >= _COMMITS_BETWEEN + now.keys // _KEYS_FOR_ONE_MORE
+    return urgent or grown or paid_for
+
+
+def is_oversized(file_bytes: int, used_bytes: int, live_bytes: int, least_bytes: int) -> bool:
+    """Whether the file is much larger than the growth between two collections explains."""
+    return file_bytes > 3 * (live_bytes + least_bytes) and file_bytes > used_bytes * 3 // 2

@@ -1,0 +1,58 @@
+"""When a bucket is due for an automatic collection.
+
+A head counts what was written to it since it was last stamped, so a writer that is not due makes no request. All else
+here is a hint, on which no page's safety depends.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from pagestore.backends.s3 import layout
+from pagestore.backends.s3.bucket import Bucket
+from pagestore.backends.s3.layout import UPKEEP_KEY, HeadRecord, UpkeepRecord
+from pagestore.errors import BackendError, FormatError
+
+# Work and cost are both counted in small commits.
+_BYTES_FOR_A_COMMIT = 2 << 20
+_PAGES_FOR_A_COMMIT = 200
+_FIXED_COST = 10
+_WORK_FOR_A_COST = 6
+
+
+def collection_cost(heads: int, live_pages: int) -> int:
+    return _FIXED_COST + heads + live_pages // _PAGES_FOR_A_COMMIT
+
+
+class Pacer:
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+        self._needed = -1, 0  # a stamp, and the work that it takes under that stamp to be due
+        self._may_delete = False
+
+    def run_if_due(self, head: HeadRecord, least_bytes: int, collect: Callable[[], int]) -> None:
+        """`collect` returns its cost."""
+        work = head.commits_since_stamp + head.bytes_since_stamp // _BYTES_FOR_A_COMMIT
+        needed = self._needed[1] if self._needed[0] == head.stamp else _WORK_FOR_A_COST * _FIXED_COST
+        if head.bytes_since_stamp < least_bytes or work < needed:
+            return
+        last, stored = UpkeepRecord(_FIXED_COST, 0, b""), self._bucket.get(UPKEEP_KEY)
+        with suppress(FormatError):
+            last = layout.unseal(self._bucket.location, UPKEEP_KEY, stored.body, UpkeepRecord) if stored else last
+        # If another writer has begun to collect, wait as long again in case that one was killed.
+        needed = _WORK_FOR_A_COST * last.cost * (2 if last.begun > head.stamp else 1)
+        self._needed = head.stamp, needed
+        if work >= needed:
+            self._require_right_to_delete()
+            if etag := self._note(last.cost, head, stored.etag if stored else None):
+                self._note(collect(), head, etag)
+
+    def _note(self, cost: int, head: HeadRecord, etag: str | None) -> str | None:
+        record = UpkeepRecord(cost, head.stamp + 1, layout.nonce())
+        return self._bucket.put_if(UPKEEP_KEY, layout.seal(UPKEEP_KEY, record), etag).etag
+
+    def _require_right_to_delete(self) -> None:
+        """A collection that rewrote packs and could then delete none would only make the bucket grow."""
+        if not self._may_delete:
+            for reason in self._bucket.delete([layout.pack_key(f"{layout.new_family(0)}-0")]).values():
+                raise BackendError(f"{self._bucket.location} refuses deletes ({reason}); gc takes s3:DeleteObject")
+            self._may_delete = True
