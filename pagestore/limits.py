@@ -5,6 +5,7 @@ import os
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 _MEMBERSHIPS = Path("/proc/self/cgroup")
@@ -16,14 +17,19 @@ _BYTES_FOR_A_THREAD = 128 << 20
 
 def memory_limit() -> int:
     """The bytes that this process may use: the least of the host's memory, its cgroups' limits and its ulimits."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits = [_memory_of_the_job()]
     for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS):
         if (soft := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             limits.append(soft)
-    for group in _cgroups("memory"):
-        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            limits += _numbers(group / name)
     return min(limits)
+
+
+@cache
+def _memory_of_the_job() -> int:
+    """Read once, since it would take longer than all the rest of opening a store."""
+    files = "memory.max", "memory.high", "memory.limit_in_bytes"
+    limits = _numbers(*(group / name for group in _cgroups("memory") for name in files))
+    return min([*limits, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")])
 
 
 def thread_limit() -> int:

@@ -12,7 +12,15 @@ from pagestore.after_fork import now_and_after_fork
 from pagestore.background import PendingSave, Saver
 from pagestore.checkpoint import Checkpoint
 from pagestore.commit import Author, Commit, next_step
-from pagestore.errors import ConflictError, LimitError, MissingPageError, NotFoundError, PagestoreError, UsageError
+from pagestore.errors import (
+    BackendError,
+    ConflictError,
+    LimitError,
+    MissingPageError,
+    NotFoundError,
+    PagestoreError,
+    UsageError,
+)
 from pagestore.history.archives import ArchiveParticipant
 from pagestore.history.branching import create_branch
 from pagestore.history.environment import Environment, require_environment
@@ -257,8 +265,10 @@ class Run(RunReader):
         Raises `NotFoundError` if the run's state at `step` is not kept, and `ConflictError` if this handle is behind.
         """
         at = checked_step(step)
-        action = "rewind" if at != self.step else None
-        self.rewrite(lambda timeline, writer: timeline.rewound(writer.forms.reader, at), action)
+        if at == self.step:
+            self.rewrite(lambda timeline, writer: timeline)  # It drops nothing, but a stale handle must hear of it.
+        else:
+            self.rewrite(lambda timeline, writer: timeline.rewound(writer.forms.reader, at), "rewind")
 
     def prune(self, *, dry_run: bool = False, **rules: Any) -> PruneReport:
         """Release the checkpoints that the rules of `Retention`, or with none the standing policy, do not keep.
@@ -329,8 +339,19 @@ class Run(RunReader):
             self._committing = True
             try:
                 yield
+            except UsageError:
+                self._refuse_if_replaced()
+                raise
             finally:
                 self._committing = False
+
+    def _refuse_if_replaced(self) -> None:
+        """A step seems taken to a handle that still knows a run which has since been deleted."""
+        with suppress(BackendError, UsageError):
+            if self._view.timeline.uid not in (b"", self._view.newest().timeline.uid):
+                raise ConflictError(
+                    f"run {self.name!r} was deleted or overwritten since this handle read it; call refresh()"
+                )
 
     def _commit(
         self, step: int | None, time: float | None, build: Callable[[Commit], None], *, migrating: bool = False

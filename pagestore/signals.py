@@ -14,25 +14,29 @@ _HOLDERS = frozenset(
     f"pagestore.{name}"
     for name in (
         "background",
-        "backends.local.backend",
         "backends.local.collector",
-        "backends.local.locks",
         "backends.local.opening",
         "backends.local.transaction",
         "backends.s3.bucket",
         "backends.s3.packs",
         "backends.s3.source",
         "backends.s3.transaction",
+        "trees.cache",
     )
+)
+# And these functions, elsewhere.
+_HOLDING_CALLS = frozenset(
+    ["Turn.around"]
+    + [f"LocalBackend.{name}" for name in ("check_structure", "clear", "collect", "collect_if_due", "record_damage")]
 )
 
 
 def refuse_inside_a_busy_handler() -> None:
-    """Raise if the caller is a signal handler that has interrupted one of those modules."""
+    """Raise if the caller is a signal handler that has interrupted one of those."""
     frame: FrameType | None = sys._getframe(1)
     outermost_holder = None
     while frame is not None:
-        if frame.f_globals.get("__name__") in _HOLDERS:
+        if frame.f_globals.get("__name__") in _HOLDERS or frame.f_code.co_qualname in _HOLDING_CALLS:
             outermost_holder = frame
         frame = frame.f_back
     if outermost_holder and any(map(_is_handler, _frames_above(outermost_holder))):
@@ -45,7 +49,7 @@ def refuse_inside_a_busy_handler() -> None:
 def _frames_above(outer: FrameType) -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not outer:
-        if not frame.f_globals.get("__name__", "").startswith("pagestore."):
+        if not str(frame.f_globals.get("__name__")).startswith("pagestore."):
             yield frame
         frame = frame.f_back
 

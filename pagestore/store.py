@@ -187,7 +187,7 @@ class Store:
         from pagestore.maintenance.verify import verify
 
         wait_for_saves(self.writer_id)
-        only = None if run is None else self.run(run, create=False).view.head.name
+        only = None if run is None else RUN + checked_name(run, "a run")
         with ExitStack() as stack:
             spare = None if repair_from is None else self._spare_pages(repair_from, stack)
             record = not self.readonly

@@ -1,5 +1,6 @@
 """Ctrl-C, finalisers and forks, which come at any moment and in any lock."""
 
+import faulthandler
 import gc
 import itertools
 import os
@@ -117,3 +118,50 @@ def test_a_child_can_use_a_handle_that_another_thread_was_using_at_the_fork(loca
     thread.join()
     os.waitpid(child, 0)
     assert local_store.run("a").load() == "from the child"
+
+
+@pytest.mark.parametrize("interrupted", ["load", "save", "gc"])
+def test_a_signal_handler_that_saves_at_any_point_saves_or_is_told_why_not(tmp_path, interrupted):
+    store = pagestore.open(tmp_path / "s")
+    run, notice, u = store.run("main"), store.run("notice"), np.arange(300_000.0)
+    run.save(u)
+    outcomes = []
+
+    def handler(number, frame):
+        try:
+            outcomes.append(notice.save(u + len(outcomes)).step)
+        except pagestore.UsageError as error:
+            assert "signal handler" in str(error)
+            outcomes.append(None)
+
+    def signal_at(moment):
+        moments = itertools.count()
+
+        def profile(frame, event, argument):
+            is_ours = event in ("call", "c_return") and frame.f_globals.get("__name__", "").startswith("pagestore")
+            if is_ours and next(moments) == moment:
+                signal.raise_signal(signal.SIGUSR1)
+
+        sys.setprofile(profile)
+
+    action = {"load": run.load, "save": lambda: run.save(u), "gc": store.gc}[interrupted]
+    before = signal.signal(signal.SIGUSR1, handler)
+    faulthandler.dump_traceback_later(100, exit=True, file=sys.__stderr__)
+    try:
+        for moment in range(0, 100_000, 7):
+            signal_at(moment)
+            action()
+            sys.setprofile(None)
+            if len(outcomes) <= moment // 7 or len(outcomes) == 150:
+                break
+    finally:
+        sys.setprofile(None)
+        faulthandler.cancel_dump_traceback_later()
+        signal.signal(signal.SIGUSR1, before)
+    assert len(outcomes) > 20
+    reads_take_a_lock = (tmp_path / "s" / "read.turn").exists()
+    assert reads_take_a_lock or (None in outcomes) == (interrupted != "load")
+    for number, step in enumerate(outcomes):
+        assert step is None or notice.load(step)[0] == number
+    assert store.verify().ok
+    store.close()

@@ -118,7 +118,8 @@ def _tell_faults(report: VerifyReport) -> None:
 
 
 def _tell_losses(report: SalvageReport) -> None:
-    say(*(f"The damaged head {name!r} comes back as it was." for name in report.restored))
+    for name in report.restored:
+        say(f"The damaged head {name!r} comes back as it was." if name else "The hidden last commit comes back.")
     if not report.losses:
         say("No run or tag needs to lose anything.")
     for loss in report.losses:

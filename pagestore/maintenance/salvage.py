@@ -6,6 +6,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from itertools import pairwise, takewhile
 
+from pagestore.errors import FormatError
 from pagestore.history import decisions
 from pagestore.history.key_index import KeyIndex, hash_keys
 from pagestore.history.log import Entry, Log
@@ -43,7 +44,7 @@ class Loss:
 class SalvageReport:
     losses: list[Loss]
     bad_pages: int
-    restored: list[str]  # damaged heads that come back as they were, such as "run/NAME"
+    restored: list[str]  # damaged heads that come back as they were, such as "run/NAME"; "" for a hidden last commit
     after: VerifyReport | None = None  # None if nothing was changed because this is only the plan
 
     @property
@@ -58,6 +59,8 @@ def salvage(
     confirm: Callable[[SalvageReport], bool],
     progress: Progress,
 ) -> SalvageReport:
+    for problem in backend.check_structure():
+        raise FormatError(problem)
     surveyor = Surveyor(backend, progress)
     damaged = [survey for survey in map(surveyor.survey, surveyor.groups()) if survey.bad]
     plans = []
@@ -65,7 +68,6 @@ def salvage(
         lost = survey.affected_by(survey.causes)
         plans.append([_Plan(survey, head, lost, keep_events) for head in survey.heads if lost.intersection(head.roots)])
     bad_pages = len({page_id for survey in damaged for page_id in survey.causes})
-    # One that can be restored goes first, since its record may lie under the key of one that cannot.
     restorable = [fault for fault in surveyor.damaged_heads if backend.can_restore(fault)]
     lost_heads = [fault for fault in surveyor.damaged_heads if fault not in restorable]
     losses = [*map(_head_loss, lost_heads), *(plan.loss() for group in plans for plan in group)]
@@ -88,7 +90,7 @@ def salvage(
 
 def _head_loss(fault: DamagedHeadError) -> Loss:
     kind, _, name = fault.name.partition("/")
-    reason = f"its head {fault.flaw}" if fault.name else f"the store {fault.flaw}, and goes on from the one before"
+    reason = f"its head {fault.flaw}" if fault.name else f"it {fault.flaw}, which goes"
     is_history = kind + "/" in (RUN, TAG)
     return Loss(name if is_history else fault.name, kind + "/" == TAG, is_history, [], 0, [], None, 0, 0, 0, [reason])
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, cast
 
 from blake3 import blake3
 
-from pagestore.errors import BackendError, CorruptPageError, DamageError
+from pagestore.errors import BackendError, CorruptPageError, DamageError, NotFoundError
 from pagestore.history.log import Entry, Log, children_of
 from pagestore.history.view import RUN, TAG
 from pagestore.pages.backend import Backend, DamagedHeadError, FormSource, Head, Progress
@@ -110,7 +110,14 @@ class Surveyor:
         """The runs and tags, or the one head named, gathered by the forms that they see."""
         self.damaged_heads = []
         if only:
-            return [[self.backend.head(only)]]
+            try:
+                head = self.backend.head(only)
+            except DamagedHeadError as fault:
+                self.damaged_heads.append(fault)
+                return []
+            if head.value is None:
+                raise NotFoundError(f"the store {self.backend.location!r} has no run {only.removeprefix(RUN)!r}")
+            return [[head]]
         listed = self.backend.heads("", self.damaged_heads.append)
         heads = [head for head in listed if head.name.startswith((RUN, TAG))]
         return [heads] if self._shared and heads else [[head] for head in heads]

@@ -1,3 +1,6 @@
+import random
+from pathlib import Path
+
 import pytest
 
 import pagestore
@@ -124,3 +127,58 @@ def test_a_fork_or_tag_takes_a_deleted_name_and_never_a_used_one(anywhere):
 def test_a_point_in_place_of_a_run_is_explained(local):
     assert "no step or tag" in local("delete", "base@2", "--yes", status=2).stderr
     assert len(local.steps()) == 6
+
+
+@pytest.mark.parametrize("age", ["1M", "30"])
+def test_an_age_that_could_mean_two_things_is_refused(local, age):
+    assert "ambiguous" in local("prune", "base", "--keep-within", age, "--yes", status=2).stderr
+    assert local.steps() == [*range(6)]
+
+
+def test_undo(anywhere):
+    assert "no prune" in anywhere("undo", "base", status=2).stderr
+    assert "pagestore undo" in anywhere("delete", "base", "--yes").stdout
+    assert "kept for undo" in anywhere("du").stdout
+    assert anywhere("undo", "base").stdout == "Undid the deletion of 'base', which has 6 checkpoints up to step 5.\n"
+    anywhere("rewind", "base@2", "--yes")
+    with pagestore.open(anywhere.location) as store:
+        store.run("base").save("gone on")
+    assert anywhere.json("undo", "base") == {
+        "run": "base-before-rewind",
+        "undone": "rewind",
+        "step": 5,
+        "checkpoints": 6,
+    }
+
+
+def test_a_policy_is_set_shown_and_cleared(anywhere):
+    assert "no policy" in anywhere("policy", "base").stdout
+    assert "for good" in anywhere("policy", "base", "--keep-last", "2", status=2).stderr
+    anywhere("policy", "base", "--keep-last", "2", "--dry-run")
+    assert anywhere.json("policy", "base")["retention"] is None
+    anywhere("policy", "base", "--keep-last", "2", "--keep-within", "2h", "--yes")
+    for verb, *arguments in (["policy", "base"], ["ls"], ["du"]):
+        assert "keep_last=2, keep_within=7200" in anywhere(verb, *arguments).stdout
+    anywhere("policy", "base", "--clear")
+    assert anywhere.json("ls")["runs"][0]["retention"] is None
+
+
+def test_ls_and_du_give_the_real_size_and_the_garbage(local):
+    with pagestore.open(local.location) as store:
+        store.run("large").save(random.Random(0).randbytes(3_000_000))
+        store.run("large").tag("t")
+        store.delete_run("large")
+        store.gc()
+        store.delete_tag("t")
+    real = sum(path.stat().st_size for path in Path(local.location).iterdir())
+    for facts in (local.json("ls")["store"], local.json("du")):
+        assert facts["disk_bytes"] == real
+        assert 3_000_000 < facts["garbage_bytes"] < real
+    assert "would free 2.9 MiB" in local("ls").stdout
+
+
+@pytest.mark.parametrize("target", ["laptop:/data/x", "laptop:x.pages"])
+def test_copy_refuses_a_path_on_another_machine(local, tmp_path, monkeypatch, target):
+    monkeypatch.chdir(tmp_path)
+    assert "rsync" in local("copy", target, status=2).stderr
+    assert not list(tmp_path.glob("laptop*"))

@@ -1,5 +1,7 @@
 """The verbs that look, on a store with one bad page: the right answer or a clear error, and never a wrong answer."""
 
+import re
+
 import pytest
 from click.testing import CliRunner
 
@@ -20,6 +22,11 @@ LOOKS = [
 ]
 
 
+def about_history(output):
+    """Without what is said of the store's size, which harming and mending it changes."""
+    return re.sub(r"The store takes .*|(?s:STORE  .*)", "", output)
+
+
 @pytest.mark.parametrize("harm", [delete_page, corrupt_page])
 def test_a_look_is_right_or_names_the_damage(local, harm, tmp_path):
     def look(verb, *arguments):
@@ -36,7 +43,7 @@ def test_a_look_is_right_or_names_the_damage(local, harm, tmp_path):
             for words in looks:
                 result = look(*words)
                 if result.exit_code == 0:
-                    assert result.stdout == sound[words]
+                    assert about_history(result.stdout) == about_history(sound[words])
                 else:
                     assert result.exit_code == 1, result.output
                     assert "verify" in result.stderr

@@ -62,12 +62,16 @@ class LocalBackend:
         return True
 
     def can_restore(self, fault: DamagedHeadError) -> bool:
+        if not fault.key:
+            return self._database.can_show_last_commit()
         with self._database.read() as table:
-            return bool(fault.key) and sound_record(table, fault) is not None
+            return sound_record(table, fault) is not None
 
     def clear(self, fault: DamagedHeadError) -> None:
+        if not fault.key and self.can_restore(fault):
+            self._database.show_last_commit()
         with self._database.write() as table:
-            table.note_sweep()  # Also a write for its own sake, which is what settles a hidden commit.
+            table.note_sweep()  # If the last commit is still hidden, this write takes its place.
             if fault.key:
                 clear_head(table, fault)
 
@@ -78,7 +82,7 @@ class LocalBackend:
         self._notice_hidden_commit(reraise)
         compact = compact and not dry_run
         with self._database.collecting(alone=compact):
-            for problem in self.check_structure() if compact else ():
+            for problem in () if dry_run else self.check_structure():
                 raise FormatError(problem)
             return collect(self._database, self, progress, dry_run=dry_run, compact=compact, ignoring=ignoring)
 
@@ -119,4 +123,4 @@ class LocalBackend:
 
     def _notice_hidden_commit(self, on_fault: OnFault) -> None:
         if self._database.hides_last_commit():
-            on_fault(DamagedHeadError("", "has lost its last commit to damage in the data file", b"", b""))
+            on_fault(DamagedHeadError("", "has damage in its data file that hides its last commit", b"", b""))

@@ -125,8 +125,9 @@ def collect(
         deleted_bytes += sum(sizes)
     if not dry_run:
         _thin_slabs(database, progress)
+        file_bytes = database.disk_bytes()
         with database.write() as table:
-            note_collection(table, marks.walk.kept_bytes)
+            note_collection(table, marks.walk.kept_bytes, file_bytes)
     returned_bytes = database.shrink() if compact else 0
     return GcReport(
         live_pages=len(marks.walk.kept),

@@ -30,9 +30,18 @@ def explain(folder: str, error: Exception) -> PagestoreError:
             "processes apart by id. Let the containers share their ids (Docker's --pid, Kubernetes' "
             "shareProcessNamespace), or give each a store of its own, or use S3"
         )
+    elif isinstance(error, FileNotFoundError):
+        cause = f"{error.filename} is not there, so the store was moved, deleted or replaced"
     else:
-        cause = str(error).rpartition(": ")[2]
+        cause = getattr(error, "strerror", None) or str(error).rpartition(": ")[2]
     return BackendError(f"cannot use the store {folder!r}: {cause}. Earlier commits are intact")
+
+
+def damaged(folder: str, fault: str) -> FormatError:
+    return FormatError(
+        f"the data file of {folder!r} is damaged ({fault}); restore it from a copy, or move the runs that can still "
+        "be read to a new store with `pagestore copy --run`"
+    )
 
 
 def truncated(folder: str) -> FormatError:

@@ -17,11 +17,12 @@ import lmdb
 
 from pagestore.backends.local import datafile
 from pagestore.backends.local import folder as folders
-from pagestore.backends.local.failures import explain, truncated
+from pagestore.backends.local.failures import damaged, explain, truncated
 from pagestore.backends.local.folder import DATA, DRAFT, LOCK, READ_TURN, WRITE_TURN, Folder
 from pagestore.backends.local.gate import Gate
 from pagestore.backends.local.lmdb_table import LmdbTable, require_known_format
 from pagestore.backends.local.locks import Leases, Presence, Turn, semaphores_in
+from pagestore.backends.local.opening_checks import Snapshots, can_look_up, confused_snapshots, renumber
 from pagestore.backends.local.table import FORMAT_KEY, Table
 from pagestore.errors import BackendError, FormatError, UsageError
 
@@ -42,7 +43,7 @@ class LmdbDatabase:
         self._data = os.path.join(folder.path, DATA)
         self._writes = 0
         self._closed = False
-        self._hid_last_commit = False
+        self._confused: Snapshots | None = None
         self._structural_fault: str | None = None
         self._start_unconnected()
         try:
@@ -67,9 +68,9 @@ class LmdbDatabase:
                     time.sleep(pause)  # A slot is held only while one page is read.
         return self._among_readers(lambda: environment.begin(buffers=True))
 
-    def take_turn_to_write(self) -> Turn | None:
+    def turn_to_write(self) -> Turn | None:
         self._environment or self._connect()
-        return Turn(self.folder, WRITE_TURN, self._semaphores[WRITE_TURN]) if self._semaphores else None
+        return self._turn(WRITE_TURN)
 
     def begin_writing(self) -> Any:
         environment = self._environment or self._connect()
@@ -101,8 +102,8 @@ class LmdbDatabase:
                 has_turn = self._take_collectors_turn(stack, wait)
                 if alone and not self._keep_others_out():
                     raise BackendError(
-                        f"cannot compact {self.folder.path!r} while another process has it open; "
-                        "close that one, or collect without compacting, which makes the space reusable"
+                        f"cannot rewrite the data file of {self.folder.path!r} while another process has it open; "
+                        "close that one first. A gc without compaction runs beside it, and makes the space reusable"
                     )
                 yield has_turn
         except (OSError, lmdb.Error) as error:
@@ -114,11 +115,10 @@ class LmdbDatabase:
 
     def shrink(self) -> int:
         draft, folder = os.path.join(self.folder.path, DRAFT), self.folder.descriptor()
-        self.gate.shut()
-        try:
-            self.require_in_place()
+        with self._closed_for_repair(), ExitStack() as stack:
             before = os.stat(self._data)
             self._remove_draft()
+            stack.callback(self._remove_draft)
             with self.read() as table:
                 room = table.occupancy().used_bytes * 5 // 4 + _SPARE_MAP_BYTES
                 datafile.write_new(draft, table.scan(b""), room)
@@ -130,11 +130,7 @@ class LmdbDatabase:
             self._disconnect()
             os.replace(DRAFT, DATA, src_dir_fd=folder, dst_dir_fd=folder)
             folders.sync(self.folder.path)
-            self._connect()
             return max(0, before.st_size - os.stat(self._data).st_size)
-        finally:
-            self.gate.open()
-            self._remove_draft()
 
     def disk_bytes(self) -> int:
         with self.read():
@@ -150,17 +146,25 @@ class LmdbDatabase:
             self.require_in_place()
             faults = datafile.structural_faults(self._data) and self._faults_at_rest(self._connect())
         if faults:
-            self._structural_fault = (
-                f"the data file of {self.folder.path!r} is damaged ({faults[0]}); restore it from a copy, or move "
-                "what can still be read to a new store with `pagestore copy --run`"
-            )
+            self._structural_fault = str(damaged(self.folder.path, faults[0]))
         return [self._structural_fault] if self._structural_fault else []
 
     def hides_last_commit(self) -> bool:
-        if self._hid_last_commit:  # Or else another process was just writing what was read.
+        if self._confused:  # Looked at again, in case another process was just writing what was read.
             with self.read():
-                self._hid_last_commit = datafile.hides_last_write(self.folder.descriptor(DATA))
-        return self._hid_last_commit
+                self._confused = confused_snapshots(self.folder.descriptor(DATA))
+        return self._confused is not None
+
+    def can_show_last_commit(self) -> bool:
+        return self._confused is not None and self._confused.can_be_renumbered
+
+    def show_last_commit(self) -> None:
+        with self.collecting(alone=True), self._closed_for_repair():
+            if self._confused:
+                self._disconnect()
+                with open(self.folder.open(DATA, os.O_RDWR), "r+b") as file:
+                    renumber(file.fileno(), self._confused)
+                folders.sync(self._data)
 
     def close(self) -> None:
         self._give_up(self, True)
@@ -234,9 +238,11 @@ class LmdbDatabase:
         """`action` locks the table of readers for a moment."""
         if self._presence:
             self._presence.renew()
-        return (
-            Turn(self.folder, READ_TURN, self._semaphores[READ_TURN]).around(action) if self._semaphores else action()
-        )
+        turn = self._turn(READ_TURN)
+        return turn.around(action) if turn else action()
+
+    def _turn(self, name: str) -> Turn | None:
+        return Turn(self.folder, name, self._semaphores[name]) if self._semaphores else None
 
     def _open_environment(self) -> lmdb.Environment:
         size = os.stat(self._data).st_size
@@ -246,11 +252,12 @@ class LmdbDatabase:
         lockable = writable or os.access(self._data + "-lock", os.W_OK)
         if writable:
             folders.reserve_lock_file(self._data + "-lock")
-        *larger, smallest = folders.map_sizes(self.folder.path, size)
-        for room in larger:
+        for room in folders.map_sizes(self.folder.path, size):
             with suppress(lmdb.MemoryError):
                 return lmdb.open(self._data, room, readonly=not writable, lock=lockable, **datafile.SETTINGS)
-        return lmdb.open(self._data, smallest, readonly=not writable, lock=lockable, **datafile.SETTINGS)
+        for fault in datafile.structural_faults(self._data):  # Such as a size that it does not have.
+            raise damaged(self.folder.path, fault)
+        raise lmdb.MemoryError("mapping the data file")
 
     def _check_file(self, environment: lmdb.Environment) -> None:
         data = self.folder.descriptor(DATA)
@@ -266,7 +273,10 @@ class LmdbDatabase:
             raise truncated(self.folder.path)
         self._among_readers(environment.reader_check)
         with self._among_readers(environment.begin) as transaction:
-            self._hid_last_commit = datafile.hides_last_write(data)
+            self._confused = confused_snapshots(data)
+            # A second look, since another process may just have been writing what was read.
+            if not any(can_look_up(data, transaction.id(), FORMAT_KEY) for _ in range(2)):
+                raise damaged(self.folder.path, "a page at its top is malformed")
             require_known_format(self.folder.path, transaction.get(FORMAT_KEY))
         if lock_file is not None:
             self._presence = Presence(lock_file)  # Only now has LMDB taken the locks that it stands in for.
@@ -278,9 +288,8 @@ class LmdbDatabase:
             with environment.begin(write=not environment.flags()["readonly"]):
                 return datafile.structural_faults(self._data)
 
-        return (
-            Turn(self.folder, WRITE_TURN, self._semaphores[WRITE_TURN]).around(check) if self._semaphores else check()
-        )
+        turn = self._turn(WRITE_TURN)
+        return turn.around(check) if turn else check()
 
     def _take_collectors_turn(self, stack: ExitStack, wait: bool) -> bool:
         if not self._collector_lock.acquire(blocking=wait):
@@ -307,6 +316,17 @@ class LmdbDatabase:
             fcntl.flock(self.folder.descriptor(), fcntl.LOCK_SH)
             return False
         return True
+
+    @contextmanager
+    def _closed_for_repair(self) -> Iterator[None]:
+        """Keeps this process's other threads out, while the caller may disconnect and change the data file."""
+        self.gate.shut()
+        try:
+            self.require_in_place()
+            yield
+            self._connect()
+        finally:
+            self.gate.open()
 
     def _remove_draft(self) -> None:
         with suppress(FileNotFoundError):

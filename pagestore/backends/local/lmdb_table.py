@@ -104,7 +104,9 @@ class LmdbTable(Table):
         if (earlier := database.last_writes.get(thread)) and (table := earlier()):
             table._abort()
         database.last_writes[thread] = weakref.ref(self)
-        self._turn = database.take_turn_to_write()
+        self._turn = database.turn_to_write()
+        if self._turn:
+            self._turn.take()
         self._transaction = database.begin_writing()
         if (mark := self.get(FORMAT_KEY)) != FORMAT_MARKS[FORMAT_VERSION]:
             require_known_format(database.folder.path, mark)
@@ -122,18 +124,15 @@ class LmdbTable(Table):
             if self._transaction is not None:
                 self._transaction.abort()
         finally:
-            turn, self._turn = self._turn, None
-            if turn:
-                turn.end()
+            if self._turn:
+                self._turn.end()
 
     def _end(self) -> None:
-        try:
-            self._abort()
-        finally:
-            self._transaction = None  # A forked child can drop the environment only if nothing refers to it.
-            if self._write:
-                self._database.last_writes.pop(threading.get_ident(), None)
-            self._database.gate.leave(self)
+        self._abort()
+        self._transaction = None  # A forked child can drop the environment only if nothing refers to it.
+        if self._write:
+            self._database.last_writes.pop(threading.get_ident(), None)
+        self._database.gate.leave(self)
 
 
 def require_known_format(folder: str, mark: Buffer | None) -> None:

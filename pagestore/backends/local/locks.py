@@ -29,9 +29,10 @@ def _lock_byte(descriptor: int, at: int, kind: int) -> None:
     """It never waits. Raises `BlockingIOError` or `PermissionError` if someone else has the byte."""
     if sys.platform == "linux" and _LOCKS_BY_DESCRIPTOR:
         fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, at, 1, 0))
+    elif kind == fcntl.F_UNLCK:
+        fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, at)
     else:
-        operations = {fcntl.F_RDLCK: fcntl.LOCK_SH, fcntl.F_WRLCK: fcntl.LOCK_EX, fcntl.F_UNLCK: fcntl.LOCK_UN}
-        fcntl.lockf(descriptor, operations[kind] | fcntl.LOCK_NB, 1, at)
+        fcntl.lockf(descriptor, (fcntl.LOCK_SH if kind == fcntl.F_RDLCK else fcntl.LOCK_EX) | fcntl.LOCK_NB, 1, at)
 
 
 class Leases:
@@ -108,23 +109,30 @@ class Turn:
         refuse_inside_a_busy_handler()
         self._semaphore = semaphore
         self._file = open(folder.open(name, os.O_RDWR | os.O_CREAT), "r+b", buffering=0)  # noqa: SIM115
+        self._has_marked = False
+
+    def take(self) -> None:
         fcntl.flock(self._file, fcntl.LOCK_EX)
-        if semaphore:
+        if self._semaphore:
             if self._file.read(1) == b"1":
-                _free_semaphore(semaphore)
+                _free_semaphore(self._semaphore)
             os.pwrite(self._file.fileno(), b"1", 0)
+            self._has_marked = True
 
     def end(self) -> None:
-        with self._file:
-            if self._semaphore:
-                os.pwrite(self._file.fileno(), b"0", 0)
-            fcntl.flock(self._file, fcntl.LOCK_UN)
+        """It may be called again, or without `take`, as after Ctrl-C."""
+        if not self._file.closed:
+            with self._file:
+                if self._has_marked:
+                    os.pwrite(self._file.fileno(), b"0", 0)
 
     def around(self, action: Callable[[], Result]) -> Result:
-        try:
-            return action()
-        finally:
-            self.end()
+        with self._file:  # Closing it ends the turn, even if Ctrl-C comes just as `end` is called.
+            try:
+                self.take()
+                return action()
+            finally:
+                self.end()
 
 
 def semaphores_in(lock_file: int) -> dict[str, bytes]:

@@ -68,6 +68,11 @@ class MemoryDatabase:
     def hides_last_commit(self) -> bool:
         return False
 
+    can_show_last_commit = hides_last_commit
+
+    def show_last_commit(self) -> None:
+        """Memory hides none."""
+
     def close(self) -> None:
         self._content = _Content()
 

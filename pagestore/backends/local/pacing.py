@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pagestore.backends.local.table import COLLECTED_KEY, Table
 
-_LAYOUT = struct.Struct("<QQQ")
+_LAYOUT = struct.Struct("<5Q")
 # A collection costs about as much as a dozen small commits, and one more for every hundred keys.
 _COMMITS_BETWEEN, _KEYS_FOR_ONE_MORE = 256, 2
 
@@ -14,27 +14,26 @@ class _Collected(NamedTuple):
     """As of the end of the last collection."""
 
     used_bytes: int = 0
-    live_bytes: int = 0
+    keys: int = 0
     writes: int = 0
+    live_bytes: int = 0
+    file_bytes: int = 0
 
 
-def note_collection(table: Table, live_bytes: int) -> None:
-    now = table.occupancy()
-    table.put(COLLECTED_KEY, _LAYOUT.pack(now.used_bytes, live_bytes, now.writes))
+def note_collection(table: Table, live_bytes: int, file_bytes: int) -> None:
+    table.put(COLLECTED_KEY, _LAYOUT.pack(*table.occupancy(), live_bytes, file_bytes))
 
 
 def is_due(table: Table, least_bytes: int, *, urgent: bool) -> bool:
-    now = table.occupancy()
-    if now.used_bytes < least_bytes:
-        return False
-    stored = table.get(COLLECTED_KEY)
+    now, stored = table.occupancy(), table.get(COLLECTED_KEY)
     last = _Collected(*_LAYOUT.unpack(stored)) if stored and len(stored) == _LAYOUT.size else _Collected()
     # This bounds the file, whatever it costs.
-    grown = now.used_bytes - last.used_bytes >= max(least_bytes, last.live_bytes // 2)
+    if now.used_bytes - last.used_bytes >= max(least_bytes, last.live_bytes // 2):
+        return True
     # This notices that less is live than before, at a small share of the commits' time. A new file counts from 0.
     writes = now.writes - last.writes if now.writes >= last.writes else now.writes
-    paid_for = now.used_bytes >= 2 * least_bytes and writes >= _COMMITS_BETWEEN + now.keys // _KEYS_FOR_ONE_MORE
-    return urgent or grown or paid_for
+    paid_for = urgent or writes >= _COMMITS_BETWEEN + last.keys // _KEYS_FOR_ONE_MORE
+    return paid_for and max(now.used_bytes, last.file_bytes) >= 2 * least_bytes
 
 
 def is_oversized(file_bytes: int, used_bytes: int, live_bytes: int, least_bytes: int) -> bool:

@@ -138,7 +138,12 @@ class Database(Protocol):
     def check_structure(self) -> list[str]: ...
 
     def hides_last_commit(self) -> bool:
-        """Whether damage makes the table show the state before its last write. The next write settles that."""
+        """Whether damage makes the table show the state before its last write. The next write makes that final."""
+
+    def can_show_last_commit(self) -> bool: ...
+
+    def show_last_commit(self) -> None:
+        """Undo that damage."""
 
     def close(self) -> None: ...
 
