@@ -26,8 +26,8 @@ from pagestore.history.retention import Retention
 from pagestore.pages.page import StatePageProvider
 from pagestore.run import Run
 from pagestore.store import Store, open
-from pagestore.values.registry import register
-from pagestore.values.snapshot import state_hash
+from pagestore.values.copies import state_hash
+from pagestore.values.handlers import register
 
 __all__ = [
     "Archive",

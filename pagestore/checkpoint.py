@@ -11,16 +11,20 @@ from pagestore.errors import NotFoundError, UsageError
 from pagestore.history.decisions import Decisions
 from pagestore.history.environment import Environment, require_environment
 from pagestore.history.log import Entry
-from pagestore.history.manifest import ArchiveRoot, Context, Manifest
+from pagestore.history.manifest import AMBIGUOUS, FORMAT_2, LABELLED, ArchiveRoot, Context, Manifest
 from pagestore.history.timeline import DISCONTINUITY, PICKLED, flags_of, state_of
 from pagestore.history.view import View
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
-from pagestore.values.cursor import Cursor
-from pagestore.values.paths import as_path
+from pagestore.values.fingerprints import Fingerprint
+from pagestore.values.names import Trust
+from pagestore.values.paths import as_path, show_path
+from pagestore.values.read.needs import Needs, needs_of
+from pagestore.values.read.root import StoredRoot, hash_of
+from pagestore.values.read.source import decoding
 
 if TYPE_CHECKING:
-    from pagestore.values.summary import Summary
+    from pagestore.inspect.summary import Summary
 
 Result = TypeVar("Result")
 
@@ -28,9 +32,10 @@ Result = TypeVar("Result")
 class Checkpoint:
     """One saved state, with its place in the run's history. Equal checkpoints have equal ids."""
 
-    def __init__(self, view: View, entry: Entry) -> None:
+    def __init__(self, view: View, entry: Entry, state_hash: PageId | None = None) -> None:
         self._view = view
         self._entry = entry
+        self._state_hash = state_hash if flags_of(entry) & LABELLED else state_of(entry)
 
     @property
     def id(self) -> str:
@@ -38,8 +43,16 @@ class Checkpoint:
 
     @property
     def state_hash(self) -> str:
-        """The id of the state's root page, which depends on the state alone, unless it is `pickled`."""
-        return state_of(self._entry).hex()
+        """A hash that depends on the state alone, unless it is `pickled`. See `pagestore.state_hash`."""
+        self._state_hash = self._state_hash or self.read(lambda reader: hash_of(reader, state_of(self._entry)))
+        return self._state_hash.hex()
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """Internal: the hash, and what it can be compared with."""
+        flags = flags_of(self._entry)
+        form: Any = "neither" if flags & (PICKLED | AMBIGUOUS) else "format 2" if flags & FORMAT_2 else "format 1"
+        return Fingerprint(self.state_hash, form)
 
     @property
     def step(self) -> int:
@@ -55,6 +68,7 @@ class Checkpoint:
 
     @property
     def pickled(self) -> bool:
+        """Whether the state holds code by value, so that loading all of it needs `allow_pickle=True`."""
         return bool(flags_of(self._entry) & PICKLED)
 
     @property
@@ -94,14 +108,38 @@ class Checkpoint:
         return MappingProxyType({name: Archive(name, self, root) for name, root in self._context.archives.items()})
 
     def load(self, path: Any = (), *, allow_pickle: bool = False) -> Any:
-        """The state, or only the part of it at `path`."""
-        return self._load(state_of(self._entry), path, allow_pickle)
+        """The state, or only the part of it at `path`, with all that the part refers to.
+
+        Args:
+            path: A tuple of keys, indexes and attribute names, or one key.
+            allow_pickle: Trust everything in the store, including code that was saved by value.
+
+        Raises:
+            NotFoundError: The state has nothing at `path`.
+            UnsupportedValueError: A class is not imported or has changed, or a package is not in the store's `trust`.
+        """
+        return self.read_state(lambda root: root.load(as_path(path)), allow_pickle)
+
+    def needs(self) -> Needs:
+        """The `classes` that a load must find, and the `packages` that it must trust. It builds and runs nothing."""
+        return self.read_state(needs_of)
 
     def summary(self, path: Any = (), *, depth: int = 2, items: int = 20) -> "Summary":
-        """The state, or its part at `path`, in brief. It needs none of the engine's classes and reads little."""
-        from pagestore.compare import summary
+        """The state, or its part at `path`, in brief: `depth` levels, with the first `items` parts at the top.
 
-        return summary(self, path, depth=depth, items=items)
+        It needs none of the engine's classes. Of a large array or collection it reads only the first page.
+        """
+        from pagestore.inspect.summary import part_at, summarise
+
+        if depth < 0 or items < 1:
+            raise UsageError("depth must be at least 0, and items at least 1")
+        keys = as_path(path)
+
+        def read(root: StoredRoot) -> "Summary":
+            with decoding():
+                return summarise(part_at(root.peek(), keys), show_path(keys), depth, items)
+
+        return self.read_state(read)
 
     def check_environment(self, environment: Environment | None) -> None:
         """Raise `EnvironmentMismatchError` unless it was written under `environment`. No state is read."""
@@ -116,6 +154,11 @@ class Checkpoint:
             return action(view.reader)
 
         return self._view.read(attempt)
+
+    def read_state(self, action: Callable[[StoredRoot], Result], allow_pickle: bool = False) -> Result:
+        """Internal: like `read`, on the open root of its state."""
+        trust = Trust(self._view.trust, allow_pickle)
+        return self.read(lambda reader: action(StoredRoot(reader, state_of(self._entry), trust)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Checkpoint) and other.id == self.id
@@ -134,8 +177,8 @@ class Checkpoint:
     def _context(self) -> Context:
         return self.read(lambda reader: Context.read(reader, self._manifest.context))
 
-    def _load(self, root: PageId, path: Any = (), allow_pickle: bool = False) -> Any:
-        return self.read(lambda reader: Cursor.at_root(reader, root, allow_pickle=allow_pickle).load(as_path(path)))
+    def _load(self, root: PageId, path: Any = ()) -> Any:
+        return self.read(lambda reader: StoredRoot(reader, root, Trust(self._view.trust)).load(as_path(path)))
 
 
 @dataclass(frozen=True, repr=False)

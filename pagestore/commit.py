@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import NotFoundError, UsageError
@@ -15,9 +15,18 @@ from pagestore.history.archives import ArchiveParticipant, EnginePages, PageRoot
 from pagestore.history.environment import Environment, require_environment
 from pagestore.history.key_index import TierCache
 from pagestore.history.log import Entry
-from pagestore.history.manifest import ArchiveRoot, Context, Manifest
+from pagestore.history.manifest import AMBIGUOUS, FORMAT_2, LABELLED, ArchiveRoot, Context, Manifest
 from pagestore.history.pruning import plan_prune, pruned
-from pagestore.history.timeline import DISCONTINUITY, PICKLED, UNCOMPARABLE, Signature, Timeline, Witness, state_of
+from pagestore.history.timeline import (
+    DISCONTINUITY,
+    PICKLED,
+    UNCOMPARABLE,
+    Signature,
+    Timeline,
+    Witness,
+    flags_of,
+    state_of,
+)
 from pagestore.history.view import View
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.pages.backend import Transaction
@@ -26,11 +35,13 @@ from pagestore.records import pack
 from pagestore.trees.cache import Baseline, BaselineReader, SaveCache
 from pagestore.trees.drafts import PageDraft
 from pagestore.trees.writer import DraftWriter
-from pagestore.values.capture import Capture, capture
+from pagestore.values.copies import private_copy
 from pagestore.values.edit import edited
+from pagestore.values.names import Trust
 from pagestore.values.paths import as_path
-from pagestore.values.sharing import Plan
-from pagestore.values.snapshot import private_copy
+from pagestore.values.read.root import StoredRoot
+from pagestore.values.write.capture import Capture, capture
+from pagestore.values.write.memo import Memo
 
 
 @dataclass
@@ -41,22 +52,33 @@ class Author:
     cache: SaveCache
     environment: Environment | None
     trust: tuple[str, ...]
+    name: str = ""  # of the run
     participants: dict[str, ArchiveParticipant] = field(default_factory=dict)
     tiers: TierCache = field(default_factory=dict)
-    plan: Plan = field(default_factory=Plan)
     in_flight: Timeline | None = None  # what it is committing, for `Run` to recognise after an interrupt
 
     def capture(self, state: Any, allow_pickle: bool) -> Capture:
-        captured = self.cache.yielding(lambda: capture([state], allow_pickle=allow_pickle, guess=self.plan))
-        self.plan = captured.plan
-        return captured
+        def attempt() -> Capture:
+            memo = Memo(self.cache.take((Memo, self.name)))
+            captured = capture([state], trust=Trust(self.trust), allow_pickle=allow_pickle, memo=memo)
+            self.cache.put((Memo, self.name), memo, memo.nbytes)
+            return captured
+
+        return self.cache.yielding(attempt)
 
     def capture_meta(self, meta: Any) -> PageDraft | None:
-        return None if meta is None else capture([meta], name="meta").draft
+        return None if meta is None else capture([meta], trust=Trust(self.trust), name="meta").draft
 
     def swap_head(self, view: View, transaction: Transaction, timeline: Timeline) -> View:
         self.in_flight = timeline
         return view.at(transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
+
+
+class _Saved(NamedTuple):
+    state: PageId
+    hash: PageId
+    meta: PageId
+    flags: int
 
 
 def next_step(name: str, newest: int | None, step: int | None) -> int:
@@ -88,11 +110,12 @@ class Commit:
             require_environment(self._context.environment, author.environment, f"run {view.name!r}")
         self._view = view
         self._author = author
+        self._trust = Trust(author.trust)
         self._timeline = before.next_version(author.signatures.get(view.name))
         self._events: list[Any] = []
         self._decided: dict[decisions.Key, Any] = {}
         self._effects: dict[str, Any] = {}
-        self._saved: tuple[PageId, PageId, bool] | None = None
+        self._saved: _Saved | None = None
         self._partial = False
         self._discontinuity = migrating
         self._unusable: str | None = None
@@ -123,9 +146,11 @@ class Commit:
             raise UsageError("update takes a dict from path to value, and in delete= a list of paths")
         assignments = [(as_path(path), value) for path, value in (changes or {}).items()]
         deletions = [as_path(path) for path in delete]
-        whole = bool(self._transaction.damaged)  # Pages that are passed over unread could be among the damaged.
+        # Pages that are passed over unread could be among the damaged, or be cut as format 1 cut them.
+        whole = bool(self._transaction.damaged) or not flags_of(newest) & FORMAT_2
         reader = BaselineReader(self._transaction.source, self._baseline)
-        captured = edited(reader, state_of(newest), assignments, deletions, whole=whole, allow_pickle=allow_pickle)
+        root = StoredRoot(reader, state_of(newest), Trust(self._author.trust, allow_pickle))
+        captured = edited(root, assignments, deletions, whole=whole, allow_pickle=allow_pickle)
         self._save_captured(captured, self._author.capture_meta(meta), partial=True)
         self._secure()
 
@@ -137,14 +162,18 @@ class Commit:
         """Add an event to the journal."""
         if self._unusable:
             raise UsageError(self._unusable)
-        self._events.append(private_copy(event, name=journal.KIND))
+        self._events.append(private_copy(event, trust=self._trust, name=journal.KIND))
 
     def extend(self, events: Iterable[Any]) -> None:
         """Add many events, faster than one by one."""
         if isinstance(events, Mapping | str | bytes):
             raise UsageError(f"extend takes many events; use append for a {type(events).__name__} that is one event")
         # A generator may give one object again and again, changed each time.
-        batch = events if isinstance(events, list) else [private_copy(event, name=journal.KIND) for event in events]
+        batch = (
+            events
+            if isinstance(events, list)
+            else [private_copy(event, trust=self._trust, name=journal.KIND) for event in events]
+        )
         with self._writing():
             self._write_events(self._events + batch if self._events else batch)
 
@@ -156,12 +185,12 @@ class Commit:
         if key in self._decided:
             decisions.require_same_record(key, self._decided[key], record)
         else:
-            self._decided[key] = private_copy(record, name=decisions.KIND)
+            self._decided[key] = private_copy(record, trust=self._trust, name=decisions.KIND)
 
     def retain(self, name: str, value: Any) -> None:
         """Keep a value, or the engine's pages under a `PageRoot`, until the name is retained again or released."""
         name = checked_name(name, "an archive")
-        draft = None if isinstance(value, PageRoot) else capture([value], name="archive").draft
+        draft = None if isinstance(value, PageRoot) else capture([value], trust=self._trust, name="archive").draft
         old = self._context.archives.get(name)
         with self._writing():
             if draft is None:
@@ -184,7 +213,7 @@ class Commit:
 
     def emit(self, effect: Any) -> str:
         """Put an effect in the outbox, and return its delivery id."""
-        copy = private_copy(effect, name=outbox.KIND)
+        copy = private_copy(effect, trust=self._trust, name=outbox.KIND)
         with self._writing():
             new_id = outbox.delivery_id(self._timeline.uid, self.step, self._earlier_effects + len(self._effects), copy)
         self._effects[new_id] = copy
@@ -204,7 +233,9 @@ class Commit:
             self._partial = partial
             self._writer.forms.baseline = self._baseline
             state = self._writer.write(captured.draft, state_of(newest) if newest else None)
-            self._saved = state, self._writer.write(meta) if meta else b"", captured.pickled
+            flags = FORMAT_2 | PICKLED * captured.pickled | AMBIGUOUS * (not captured.comparable)
+            flags |= LABELLED * (captured.root is not captured.draft)
+            self._saved = _Saved(state, captured.root.id or state, self._writer.write(meta) if meta else b"", flags)
 
     def _set_params(self, params: PageDraft) -> None:
         self._timeline.params = self._writer.write(params)
@@ -224,7 +255,7 @@ class Commit:
         self._author.signatures[view.name] = timeline.signature
         view.context = self._context
         if self._saved and timeline.checkpoints.newest:
-            self.checkpoint = Checkpoint(view, timeline.checkpoints.newest)
+            self.checkpoint = Checkpoint(view, timeline.checkpoints.newest, self._saved.hash)
             self._author.cache.check_in(view.name, self._writer.forms.baseline, partial=self._partial)
         return view
 
@@ -267,7 +298,9 @@ class Commit:
 
     def _write_events(self, events: list[Any]) -> None:
         timeline, self._events = self._timeline, []
-        timeline.journal = timeline.journal.extended(self._writer, journal.KIND, events, [], self.step, self.time)
+        timeline.journal = timeline.journal.extended(
+            self._writer, journal.KIND, events, [], self.step, self.time, self._trust
+        )
 
     def _ask_participants(self) -> None:
         for owner, participant in self._author.participants.items():
@@ -285,7 +318,9 @@ class Commit:
         if self._events:
             self._write_events(self._events)
         if self._decided:
-            decisions.with_decisions(timeline, writer, self._decided, step, time, self._author.tiers)
+            decisions.with_decisions(
+                timeline, writer, self._decided, step, time, self._author.tiers, self._author.trust
+            )
         if self._effects:
             effects, ids = list(self._effects.values()), list(self._effects)
             timeline.effects = timeline.effects.extended(writer, outbox.KIND, effects, ids, step, time)
@@ -295,13 +330,13 @@ class Commit:
         events, newest = timeline.journal.end.size, timeline.checkpoints.newest
         parent, witnessed = newest.id if newest else b"", b""
         if self._saved:
-            state, meta, pickled = self._saved
+            state, state_hash, meta, flags = self._saved
             positions = timeline.journal.end, timeline.decisions.end
             manifest = Manifest(state, meta, timeline.context, parent, step, time, *positions, self._migrated_from)
-            note = state + bytes([pickled * PICKLED | self._discontinuity * DISCONTINUITY])
+            note = state + bytes([flags | self._discontinuity * DISCONTINUITY])
             entry = Entry(writer.write_page(manifest.page()), events, 1, step, time, clock.time(), note)
             timeline.checkpoints = timeline.checkpoints.appended(entry, writer.write_page)
-            witnessed = UNCOMPARABLE if pickled else state
+            witnessed = UNCOMPARABLE if flags & AMBIGUOUS else state_hash
         elif new_context:
             change = Entry(timeline.context, events, 1, step, time, clock.time(), parent)
             timeline.contexts = timeline.contexts.appended(change, writer.write_page)
@@ -317,5 +352,5 @@ class Commit:
 def _step_taken(name: str, problem: str) -> UsageError:
     return UsageError(
         f"run {name!r} {problem}; go on from its newest step with resume(), drop later steps with rewind(), "
-        "or branch with fork()"
+        "branch with fork(), or start again with store.run(name, overwrite=True)"
     )

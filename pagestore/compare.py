@@ -1,28 +1,25 @@
-"""Compares and summarises checkpoints from their stored form, without the engine's classes."""
+"""Compares checkpoints from their stored form, without the engine's classes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import UsageError
-from pagestore.pages.reader import PageReader
-from pagestore.values.decoder import decoding
-from pagestore.values.difference import Difference
-from pagestore.values.paths import as_path, show_path
+from pagestore.inspect.difference import Difference
+from pagestore.values.paths import as_path
 
-if TYPE_CHECKING:
-    from pagestore.values.summary import Summary
-
-__all__ = ["Difference", "compare", "summary"]
+__all__ = ["Difference", "compare"]
 
 
 def compare(a: Checkpoint, b: Checkpoint, *, path: Any = (), limit: int | None = 100) -> list[Difference]:
     """The first `limit` places where the state of `b` differs from that of `a`, at or under `path`.
 
-    The two may be of any runs and stores. Pages that they have in common are not read, and nothing is unpickled, so
-    a change inside a pickled object is not seen.
+    The two may be of any runs and stores. Pages that they have in common are not read, and no hook is run. The path of
+    each difference can be given to `load`, `series`, `summary` and `update`.
+
+    Raises:
+        NotFoundError: Neither state has anything at `path`.
     """
-    from pagestore.values.diff import differences
-    from pagestore.values.outline import Outline
+    from pagestore.inspect.diff import differences
 
     if not (isinstance(a, Checkpoint) and isinstance(b, Checkpoint)):
         raise UsageError("compare takes two checkpoints, such as run.checkpoint(step=40)")
@@ -31,31 +28,8 @@ def compare(a: Checkpoint, b: Checkpoint, *, path: Any = (), limit: int | None =
     keys = as_path(path)
     if a.state_hash == b.state_hash and not keys:
         return []
-    found = a.read(
-        lambda old: b.read(lambda new: differences(Outline(old, _root(a)), Outline(new, _root(b)), keys, limit))
-    )
-    if not (found or keys or a.pickled or b.pickled):
+    found = a.read_state(lambda old: b.read_state(lambda new: differences(old.peek(), new.peek(), keys, limit)))
+    if not (found or keys) and a.fingerprint.equals(b.fingerprint) is False:
         # The hashes differ, and all that they cover besides values is which objects and memory are shared.
         return [Difference((), "sharing", "equal values", "equal values that share objects or memory differently")]
     return found
-
-
-def summary(checkpoint: Checkpoint, path: Any = (), *, depth: int = 2, items: int = 20) -> "Summary":
-    """The state, or its part at `path`, in brief. Of a large array or collection it reads only the first page."""
-    from pagestore.values.outline import Outline, part_at
-    from pagestore.values.summary import summarise
-
-    if depth < 0 or items < 1:
-        raise UsageError("depth must be at least 0, and items at least 1")
-    keys = as_path(path)
-
-    def read(reader: PageReader) -> "Summary":
-        with decoding():
-            part = part_at(Outline(reader, _root(checkpoint)).values()[0], keys)
-            return summarise(part, show_path(keys), depth, items)
-
-    return checkpoint.read(read)
-
-
-def _root(checkpoint: Checkpoint) -> bytes:
-    return bytes.fromhex(checkpoint.state_hash)

@@ -13,12 +13,12 @@ from pagestore.history.log import Entry
 from pagestore.history.segments import Chain, in_steps, read_segments
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import View
+from pagestore.inspect.summary import describe, plain
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
 from pagestore.run import Run
-from pagestore.values.decoder import decoding
-from pagestore.values.outline import Outline
-from pagestore.values.summary import describe, plain
+from pagestore.values.read.root import StoredRoot
+from pagestore.values.read.source import decoding
 
 _LINE = 160
 
@@ -26,17 +26,17 @@ _LINE = 160
 class Shown:
     """A stored value, which is read further as it is asked for."""
 
-    def __init__(self, outlined: Any) -> None:
-        self._outlined = outlined
+    def __init__(self, stored: Any) -> None:
+        self._stored = stored
 
     def plain(self) -> Any:
         """Data that `json.dumps` takes."""
         with decoding():
-            return plain(self._outlined)
+            return plain(self._stored)
 
     def __str__(self) -> str:
         with decoding():
-            return describe(self._outlined, _LINE)
+            return describe(self._stored, _LINE)
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def loss(run: Run, step: int | None = None) -> Loss:
 
 
 def _shown(reader: PageReader, root: PageId) -> Shown | None:
-    return Shown(Outline(reader, root).values()[0]) if root else None
+    return Shown(StoredRoot(reader, root).peek()) if root else None
 
 
 def _between(view: View, chain: Chain, kind: str, start: int | None, stop: int | None, last: int | None) -> list[Item]:
@@ -137,5 +137,5 @@ def _between(view: View, chain: Chain, kind: str, start: int | None, stop: int |
 def _items(reader: PageReader, entries: Iterable[Entry], kind: str) -> Iterator[Item]:
     for segment in read_segments(reader, entries, kind):
         entry, keys = segment.entry, segment.about.keys
-        for index, value in enumerate(Outline(reader, entry.id).values(entry.size)):
+        for index, value in enumerate(map(segment.root.peek, range(entry.size))):
             yield Item(entry.start + index, entry.step, entry.time, keys[index] if keys else None, Shown(value))

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from pagestore.checkpoint import Checkpoint
-from pagestore.errors import NotFoundError, UsageError
+from pagestore.errors import MissingPageError, NotFoundError, UsageError
 from pagestore.history.decisions import Decisions
 from pagestore.history.environment import Environment
 from pagestore.history.journal import JournalEntry, Reducer, read_journal, replay, require_no_events_after
@@ -20,8 +20,9 @@ from pagestore.history.view import View
 from pagestore.names import checked_step, checked_time
 from pagestore.pages.bulk import BulkReader
 from pagestore.pages.reader import PageReader
-from pagestore.values.cursor import Cursor
+from pagestore.values.names import Trust
 from pagestore.values.paths import as_path, follow, no_such_path
+from pagestore.values.read.root import StoredRoot
 
 _SERIES_READ_AHEAD = 256
 
@@ -138,23 +139,30 @@ class RunReader:
     def series(
         self, path: Any, start: int | None = None, stop: int | None = None, *, allow_pickle: bool = False
     ) -> dict[int, Any]:
-        """The value at `path` by step, for `pandas.Series`. Steps whose state has no such path are left out."""
+        """The value at `path` by step, for `start <= step < stop`, ready for `pandas.Series`.
+
+        Steps whose state has no such path are left out, and so are those that a writer prunes meanwhile.
+
+        Raises:
+            NotFoundError: The run has no commit, or none of these checkpoints has the path.
+        """
+        if self.view.timeline.step is None:
+            raise NotFoundError(f"there is no run {self.name!r}, or it has no commit yet")
         keys, values = as_path(path), {}
-        checkpoints = self.checkpoints(start, stop)
+        checkpoints, trust = self.checkpoints(start, stop), Trust(self.view.trust, allow_pickle)
         bulk = BulkReader(checkpoints[0]._view.reader.source) if checkpoints else None
 
-        def read(checkpoint: Checkpoint, reader: PageReader) -> None:
+        def read(checkpoint: Checkpoint, reader: PageReader) -> Any:
             quickest = bulk if bulk and bulk.source is reader.source else reader
-            root = Cursor.at_root(quickest, state_of(checkpoint._entry), allow_pickle=allow_pickle)
-            with suppress(NotFoundError):
-                values[checkpoint.step] = root.load(keys)
+            return StoredRoot(quickest, state_of(checkpoint._entry), trust).load(keys)
 
         for index, checkpoint in enumerate(checkpoints):
             if bulk and index % _SERIES_READ_AHEAD == 0:
-                bulk.source.prefetch(
-                    [state_of(later._entry) for later in checkpoints[index : index + _SERIES_READ_AHEAD]]
-                )
-            checkpoint.read(partial(read, checkpoint))
+                with suppress(MissingPageError):  # Each read below tells damage from a prune.
+                    ahead = checkpoints[index : index + _SERIES_READ_AHEAD]
+                    bulk.source.prefetch([state_of(later._entry) for later in ahead])
+            with suppress(NotFoundError):
+                values[checkpoint.step] = checkpoint.read(partial(read, checkpoint))
         if checkpoints and not values:
             raise NotFoundError(f"{no_such_path(keys)} in any checkpoint of run {self.name!r}")
         return values

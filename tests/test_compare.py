@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pagestore
-from pagestore.compare import compare, summary
+from pagestore.compare import compare
 from pagestore.pages.reader import PageReader
-from pagestore.values import registry
+from pagestore.values import names
 
 
 @dataclasses.dataclass
@@ -227,16 +227,16 @@ def test_pickles_are_neither_loaded_nor_compared():
     assert a.state_hash != b.state_hash
     assert compare(a, b) == []
     assert [d.path for d in compare(a, c)] == [("n",)]
-    assert "<pickled>" in str(summary(a))
+    assert "<pickled>" in str(a.summary())
 
 
 def test_the_engines_classes_are_not_needed(monkeypatch):
     old, new = saved(*({"agents": {Mood.CALM: Agent(1, wealth)}} for wealth in (1.0, 2.0)))
-    monkeypatch.setattr(registry, "_find", lambda name: None)
+    monkeypatch.setattr(names, "find", lambda name: None)
     with pytest.raises(pagestore.UnsupportedValueError):
         old.load()
     assert list(map(str, compare(old, new))) == ["state['agents'][Mood.CALM]['wealth']: 1.0 -> 2.0"]
-    assert "{Mood.CALM: Agent(id=1, wealth=1.0)}" in str(summary(old))
+    assert "{Mood.CALM: Agent(id=1, wealth=1.0)}" in str(old.summary())
 
 
 def test_path_and_limit():
@@ -272,7 +272,7 @@ def test_a_summary_reads_the_first_page_of_what_is_large(bytes_read):
     state = {"u": np.arange(4.0 * 2**20), "small": np.arange(10), "agents": [Agent(n, 0.5) for n in range(50_000)]}
     (checkpoint,) = saved(state)
     bytes_read.clear()
-    lines = str(summary(checkpoint)).splitlines()
+    lines = str(checkpoint.summary()).splitlines()
     assert sum(bytes_read) < 1.3 * 2**20
     assert lines[:5] == [
         "state: dict of 3 items",
@@ -301,6 +301,6 @@ def test_a_summary_follows_paths(path, text):
     loop.append(loop)
     state = {"grid": np.arange(6).reshape(2, 3), "spot": Spot(1, 2), "long": LONG, "loop": loop}
     (checkpoint,) = saved(state | {"queue": collections.deque([Decimal("1.5")])})
-    assert summary(checkpoint, path, depth=0).text.startswith(text)
+    assert checkpoint.summary(path, depth=0).text.startswith(text)
     with pytest.raises(pagestore.NotFoundError):
-        summary(checkpoint, (*path, "nothing"))
+        checkpoint.summary((*path, "nothing"))

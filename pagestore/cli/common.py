@@ -3,6 +3,7 @@
 A verb prints with `say`, `table` and `emit_json`, and fails by raising a `PagestoreError`.
 """
 
+import ast
 import dataclasses
 import datetime
 import json
@@ -20,7 +21,7 @@ import msgspec
 import pagestore
 from pagestore import Checkpoint, NotFoundError, PagestoreError, Run, Store, UsageError
 from pagestore.pages.backend import Progress, no_progress
-from pagestore.values.paths import Path
+from pagestore.values.paths import Described, Path
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
@@ -121,19 +122,27 @@ def parse_path(text: str | None) -> Path:
         if "[" in text:
             raise UsageError(f"{text!r} is not a path; write agents.17.x or ['agents'][17]['x'], not a mix")
         return tuple(map(parse_key, text.split(".")))
-    import ast
-
     keys = []
     try:
         node = ast.parse("state" + text.removeprefix("state"), mode="eval").body
         while isinstance(node, ast.Subscript):
-            keys.append(ast.literal_eval(node.slice))
+            keys.append(_key(node.slice))
             node = node.value
         if isinstance(node, ast.Name):
             return tuple(reversed(keys))
     except (SyntaxError, ValueError, TypeError, RecursionError):
         pass
-    raise UsageError(f"{text!r} is not a path; write agents.17.x, or ['agents'][17]['x'] with a literal in each pair")
+    raise UsageError(f"{text!r} is not a path; write agents.17.x, or ['agents'][17]['x'] with a key in each pair")
+
+
+def _key(node: ast.expr) -> object:
+    """A key that is no literal, such as `Mood.CALM` or `Agent@17`, is matched by how it is shown. Nothing is run."""
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        if isinstance(node, ast.Slice):
+            raise
+        return Described(ast.unparse(node))
 
 
 path_option = click.option(

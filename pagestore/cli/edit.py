@@ -18,10 +18,10 @@ from pagestore.cli.common import (
     say,
     store_argument,
 )
-from pagestore.exchange.stand_ins import stand_ins
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.units import plural
 from pagestore.values.paths import Path, show_path
+from pagestore.values.stand_ins import stand_ins
 
 
 def _import_modules(context: click.Context, _option: click.Parameter, names: tuple[str, ...]) -> None:
@@ -42,7 +42,7 @@ module_option = click.option(
     multiple=True,
     expose_value=False,
     callback=_import_modules,
-    help="Import this module of yours first, for combined flags or sets of your own types.",
+    help="Import this module of yours first, so that values are checked against its classes.",
 )
 overwrite_option = click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
 max_bytes_option = click.option(

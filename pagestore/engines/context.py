@@ -13,7 +13,7 @@ from pagestore.errors import PagestoreError, ReplayError, UsageError
 from pagestore.history.decisions import Key, check_key, require_same_record
 from pagestore.history.outbox import delivery_id
 from pagestore.names import checked_name
-from pagestore.values.snapshot import private_copy
+from pagestore.values.copies import private_copy
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -56,9 +56,9 @@ class Replaying:
         if not self._left:
             raise ReplayError(f"the step has {asked}, which was not recorded")
         recorded = self._left.popleft()
-        if asked.call == recorded.call:
+        if asked.is_same_call(recorded):
             return recorded
-        if asked.kind != "effect" and asked.call[:2] == recorded.call[:2]:
+        if asked.kind != "effect" and asked.call == recorded.call:
             other = "other arguments" if asked.is_input else "another record"
             raise ReplayError(f"the step has {asked} with {other} than it was recorded with")
         raise ReplayError(f"the step has {asked} where {recorded} was recorded")

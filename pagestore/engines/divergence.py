@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from pagestore.checkpoint import Checkpoint
 from pagestore.compare import compare
-from pagestore.engines.evidence import Input, digest, notes_of, recorded_inputs
+from pagestore.engines.evidence import Input, digest, may_be_equal, notes_of, recorded_inputs
 from pagestore.errors import NotFoundError, ReplayError
 from pagestore.history.journal import first_whole_step, witnesses_after
+from pagestore.inspect.difference import Difference
 from pagestore.run import Run
-from pagestore.values.difference import Difference
+from pagestore.values.fingerprints import Fingerprint
 
 _INPUTS_SHOWN = 20
 
@@ -60,7 +61,7 @@ class Mark(NamedTuple):
     """A step at which a state was saved."""
 
     position: int  # how many events that state includes
-    state_hash: str | None  # None if it was pickled, since equal objects can give other bytes
+    fingerprint: Fingerprint
     checkpoint: Checkpoint | None  # None if it was pruned
 
 
@@ -70,7 +71,7 @@ def marks_from(run: Run, first: Checkpoint, last: int) -> dict[int, Mark]:
     )
     marks = {entry.step: Mark(entry.start, state, None) for entry, state in witnesses}
     for kept in run.checkpoints(first.step, last + 1):
-        marks[kept.step] = Mark(kept.journal_position, None if kept.pickled else kept.state_hash, kept)
+        marks[kept.step] = Mark(kept.journal_position, kept.fingerprint, kept)
     return marks
 
 
@@ -83,7 +84,7 @@ def find_divergence(run: Run, other: Run) -> Divergence | None:
     last = min(run.step or 0, other.step or 0)
     ours, theirs = (marks_from(each, _oldest_checkpoint(each), last) for each in (run, other))
     pairs = {step: (ours[step], theirs[step]) for step in sorted(ours.keys() & theirs.keys())}
-    equal = {step: a.state_hash == b.state_hash for step, (a, b) in pairs.items() if a.state_hash and b.state_hash}
+    equal = {step: same for step, (a, b) in pairs.items() if (same := a.fingerprint.equals(b.fingerprint)) is not None}
     kept = {step: (a.checkpoint, b.checkpoint) for step, (a, b) in pairs.items() if a.checkpoint and b.checkpoint}
 
     def differs(step: int) -> bool:
@@ -130,7 +131,7 @@ def _journal_difference(run: Run, other: Run, start: int | None, last: int) -> t
     if whole > (float("-inf") if start is None else start):
         start = int(whole)
     for pair in zip_longest(_happenings(run, start, last), _happenings(other, start, last)):
-        if None in pair or pair[0][:2] != pair[1][:2]:
+        if None in pair or pair[0][:2] != pair[1][:2] or not may_be_equal(pair[0][3], pair[1][3]):
             step = min(each[0] for each in pair if each)
             ours, theirs = (each[2] if each and each[0] == step else "nothing more" for each in pair)
             if ours == theirs:
@@ -139,11 +140,11 @@ def _journal_difference(run: Run, other: Run, start: int | None, last: int) -> t
     return None
 
 
-def _happenings(run: Run, start: int | None, last: int) -> Iterator[tuple[int, Any, str]]:
-    """Each one's step, identity and description. Delivery ids are left out, since every run has its own."""
+def _happenings(run: Run, start: int | None, last: int) -> Iterator[tuple[int, Any, str, str]]:
+    """Each one's step, identity, description and recorded digest. Delivery ids are left out, since every run has its own."""
     for entry in run.journal(start, last + 1):
         notes = notes_of(entry.event)
         if notes is None:
-            yield entry.step, digest(entry.event), "an event"
+            yield entry.step, digest(entry.event), "an event", ""
         for note in notes or ():
-            yield entry.step, (note.kind, note.call, digest(note.value)), str(note)
+            yield entry.step, (note.kind, note.call, digest(note.value)), str(note), note.digest

@@ -16,7 +16,7 @@ from pagestore.history.outbox import Effect
 from pagestore.history.params import require_params
 from pagestore.names import checked_step
 from pagestore.run import Run
-from pagestore.values.snapshot import private_copy
+from pagestore.values.copies import private_copy
 
 Until = int | Callable[[Any], bool] | None
 

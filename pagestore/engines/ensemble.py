@@ -7,15 +7,12 @@ from functools import partial
 from signal import SIGTERM, raise_signal
 from typing import Any
 
-from pagestore.checkpoint import Checkpoint
 from pagestore.errors import NotFoundError, PagestoreError, UsageError
 from pagestore.names import checked_name, checked_step
-from pagestore.pages.page import parse_id
-from pagestore.pages.reader import PageReader
 from pagestore.run import Run
-from pagestore.values.cursor import Cursor
+from pagestore.values.copies import private_copy
 from pagestore.values.paths import as_path, no_such_path
-from pagestore.values.snapshot import private_copy
+from pagestore.values.read.root import StoredRoot
 
 Work = Callable[[Run, int], object]
 Columns = Mapping[str, Any] | Iterable[str]
@@ -135,7 +132,7 @@ def table(
     for run in runs:
         params = _params_columns(run.params, {"run", "step", *paths})
         for checkpoint in run.checkpoints(start, stop):
-            values = checkpoint.read(partial(_values, checkpoint, paths, allow_pickle))
+            values = checkpoint.read_state(partial(_values, paths), allow_pickle)
             rows.append(({"run": run.name, "step": checkpoint.step, **params}, values))
             found |= values.keys()
     if rows and (absent := [title for title in paths if title not in found]):
@@ -145,8 +142,8 @@ def table(
     return described | {title: [values.get(title) for _, values in rows] for title in paths}
 
 
-def _values(checkpoint: Checkpoint, paths: dict[str, Any], allow_pickle: bool, reader: PageReader) -> dict[str, Any]:
-    root, values = Cursor.at_root(reader, parse_id(checkpoint.state_hash), allow_pickle=allow_pickle), {}
+def _values(paths: dict[str, Any], root: StoredRoot) -> dict[str, Any]:
+    values = {}
     for title, path in paths.items():
         with suppress(NotFoundError):
             values[title] = root.load(as_path(path))

@@ -13,12 +13,15 @@ from typing import Any, Literal, NamedTuple, Self
 from pagestore.commit import Commit
 from pagestore.history.journal import JournalEntry, first_whole_step
 from pagestore.run import Run
-from pagestore.trees.writer import draft_id
-from pagestore.values.capture import capture
-from pagestore.values.decoder import load_values
+from pagestore.values.copies import fingerprint
+from pagestore.values.fingerprints import Fingerprint
+from pagestore.values.names import Trust
+from pagestore.values.read.root import StoredRoot
 
 _EVENT_KEY = "pagestore.step"
 _PARAMS_ARCHIVE = "pagestore.params"
+_DIGITS = 32
+_SIGNS = {"format 1": "", "format 2": "+", "both": "=", "neither": "?"}
 
 
 class Note(NamedTuple):
@@ -42,8 +45,11 @@ class Note(NamedTuple):
 
     @property
     def call(self) -> tuple[Any, ...]:
-        """The part that the step function chooses, and so must choose again."""
-        return "input" if self.is_input else self.kind, None if self.kind == "effect" else self.name, self.digest
+        """What was called. With the digest, this is the part that the step function chooses, and must choose again."""
+        return "input" if self.is_input else self.kind, None if self.kind == "effect" else self.name
+
+    def is_same_call(self, other: "Note") -> bool:
+        return self.call == other.call and may_be_equal(self.digest, other.digest)
 
     def __str__(self) -> str:
         what = self.value if self.kind == "effect" else self.name
@@ -66,7 +72,16 @@ class Input:
 
 
 def digest(value: Any, name: str = "value") -> str:
-    return draft_id(capture([value], name=name).draft)[:16].hex()
+    """A short hash, and a sign for what it can be compared with. Format 1 wrote no sign."""
+    found = fingerprint(value, name)
+    return found.hash[:_DIGITS] + _SIGNS[found.form]
+
+
+def may_be_equal(digest: str, other: str) -> bool:
+    """False only if the two digests prove that their values differ."""
+    forms: dict[str, Any] = {sign: form for form, sign in _SIGNS.items()}
+    ours, theirs = (Fingerprint(each[:_DIGITS], forms.get(each[_DIGITS:], "format 1")) for each in (digest, other))
+    return ours.equals(theirs) is not False
 
 
 def as_event(notes: Iterable[Note]) -> dict[str, Any]:
@@ -114,7 +129,7 @@ def by_step(entries: Iterable[JournalEntry], steps: range) -> Iterator[tuple[int
 def archived(run: Run, name: str) -> Any:
     """An archive as of the newest commit, which need not be a checkpoint. None if there is none."""
     root = run.view.read(lambda view: view.context.archives.get(name))
-    return run.view.read(lambda view: load_values(view.reader, root.page)[0]) if root else None
+    return run.view.read(lambda view: StoredRoot(view.reader, root.page, Trust(view.trust)).load()) if root else None
 
 
 @dataclass(frozen=True)

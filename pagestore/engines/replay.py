@@ -14,7 +14,7 @@ from pagestore.errors import NotFoundError, ReplayError, UnsupportedValueError
 from pagestore.history.journal import JournalEntry, Reducer
 from pagestore.run import Run
 from pagestore.store import open as open_store
-from pagestore.values.snapshot import state_hash
+from pagestore.values.copies import fingerprint
 
 
 @dataclass(frozen=True)
@@ -132,15 +132,18 @@ class Replay:
 
     def _check(self, step: int, mark: Mark) -> None:
         saved = self._simulation.saved_form(self._state)
-        with suppress(UnsupportedValueError):  # Then it needs pickling, so it is not the state that has this hash.
-            if mark.state_hash and state_hash(saved) == mark.state_hash:
-                self._agreed_at = step
-                return
+        # If hashing fails the state needs pickling, so it is not one that has a hash to go by.
+        same = None if mark.fingerprint.form == "neither" else False
+        with suppress(UnsupportedValueError):
+            same = None if same is None else fingerprint(saved).equals(mark.fingerprint)
+        if same:
+            self._agreed_at = step
+            return
         found = []
         if mark.checkpoint:
             with open_store("memory://") as scratch:
                 found = compare(mark.checkpoint, scratch.run("replay").save(saved, allow_pickle=True))
-        if found or mark.state_hash:
+        if found or same is False:
             self._unexplained = self._divergence(step, "the state is not the one that was saved")
             if mark.checkpoint:
                 divergence = replace(self._unexplained, differences=found, differences_at=step)

@@ -9,7 +9,7 @@ from pagestore.engines.evidence import Note, by_step, digest, inputs_of, notes_o
 from pagestore.errors import ReplayError, UsageError
 from pagestore.names import checked_name, checked_step
 from pagestore.run import Run
-from pagestore.values.snapshot import private_copy
+from pagestore.values.copies import private_copy
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Choosing:
         if slot in self._chosen:
             return asked._replace(value=self._chosen.pop(slot))
         recorded = self._recorded.get(slot)
-        if recorded and recorded.call == asked.call:
+        if recorded and recorded.is_same_call(asked):
             return recorded
         if self._allow_live:
             return fetch()

@@ -21,6 +21,15 @@ MAX_MEMBERS = 100_000
 _ALWAYS_ALLOWED_BYTES, _ALLOWED_GROWTH = 256 << 20, 50
 
 
+def as_written(value: Any, depth: int = 0) -> Any:
+    """These files have no read-only flag, and no order of axes but C's and Fortran's."""
+    if type(value) is np.ndarray:
+        return value if value.flags.writeable and (value.flags.forc or value.ndim < 2) else value.copy("A")
+    if type(value) is dict and depth <= MAX_DEPTH:
+        return {key: as_written(item, depth + 1) for key, item in value.items()}
+    return value
+
+
 def write_npy(stream: IO[bytes], value: Any, path: Path) -> list[tuple[Path, Array]]:
     if type(value) is not np.ndarray or value.dtype.hasobject:
         what = "an array of objects" if type(value) is np.ndarray else f"a {type(value).__name__}, not an array"

@@ -17,11 +17,13 @@ from pagestore.exchange.notation import Reader, tag_of, unescaped
 from pagestore.exchange.output import FileName
 from pagestore.exchange.text import MAX_DEPTH, too_deep
 from pagestore.history.journal import require_no_events_after
-from pagestore.pages.reader import PageReader
 from pagestore.run import Run
-from pagestore.values.cursor import Cursor
+from pagestore.values.copies import state_hash
 from pagestore.values.paths import Path, as_path, follow, show_path
-from pagestore.values.snapshot import state_hash
+from pagestore.values.read.root import StoredRoot
+from pagestore.values.read.source import decoding
+from pagestore.values.read.stored import Stored, descend
+from pagestore.values.stand_ins import stand_ins
 
 EVENT_TYPE = "pagestore.edit"
 
@@ -67,16 +69,17 @@ def edit(
     """
     newest, root = run.checkpoint(), as_path(path)
     require_no_events_after(run.view, newest._entry)
-    with reading(patch) as (stream, kind):
+    with reading(patch) as (stream, kind), stand_ins():
         tree = read_tree(stream, kind, max_bytes)
         wanted = list(_leaves(tree, (), Reader() if kind in ("toml", "json") else None))
 
-    def compare(reader: PageReader) -> list[tuple[Path, Any, Any]]:
-        state = _State(Cursor.at_root(reader, bytes.fromhex(newest.state_hash)))
+    def compare(stored: StoredRoot) -> list[tuple[Path, Any, Any]]:
+        state = _State(stored.peek())
         found = (state.change(root, keys, value, add) for keys, value in wanted)
         return [change for change in found if change]
 
-    changes = newest.read(compare)
+    with stand_ins():
+        changes = newest.read_state(compare)
     described = [Change(show_path(at), _short(old), _short(new)) for at, old, new in changes]
     if dry_run or not changes:
         return Correction(described, None)
@@ -122,7 +125,7 @@ def _leaves(tree: Any, keys: tuple[str, ...], notation: Reader | None) -> Iterat
 class _State:
     """Looks up paths, reading only what they lead to, and each thing on the way once."""
 
-    def __init__(self, root: Cursor) -> None:
+    def __init__(self, root: Any) -> None:
         self._places: dict[Path, Any] = {(): root}
         self._changed: set[Path] = set()
         self._new_tables: dict[Path, dict[str, Any]] = {}
@@ -179,12 +182,13 @@ class _State:
         return (new, _ABSENT, table) if is_first else None
 
     def _at(self, path: Path) -> Any:
-        """A cursor or, inside a value that is stored whole, the value."""
+        """A node of the lazy tree or, inside a value that is stored whole, the value."""
         if path not in self._places:
             owner = self._at(path[:-1])
             try:
-                found: Any = owner.child(path[-1]) if isinstance(owner, Cursor) else None
-                if found is None:
+                with decoding():
+                    found, steps = descend(owner, path[-1:]) if isinstance(owner, Stored) else (None, 0)
+                if not steps:
                     owner = self._loaded(path[:-1])
                     found = _ABSENT if isinstance(owner, str | bytes) else follow(owner, path[-1:])
             except (LookupError, NotFoundError):
@@ -193,7 +197,7 @@ class _State:
         return self._places[path]
 
     def _loaded(self, path: Path) -> Any:
-        if isinstance(place := self._at(path), Cursor):
+        if isinstance(place := self._at(path), Stored):
             self._places[path] = place.load()
         return self._places[path]
 

@@ -14,8 +14,9 @@ from pagestore.exchange import arrays, notation, text
 from pagestore.exchange.output import FileName, file_errors, new_file, open_existing
 from pagestore.run import Run
 from pagestore.trees.drafts import Array
+from pagestore.values.copies import fingerprint, state_hash
 from pagestore.values.paths import Path, as_path, show_path
-from pagestore.values.snapshot import state_hash
+from pagestore.values.stand_ins import stand_ins
 
 _FORMATS = "toml", "json", "npy", "npz"
 
@@ -28,13 +29,14 @@ def export(checkpoint: Checkpoint, file: FileName, *, path: Any = (), overwrite:
         raise UnsupportedValueError(
             f"step {checkpoint.step} has pickled parts, which are never exported; choose others with --path, or `pack`"
         )
-    value = checkpoint.load(at)
-    if not at and state_hash(value) != checkpoint.state_hash:
-        raise UnsupportedValueError(
-            f"step {checkpoint.step} would not import to the same state with its types as they are defined here; "
-            "name their module with --module, or export a part with --path"
-        )
-    return write_state(value, file, overwrite=overwrite, at=at)
+    with stand_ins():  # So it needs no class, and runs no hook.
+        value = checkpoint.load(at)
+        if not at and fingerprint(value).equals(checkpoint.fingerprint) is False:
+            raise UnsupportedValueError(
+                f"step {checkpoint.step} would not import to the same state with its types as they are defined here; "
+                "export a part with --path"
+            )
+        return write_state(value, file, overwrite=overwrite, at=at)
 
 
 def import_run(run: Run, state: Any, *, step: int = 0, time: float | None = None) -> Checkpoint:
@@ -53,13 +55,15 @@ def write_state(value: Any, file: FileName, *, overwrite: bool = False, at: Path
 
     `at` is the value's path in its state, for error messages.
     """
-    kind, expected = format_of(file), state_hash(value)
+    kind = format_of(file)
+    value = arrays.as_written(value) if kind in ("npy", "npz") else value
+    expected = state_hash(value)
     with new_file(FilePath(file), overwrite=overwrite) as stream:
         written = _write(stream, kind, value, at)
         stream.flush()
         size = stream.tell()
         stream.seek(0)
-        with _naming(file):
+        with _naming(file), stand_ins():
             again = _read(stream, kind, size)
         if state_hash(again) != expected:
             raise UnsupportedValueError(

@@ -13,20 +13,15 @@ from pagestore.errors import FormatError, LimitError, PagestoreError, Unsupporte
 from pagestore.exchange.cells import MAX_CELLS, describe_dtype, from_cells, from_hex, parse_dtype, to_cells
 from pagestore.exchange.text import MAX_DEPTH, too_deep
 from pagestore.trees.drafts import Array
-from pagestore.values.classes import (
-    attributes_of,
-    blank_instances,
-    enum_member,
-    enum_parts,
-    has_identity,
-    set_attributes,
-)
+from pagestore.values.handler import Handler
+from pagestore.values.handlers import ARRAY, Table, converter_named, stored_handler
+from pagestore.values.names import FULL_TRUST
 from pagestore.values.nodes import ClassName
 from pagestore.values.paths import Path, show_path
-from pagestore.values.registry import class_named, converter_for, converter_named, instance_kind, name_of
 
 _DOUBLE = struct.Struct(">d")
 _FLOAT_NAMES = {_DOUBLE.pack(float(name)): name for name in ("nan", "-nan", "inf", "-inf")}
+_STATE_TAGS = {"converted": "$object", "subclass": "$subclass", "reduced": "$reduced"}
 _CLOCKS: dict[str, Any] = {"$datetime": dt.datetime, "$date": dt.date, "$time": dt.time}
 
 
@@ -54,9 +49,11 @@ class Writer:
         self._open: set[int] = set()
         self._labels: dict[int, str] = {}
         self._cells = 0
+        self._table = Table()
 
     def document(self, value: Any, path: Path) -> Any:
-        tree = self._tree(value, path, 0)
+        with FULL_TRUST.applied():
+            tree = self._tree(value, path, 0)
         if self._labels:  # Only now is it known which values are met again.
             tree = self._labelled(tree, {id(self._met[key][2]): label for key, label in self._labels.items()})
         return {"$value": tree} if self._toml and not isinstance(tree, dict) else tree
@@ -83,7 +80,7 @@ class Writer:
             return value if self._toml and name in ("nan", "inf", "-inf") else {"$float": name}
         if depth > MAX_DEPTH // 3:
             raise LimitError(f"{show_path(path)} is nested too deeply for text; export a part of the state")
-        if not _is_mutable(cls):
+        if not self._table.of(value).mutable:
             return self._composite(value, path, depth)
         if id(value) in self._open:
             raise UnsupportedValueError(f"{show_path(path)} is part of a cycle, which text cannot hold; use `pack`")
@@ -118,22 +115,27 @@ class Writer:
             return {"$decimal": str(value)}
         if cls in _CLOCKS.values() and repr(cls.fromisoformat(value.isoformat())) == repr(value):
             return {f"${cls.__name__}": value.isoformat()}
-        if cls is np.ndarray and not value.dtype.hasobject:
+        handler = self._table.of(value)
+        if handler is ARRAY:
             self.arrays.append((path, value))
             return self._array("$array", value, path, depth)
-        if converter := converter_for(cls):
-            return {"$object": converter.name, "state": part(converter.to_state(value))}
-        if isinstance(value, np.generic):
+        if handler.kind == "number":
             return self._array("$scalar", np.asarray(value), path, depth)
-        kind, name = instance_kind(cls), name_of(cls)
-        if kind is None or name is None:
-            raise UnsupportedValueError(f"{show_path(path)} is a {cls.__qualname__}, which text cannot hold")
-        if kind == "enum":
-            return {"$enum": name.name, "value": part(enum_parts([value])[0])}
-        fields = value._asdict() if kind == "namedtuple" else dict(attributes_of([value])[0])
-        if list(fields) != name.fields:
+        if cls in (int, str):
+            handler = converter_named(f"python.{cls.__name__}")
+        state = self._table.state(handler, value)
+        if handler.kind == "enum":
+            return {"$enum": handler.name, "value": part(state)}
+        if handler.kind == "namedtuple":
+            return {"$namedtuple": handler.name, "fields": part(dict(zip(handler.fields, state, strict=True)))}
+        if handler.kind == "dataclass" and tuple(state) != handler.fields:
             raise UnsupportedValueError(f"{show_path(path)} has other attributes than its fields; use `pack`")
-        return {f"${kind}": name.name, "fields": part(fields)}
+        if handler.kind in ("dataclass", "object"):
+            return {"$dataclass" if handler.kind == "dataclass" else "$instance": handler.name, "fields": part(state)}
+        if handler.kind == "pickled":
+            raise UnsupportedValueError(f"{show_path(path)} holds pickled code, which is never exported")
+        tree = {_STATE_TAGS[handler.kind]: handler.name, "state": part(state)}
+        return tree | {"hooks": list(handler.fields)} if handler.fields else tree
 
     def _array(self, tag: str, array: Array, path: Path, depth: int) -> dict[str, Any]:
         self._cells += array.size
@@ -150,14 +152,14 @@ class Writer:
             tree["shape"] = list(array.shape)
         if array.flags.f_contiguous and not array.flags.c_contiguous:
             tree["order"] = "F"
+        if tag == "$array" and not array.flags.writeable:
+            tree["writeable"] = False
         return tree
 
 
-def _is_mutable(cls: type) -> bool:
-    if cls in (list, dict, set, np.ndarray):
-        return True
-    converter = converter_for(cls)
-    return converter.mutable if converter else instance_kind(cls) == "dataclass" and has_identity(cls)
+def _is_mutable(value: Any) -> bool:
+    with FULL_TRUST.applied():
+        return Table(allow_pickle=True).of(value).mutable
 
 
 def _in_order(members: Any) -> list[Any]:
@@ -224,34 +226,39 @@ class Reader:
                 return _array(tree, part(given), scalar=tag == "$scalar")
             case "$shared":
                 value = part(tree["value"])
-                if given in self._shared or not _is_mutable(type(value)):
+                if given in self._shared or not _is_mutable(value):
                     raise ValueError(f"{given!r} must name one mutable value, such as a list or an array")
                 return self._shared.setdefault(given, value)
             case "$same":
                 if given not in self._shared:
                     raise ValueError(f"no $shared value named {given!r} comes before it")
                 return self._shared[given]
-            case "$object":
-                return converter_named(given).from_state(part(tree["state"]))
             case "$enum":
-                return enum_member(class_named(ClassName(given, []), "enum"), part(tree["value"]))
+                return _handler("enum", given, []).build(part(tree["value"]))
+            case "$object" | "$subclass" | "$reduced":
+                kind = next(kind for kind, known in _STATE_TAGS.items() if known == tag)
+                return _handler(kind, given, list(map(str, tree.get("hooks", [])))).build(part(tree["state"]))
         fields = part(tree["fields"])
         if tag == "$namedtuple":
-            return class_named(ClassName(given, list(fields)), "namedtuple")._make(fields.values())
-        instances = blank_instances(class_named(ClassName(given, list(fields)), "dataclass"), 1)
-        set_attributes(instances, [dict(fields)])
-        return instances[0]
+            return _handler("namedtuple", given, list(fields)).build(tuple(fields.values()))
+        if tag == "$dataclass":
+            return _handler("dataclass", given, list(fields)).build(fields)
+        return _handler("object", given, []).build(fields)
 
 
-_ARRAY_KEYS = "dtype", "shape", "order", "hex"
+def _handler(kind: str, name: str, fields: list[str]) -> Handler:
+    return stored_handler(kind, ClassName(name, fields))
+
+
+_ARRAY_KEYS = "dtype", "shape", "order", "hex", "writeable"
 # The type under each tag, and the key that it needs beside it.
 _TAGS: dict[str, tuple[type, str | None]] = {
     **dict.fromkeys(("$value", "$array", "$scalar"), (object, None)),
     **dict.fromkeys(("$int", "$float", "$bytes", "$decimal", "$same", *_CLOCKS), (str, None)),
     **dict.fromkeys(("$complex", "$tuple", "$set", "$frozenset", "$dict"), (list, None)),
-    **dict.fromkeys(("$dataclass", "$namedtuple"), (str, "fields")),
+    **dict.fromkeys(("$dataclass", "$namedtuple", "$instance"), (str, "fields")),
     **dict.fromkeys(("$shared", "$enum"), (str, "value")),
-    "$object": (str, "state"),
+    **dict.fromkeys(_STATE_TAGS.values(), (str, "state")),
     "$none": (bool, None),
 }
 
@@ -264,7 +271,8 @@ def _check_keys(tag: str, tree: dict[str, Any]) -> None:
         raise ValueError(f"it takes a {expected.__name__}, not {tree[tag]!r:.40}")
     if needed and needed not in tree:
         raise ValueError(f"it needs {needed!r} beside it")
-    if extra := tree.keys() - {tag, needed, *(_ARRAY_KEYS if tag in ("$array", "$scalar") else ())}:
+    optional = {"$array": _ARRAY_KEYS, "$scalar": _ARRAY_KEYS, "$reduced": ("hooks",)}.get(tag, ())
+    if extra := tree.keys() - {tag, needed, *optional}:
         raise ValueError(f"{min(extra)!r} does not belong beside it")
 
 
@@ -292,4 +300,6 @@ def _array(tree: dict[str, Any], cells: Any, *, scalar: bool) -> Any:
         array = from_hex(cells, dtype, shape)
     if scalar:
         return array[()]
-    return array.copy("F") if tree.get("order") == "F" else array
+    array = array.copy("F" if tree.get("order") == "F" else "C")
+    array.flags.writeable = tree.get("writeable", True) is not False
+    return array

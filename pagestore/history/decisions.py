@@ -16,7 +16,7 @@ from pagestore.history.view import View
 from pagestore.names import checked_step
 from pagestore.pages.reader import PageReader
 from pagestore.trees.writer import DraftWriter
-from pagestore.values.snapshot import content_size, state_hash
+from pagestore.values.copies import content_size, state_hash
 
 Key = str | int
 KIND = "decision"
@@ -66,11 +66,17 @@ def require_same_record(key: Key, earlier: Any, record: Any) -> None:
 
 
 def with_decisions(
-    timeline: Timeline, writer: DraftWriter, records: dict[Key, Any], step: int, time: float | None, cache: TierCache
+    timeline: Timeline,
+    writer: DraftWriter,
+    records: dict[Key, Any],
+    step: int,
+    time: float | None,
+    cache: TierCache,
+    trust: tuple[str, ...],
 ) -> None:
     """Add the records that are new to `timeline`, which is the caller's to change."""
     reader, keys = writer.forms.reader, list(records)
-    known = dict(_look_up(reader, timeline, keys, timeline.decisions.end.size, cache))
+    known = dict(_look_up(reader, timeline, keys, timeline.decisions.end.size, cache, trust))
     for key, earlier in known.items():
         require_same_record(key, earlier, records[key])
     if keys := [key for key in keys if key not in known]:
@@ -80,7 +86,7 @@ def with_decisions(
 
 
 def _look_up(
-    reader: PageReader, timeline: Timeline, keys: Sequence[Key], size: int, cache: TierCache
+    reader: PageReader, timeline: Timeline, keys: Sequence[Key], size: int, cache: TierCache, trust: tuple[str, ...]
 ) -> Iterator[tuple[Key, Any]]:
     segment = None
     if size == 0:
@@ -91,7 +97,7 @@ def _look_up(
                 entry = timeline.decisions.log.last(reader, lambda entry, at=position: entry.start <= at)  # type: ignore[misc]
                 if entry is None or position >= entry.start + entry.size:
                     raise FormatError(f"the index of decisions names position {position}, where there is none")
-                segment = Segment.read(reader, entry, KIND)
+                segment = Segment.read(reader, entry, KIND, trust)
             if segment.about.keys[position - segment.entry.start] == keys[index]:
                 yield keys[index], segment.value(position - segment.entry.start)
 
@@ -108,7 +114,9 @@ class Decisions(Mapping[Key, Any]):
 
     def __getitem__(self, key: Key) -> Any:
         if is_key(key := _plain(key)):
-            for _, record in self._view.read(lambda at: list(_look_up(at.reader, at.timeline, [key], self._size, {}))):
+            for _, record in self._view.read(
+                lambda at: list(_look_up(at.reader, at.timeline, [key], self._size, {}, at.trust))
+            ):
                 return record
         raise KeyError(key)
 
@@ -167,4 +175,4 @@ class Decisions(Mapping[Key, Any]):
             entries = takewhile(lambda entry: stop is None or entry.step < stop, entries)
         else:
             entries = in_steps(log, view.reader, start, stop)
-        return read_segments(view.reader, entries, KIND)
+        return read_segments(view.reader, entries, KIND, trust=view.trust)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from pagestore.errors import NotFoundError, ReplayError
 from pagestore.history.log import Entry
-from pagestore.history.manifest import Manifest
+from pagestore.history.manifest import FORMAT_2, Manifest
 from pagestore.history.segments import Position, in_steps, read_segments
 from pagestore.history.timeline import STEP_WENT_ON, UNCOMPARABLE, Witness, flags_of
 from pagestore.history.view import View
-from pagestore.values.snapshot import state_hash
+from pagestore.values.copies import fingerprint
+from pagestore.values.fingerprints import Fingerprint
 
 KIND = "event"
 
@@ -35,7 +36,7 @@ def read_journal(view: View, start: int | None = None, stop: int | None = None) 
             lambda e: e.start < journal.end.size, in_steps(at.timeline.journal.log, at.reader, start, stop)
         )
         for segment in read_segments(
-            at.reader, known, KIND, Position() if start is None and not journal.start else None
+            at.reader, known, KIND, Position() if start is None and not journal.start else None, at.trust
         ):
             entry = segment.entry
             for position, event in enumerate(segment.values(), entry.start):
@@ -70,11 +71,13 @@ def require_no_events_after(view: View, checkpoint: Entry, time: float | None = 
         )
 
 
-def witnesses_after(view: View, base: Entry) -> Iterator[tuple[Entry, str]]:
+def witnesses_after(view: View, base: Entry) -> Iterator[tuple[Entry, Fingerprint]]:
     """Each later checkpoint's place and state hash, whether or not it was pruned. Pickled states have none."""
+    # A witness does not say its format, but no checkpoint of format 1 ever follows one of format 2.
+    form: Any = "format 2" if flags_of(base) & FORMAT_2 else "format 1"
     for entry in in_steps(view.timeline.witnesses, view.reader, base.step + 1, None):
         if (state := Witness.of(entry).state) not in (b"", UNCOMPARABLE):
-            yield entry, state.hex()
+            yield entry, Fingerprint(state.hex(), form)
 
 
 def replay(view: View, base: Entry, state: Any, apply: Reducer, step: int, time: float | None, limit: int) -> Any:
@@ -92,7 +95,9 @@ def replay(view: View, base: Entry, state: Any, apply: Reducer, step: int, time:
     checks = takewhile(lambda pair: within(pair[0]), witnesses_after(view, base))
     check = next(checks, None)
     position = after.size
-    for segment in read_segments(view.reader, takewhile(lambda e: e.start < limit and within(e), later), KIND, after):
+    for segment in read_segments(
+        view.reader, takewhile(lambda e: e.start < limit and within(e), later), KIND, after, view.trust
+    ):
         while check and check[0].start <= position:
             _require_hash(view, state, *check)
             check = next(checks, None)
@@ -109,8 +114,8 @@ def replay(view: View, base: Entry, state: Any, apply: Reducer, step: int, time:
     return state
 
 
-def _require_hash(view: View, state: Any, witness: Entry, expected: str) -> None:
-    if state_hash(state) != expected:
+def _require_hash(view: View, state: Any, witness: Entry, expected: Fingerprint) -> None:
+    if fingerprint(state).equals(expected) is False:
         raise ReplayError(
             f"replaying {view.name!r} to step {witness.step} gives another state than the one saved there and since "
             "pruned: the state was changed outside events, or `apply` is not the function that the run used"

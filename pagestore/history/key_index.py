@@ -17,7 +17,7 @@ from pagestore.trees.drafts import Array
 from pagestore.trees.reading import read_pages
 from pagestore.trees.tree import Leaf, build_tree, read_leaves
 from pagestore.trees.writer import DraftWriter
-from pagestore.values.decoder import decoding
+from pagestore.values.read.source import decoding
 
 _PER_PAGE = 4096
 _IN_HEAD = 48

@@ -15,7 +15,7 @@ from pagestore.history.timeline import Timeline
 from pagestore.history.view import OUTBOX, View
 from pagestore.pages.backend import Backend, Head, RetryError, swap
 from pagestore.records import Record, pack, unpack
-from pagestore.values.snapshot import state_hash
+from pagestore.values.copies import state_hash
 
 KIND = "effect"
 
@@ -91,7 +91,7 @@ def _unacknowledged(view: View, done: Acknowledged) -> Iterator[tuple[Segment, l
     for entry in view.timeline.effects.log.entries(view.reader, lambda entry: entry.start <= done.below):
         positions = range(max(done.below, entry.start), entry.start + entry.size)
         if not all(map(others.__contains__, positions)):
-            segment = Segment.read(view.reader, entry, KIND)
+            segment = Segment.read(view.reader, entry, KIND, view.trust)
             yield segment, [position - entry.start for position in positions if position not in others]
 
 

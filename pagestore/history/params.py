@@ -7,22 +7,23 @@ from typing import Any
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.history.view import View
 from pagestore.trees.drafts import PageDraft
-from pagestore.values.capture import capture
-from pagestore.values.decoder import load_values
+from pagestore.values.copies import private_copy, state_hash
+from pagestore.values.names import Trust
 from pagestore.values.paths import Path, show_path
-from pagestore.values.snapshot import private_copy, state_hash
+from pagestore.values.read.root import StoredRoot
+from pagestore.values.write.capture import capture
 
 _ABSENT = object()
 
 
 def read_params(view: View) -> Any:
     root = view.timeline.params
-    return view.read(lambda at: load_values(at.reader, root)[0]) if root else None
+    return view.read(lambda at: StoredRoot(at.reader, root, Trust(at.trust)).load()) if root else None
 
 
 def capture_params(view: View, params: Any) -> PageDraft | None:
     """A draft of the parameters as they are now, whatever the caller does to them before it is stored."""
-    return None if params is None else capture([private_copy(params, name="params")]).draft
+    return None if params is None else capture([private_copy(params, trust=Trust(view.trust), name="params")]).draft
 
 
 def require_params(view: View, params: Any) -> None:

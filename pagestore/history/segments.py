@@ -16,10 +16,10 @@ from pagestore.history.log import Entry, Log
 from pagestore.pages.reader import PageReader
 from pagestore.records import Record
 from pagestore.trees.writer import DraftWriter
-from pagestore.values.capture import capture
-from pagestore.values.cursor import Cursor
-from pagestore.values.decoder import Decoder
-from pagestore.values.snapshot import private_copy
+from pagestore.values.copies import private_copy
+from pagestore.values.names import FULL_TRUST, Trust
+from pagestore.values.read.root import StoredRoot
+from pagestore.values.write.capture import capture
 
 _PER_SEGMENT = 1024
 _READ_AHEAD = 64
@@ -52,13 +52,21 @@ class Chain(Record):
         return self.end.size if oldest is None else oldest.start
 
     def extended(
-        self, writer: DraftWriter, kind: str, values: list[Any], keys: list[Any], step: int, time: float | None
+        self,
+        writer: DraftWriter,
+        kind: str,
+        values: list[Any],
+        keys: list[Any],
+        step: int,
+        time: float | None,
+        trust: Trust = FULL_TRUST,
     ) -> Self:
+        """`trust` is for values that have not been checked against the store's yet."""
         log, end = self.log, self.end
         for at in range(0, len(values), _PER_SEGMENT):
             batch = values[at : at + _PER_SEGMENT]
             about = About(kind, end, len(batch), step, time, keys[at : at + _PER_SEGMENT])
-            captured = capture(batch, name=kind, about=about, is_slice=True)
+            captured = capture(batch, trust=trust, name=kind, about=about)
             if captured.shares and len(batch) > 1:  # Each value is its own, whatever else was in its commit.
                 captured = capture([private_copy(value, name=kind) for value in batch], name=kind, about=about)
             page = writer.write(captured.draft)
@@ -84,30 +92,30 @@ class Chain(Record):
 class Segment:
     entry: Entry
     about: About
-    decoder: Decoder
+    root: StoredRoot
 
     @classmethod
-    def read(cls, reader: PageReader, entry: Entry, kind: str) -> Self:
-        decoder = Decoder(reader, entry.id)
+    def read(cls, reader: PageReader, entry: Entry, kind: str, trust: tuple[str, ...] = ()) -> Self:
+        root = StoredRoot(reader, entry.id, Trust(trust), entry.size)
         try:
-            about = msgspec.convert(decoder.root.about, About)
+            about = msgspec.convert(root.record.about, About)
         except msgspec.ValidationError:
             raise FormatError(f"page {entry.id.hex()} is not a segment of a run's history") from None
         if not 0 < about.size <= _PER_SEGMENT or len(about.keys) != (0 if kind == "event" else about.size):
             raise FormatError(f"page {entry.id.hex()} is not a segment of {kind}s")
         if (about.kind, about.after.size, about.size, about.step) != (kind, entry.start, entry.size, entry.step):
             raise _broken(kind, entry)
-        return cls(entry, about, decoder)
+        return cls(entry, about, root)
 
     def values(self) -> list[Any]:
-        return self.decoder.load(self.decoder.root.column, self.about.size, self.decoder.source)
+        return self.root.load_all()
 
     def value(self, index: int) -> Any:
-        return Cursor.at_row(self.decoder, self.decoder.root.column, self.about.size, index, self.decoder.source).load()
+        return self.root.load(index=index)
 
 
 def read_segments(
-    reader: PageReader, entries: Iterable[Entry], kind: str, after: Position | None = None
+    reader: PageReader, entries: Iterable[Entry], kind: str, after: Position | None = None, trust: tuple[str, ...] = ()
 ) -> Iterator[Segment]:
     """The segments, each checked to follow the one before it, and the first to follow `after`."""
     remaining, ahead = iter(entries), 1
@@ -115,7 +123,7 @@ def read_segments(
         reader.source.prefetch([entry.id for entry in batch])
         ahead = min(ahead * 4, _READ_AHEAD)
         for entry in batch:
-            segment = Segment.read(reader, entry, kind)
+            segment = Segment.read(reader, entry, kind, trust)
             if after is not None and segment.about.after != after:
                 raise _broken(kind, entry)
             after = Position(entry.start + entry.size, entry.id)

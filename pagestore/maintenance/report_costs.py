@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from pagestore.history.timeline import state_of
 from pagestore.history.view import View
@@ -12,11 +13,12 @@ from pagestore.pages.backend import Backend, Progress
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
-from pagestore.values import nodes
-from pagestore.values.decoder import INTEGERS, decoding
-from pagestore.values.outline import Outline, links_of
-from pagestore.values.paths import Path, show_path
-from pagestore.values.summary import rebuilt
+from pagestore.records import Record
+from pagestore.values.paths import Described, Path, short_name, show_path
+from pagestore.values.read.columns import Separate
+from pagestore.values.read.root import StoredRoot
+from pagestore.values.read.source import Source, decoding
+from pagestore.values.read.stored import Boxed, Collection, Reference, Stored, resolve, step_for
 
 SMALL_VALUES, RECORDS, HISTORY = "small values of the state", "checkpoint records and archives", "journal and indexes"
 _DEPTH = 3
@@ -93,20 +95,43 @@ def _family_order(heads: list[View]) -> list[tuple[View, int]]:
 
 def _parts(reader: PageReader, root: PageId) -> list[tuple[Path, list[PageId]]]:
     """The values near the top of a state that have pages of their own, and the roots of those."""
-    outline = Outline(reader, root)
-    source = outline.source
+    stored = StoredRoot(reader, root)
+    met: set[int] = set()
 
-    def split(path: Path, node: nodes.Node) -> Iterator[tuple[Path, list[PageId]]]:
-        if isinstance(node, nodes.Shared):
-            group = outline.groups[outline.locate_entry(source.listed(node.entries, 1, INTEGERS)[0])[0]]
-            node = group.column if group.size == 1 else node
-        inner = node.contents if isinstance(node, nodes.Instances) else node
-        if len(path) < _DEPTH and isinstance(inner, nodes.Dicts) and isinstance(inner.values, nodes.Rows):
-            rows = inner.values.rows
-            for key, row in zip(outline.load(inner.keys, len(rows), source), rows, strict=True):
-                yield from split((*path, rebuilt(key)), row)
-        elif roots := list(map(source.target, links_of(node))):
+    def split(path: Path, value: Any) -> Iterator[tuple[Path, list[PageId]]]:
+        if isinstance(value, Reference) and value.entry in met:
+            return
+        if isinstance(value, Reference):
+            met.add(value.entry)
+            value = value.target
+        inner = resolve(value.state) if isinstance(value, Boxed) and value.kind in ("object", "dataclass") else value
+        # Only a value with a node of its own has pages of its own.
+        if not isinstance(value, Stored) or value.column.count > 1:
+            return
+        if (
+            len(path) < _DEPTH
+            and isinstance(inner, Collection)
+            and isinstance(getattr(inner.column, "items", None), Separate)
+        ):
+            for position, (key, item) in enumerate(inner.items()):
+                yield from split((*path, step_for(key, position)), item)
+        elif roots := list(_links(value.column.node, value.column.source)):
             yield path, roots
 
     with decoding():
-        return list(split((), outline.root.column))
+        found = list(split((), stored.peek()))
+        for table in stored.tables:
+            if table.size > 1 and (roots := list(_links(table.node, table.source))):
+                found.append(((Described(f"every shared {short_name(table.cls.name) or 'object'}"),), roots))
+        return found
+
+
+def _links(node: Any, source: Source) -> Iterator[PageId]:
+    """The pages that a node and those inside it link to."""
+    for name in node.__struct_fields__:
+        field = getattr(node, name)
+        if type(field) is int and name not in ("length", "start"):
+            yield source.target(field)
+        for inner in field if type(field) is list else [field]:
+            if isinstance(inner, Record):
+                yield from _links(inner, source)

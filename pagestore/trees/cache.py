@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pagestore.after_fork import now_and_after_fork
 from pagestore.errors import LimitError
@@ -64,23 +64,29 @@ class SaveCache:
         now_and_after_fork(self, SaveCache._reset)
 
     def _reset(self) -> None:
-        self._runs: dict[str, tuple[dict[PageId, Buffer], int]] = {}
+        self._runs: dict[object, tuple[Any, int]] = {}
         self._used = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may save.
 
     def check_out(self, name: str) -> Baseline:
-        with self._lock:
-            bodies, size = self._runs.pop(name, ({}, 0))
-            self._used -= size
-        return Baseline(bodies, self.capacity, self)
+        return Baseline(self.take(name) or {}, self.capacity, self)
 
     def check_in(self, name: str, baseline: Baseline, *, partial: bool = False) -> None:
         """`partial` is for a save that did not visit the whole state, whose other pages are still current."""
         bodies = baseline.before | baseline.after if partial else baseline.after
-        size = sum(map(len, bodies.values()))
+        self.put(name, bodies, sum(map(len, bodies.values())))
+
+    def take(self, key: object) -> Any:
+        """Remove and return what was put under the key, if it is still there."""
         with self._lock:
-            self._used += size - self._runs.pop(name, ({}, 0))[1]
-            self._runs[name] = bodies, size
+            content, size = self._runs.pop(key, (None, 0))
+            self._used -= size
+        return content
+
+    def put(self, key: object, content: object, size: int) -> None:
+        with self._lock:
+            self._used += size - self._runs.pop(key, (None, 0))[1]
+            self._runs[key] = content, size
             while self._used > self.capacity:
                 self._used -= self._runs.pop(next(iter(self._runs)))[1]
 

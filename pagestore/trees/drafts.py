@@ -20,6 +20,8 @@ class PageDraft:
 
     body: bytes
     children: list["Draft"]
+    lasting: bool = False  # Nothing under it can change, so it may be part of the next save too.
+    id: PageId | None = None  # once it has been written
 
 
 @dataclass(slots=True)
@@ -41,6 +43,8 @@ class BlobDraft:
     parts: list[bytes] | list[str] | list[Array]
     width: int = 0
     significant: Octets | None = None
+    lasting: bool = False  # as for a page
+    id: PageId | None = None
 
     def pieces(self) -> Iterator[Buffer]:
         for part in self.parts:
@@ -71,13 +75,23 @@ Draft: TypeAlias = PageDraft | ArrayDraft | BlobDraft | ChunksDraft | PageId
 
 
 def walk(draft: Draft) -> Iterator[Draft]:
+    """The draft and all under it that may still change."""
     yield draft
-    if isinstance(draft, PageDraft):
+    if isinstance(draft, PageDraft) and not draft.lasting:
         for child in draft.children:
             yield from walk(child)
     elif isinstance(draft, ChunksDraft):
         for chunk in draft.chunks:
             yield from walk(chunk.page)
+
+
+def text_bytes(draft: Draft) -> int:
+    """The size of the pages and text under a draft."""
+    if isinstance(draft, PageDraft):
+        return len(draft.body) + sum(map(text_bytes, draft.children))
+    if isinstance(draft, ChunksDraft):
+        return sum(text_bytes(chunk.page) for chunk in draft.chunks)
+    return sum(map(len, draft.parts)) if isinstance(draft, BlobDraft) else 0
 
 
 def _byte_range(array: Array, start: int, stop: int) -> Octets:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from pagestore.errors import FormatError
+from pagestore.errors import FormatError, LimitError
+from pagestore.limits import memory_limit
 from pagestore.pages.page import Octets, Page, PageId
 from pagestore.pages.reader import PageReader
 from pagestore.pages.workers import parallel_map
@@ -10,6 +11,13 @@ from pagestore.trees.tree import read_leaves
 
 _WINDOW_BYTES = 256 << 20
 _WINDOW_PAGES = 512
+_ALWAYS_FITS = 64 << 20
+
+
+def require_room(size: int) -> None:
+    """Many values can name the same pages, so a small store can describe more than any machine holds."""
+    if size > _ALWAYS_FITS and size > memory_limit():
+        raise LimitError(f"a stored value takes {size:,} bytes, more than this job's memory; load a part with path=")
 
 
 def read_pages(reader: PageReader, page_ids: Sequence[PageId], *, large: bool = False) -> Iterator[Page]:

@@ -50,8 +50,25 @@ class DraftWriter:
     def _write(self, draft: Draft, previous: PageId | None, position: int) -> PageId:
         if isinstance(draft, bytes):
             return draft
+        if isinstance(draft, ArrayDraft | ChunksDraft):
+            return self._tree(draft, previous)
+        if draft.lasting and draft.id and draft.id == previous and self._is_sound(previous):
+            if isinstance(draft, PageDraft):
+                self.forms.baseline.keep(previous, draft.body)
+            return previous
         if isinstance(draft, PageDraft):
-            return self._page(Page(draft.body, self._children(draft, previous)), 0, previous, position)
+            draft.id = self._page(Page(draft.body, self._children(draft, previous)), 0, previous, position)
+        else:
+            draft.id = self._tree(draft, previous)
+        return draft.id
+
+    def _is_sound(self, old: PageId) -> bool:
+        """Whether a page that the head reaches can be linked to again, without a look at what lies under it."""
+        if old not in self.forms.old:
+            self.forms.trust([old])
+        return old in self.forms.old and not self.forms.transaction.damaged
+
+    def _tree(self, draft: ArrayDraft | BlobDraft | ChunksDraft, previous: PageId | None) -> PageId:
         old = self._old_leaves(previous)
         carried = (
             {chunk.page for chunk in draft.chunks if isinstance(chunk.page, bytes)}

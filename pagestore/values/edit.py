@@ -1,162 +1,41 @@
 """Applies changes to a stored state while reading, and writing again, only the pages that they touch.
 
-The state is loaded with a `Paged` in place of each long value, changed like any other, and captured by the usual
-encoder. So the result has the id that loading all of it and saving it would give.
+The top of the state is loaded with placeholders for its long values and its references, changed like any other value,
+and encoded as usual. So the result has the hash that loading all of it and saving it would give. A change that may
+alter which objects are entries needs the whole state. Either way no hook runs, and no class needs to be there.
 """
 
-import sys
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from operator import index as as_index
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
-from pagestore.errors import FormatError, UnsupportedValueError, UsageError
-from pagestore.pages.page import PageId
-from pagestore.pages.reader import PageReader
-from pagestore.trees.tree import Leaf
-from pagestore.values import nodes
-from pagestore.values.capture import Capture, capture
-from pagestore.values.columns import Unread
-from pagestore.values.cursor import key_pages
-from pagestore.values.cuts import Piece, find_cuts
-from pagestore.values.decoder import Decoder, decoding
-from pagestore.values.draft_page import Place
-from pagestore.values.encode_containers import long, paged
-from pagestore.values.encoder import Encoder
-from pagestore.values.paths import Path, assign, follow, remove
-from pagestore.values.sharing import UNCOUNTED
-from pagestore.values.snapshot import private_copy
-from pagestore.values.source import Source
+from pagestore.errors import UsageError
+from pagestore.values import nodes, stand_ins
+from pagestore.values.bulk import Tags, types_in
+from pagestore.values.copies import stored_copy
+from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.handlers import USER, Table
+from pagestore.values.names import FULL_TRUST
+from pagestore.values.paths import NeedsLiveValueError, Path, assign, remove, show_path
+from pagestore.values.read.columns import Column, Containers, Rows
+from pagestore.values.read.loader import Loader
+from pagestore.values.read.root import StoredRoot
+from pagestore.values.read.source import decoding
+from pagestore.values.unread import NeedsWholeStateError, Paged, Pointer, UnreadLeaf, UnreadView
+from pagestore.values.write.capture import Capture, capture, entries_of, finish
+from pagestore.values.write.encoder import Encoder
+from pagestore.values.write.graph import NotATreeError, Tree, takes_all
+from pagestore.values.write.memo import Memo
+from pagestore.values.write.page import Place
+from pagestore.values.write.placeholders import Unread
+from pagestore.values.write.views import View
 
-_ROLES = {
-    nodes.LongArray: {"data": "array"},
-    nodes.LongText: {"data": "text"},
-    nodes.LongSequence: {"items": "items"},
-    nodes.LongDict: {"keys": "keys", "values": "values"},
-}
-
-
-class _NeedsWholeStateError(Exception):
-    """The change alters how the value is laid out."""
-
-
-class Paged(Unread):
-    """A long value. Lists and dicts open page by page as they are indexed; anything else is loaded when it is."""
-
-    def __init__(self, decoder: Decoder, wanted: list[Any], node: nodes.Long, source: Source) -> None:
-        self.node = node
-        self.kind = _kind(node)
-        self._decoder = decoder
-        self._wanted = wanted
-        self._source = source
-        self._length = self._stored_length = getattr(node, "length", nodes.LONG_BYTES + 1)
-        if not nodes.LONG_ITEMS < self._length <= sys.maxsize:
-            raise FormatError(f"a paged collection claims to have {self._length} items")
-        self._open: dict[int, Any] = {}
-        self._page_of_key: dict[Any, int] = {}
-        self._whole: Any = None
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, key: Any) -> Any:
-        page, key = self._find(key)
-        return page[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        page, key = self._find(key)
-        before = len(page)
-        page[key] = value
-        self._length += len(page) - before
-
-    def __delitem__(self, key: Any) -> None:
-        page, key = self._find(key)
-        del page[key]
-        self._page_of_key.pop(key, None)
-        self._length -= 1
-        if self._length <= nodes.LONG_ITEMS:
-            raise _NeedsWholeStateError
-
-    def encode(self, encoder: Encoder, place: Place) -> nodes.Node:
-        if self._whole is not None:
-            return long(encoder, self._whole, place, UNCOUNTED)
-        if self._open:
-            return paged(encoder, self.kind, self._pieces(), place, UNCOUNTED)
-        links = {
-            field: encoder.page.link(self._source.target(getattr(self.node, field)), place, role)
-            for field, role in _ROLES[type(self.node)].items()
-        }
-        return replace(self.node, **links)
-
-    @cached_property
-    def _leaves(self) -> list[tuple[Leaf, ...]]:
-        """For each page, the leaf of its keys, if it has keys, and that of its items."""
-        trees = [
-            self._source.leaves(getattr(self.node, field), self._stored_length) for field in _ROLES[type(self.node)]
-        ]
-        with decoding():
-            return list(zip(*trees, strict=True))
-
-    @cached_property
-    def _unsearched(self) -> Iterator[tuple[int, list[Any]]]:
-        return key_pages(self._decoder, self._source, [leaves[0] for leaves in self._leaves], self._wanted)
-
-    def _find(self, key: Any) -> tuple[Any, Any]:
-        """The open page that holds `key`, or would get it, and the key within that page."""
-        if isinstance(key, slice) and self.kind is not np.ndarray:
-            raise _NeedsWholeStateError
-        if self.kind is dict:
-            wanted = set(self._wanted)
-            while key not in self._page_of_key and (found := next(self._unsearched, None)):
-                self._page_of_key |= dict.fromkeys(wanted.intersection(found[1]), found[0])
-            return self._page(self._page_of_key.get(key, len(self._leaves) - 1)), key
-        if self.kind is list:
-            position = range(self._length)[as_index(key)]
-            for number, (leaf,) in enumerate(self._leaves):
-                size = len(self._open[number]) if number in self._open else leaf.size
-                if position < size:
-                    return self._page(number), position
-                position -= size
-        if self._whole is None:
-            self._whole = self._decoder.load_whole(self.node, 1, self._source)[0]
-        return self._whole, key
-
-    def _page(self, number: int) -> Any:
-        if number not in self._open:
-            *keys, items = self._source.chunks(self._leaves[number])
-            values = self._decoder.load(*items)
-            with decoding():
-                page = dict(zip(self._decoder.load_whole(*keys[0]), values, strict=True)) if keys else values
-            self._open[number] = page
-        return self._open[number]
-
-    def _pieces(self) -> Iterator[Piece | tuple[Leaf, ...]]:
-        """Open pages are cut again, along with as many that follow as it takes to reach an old cut."""
-        keys: list[Any] = []
-        items: list[Any] = []
-        is_dict = self.kind is dict
-        for number, leaves in enumerate(self._leaves):
-            if number not in self._open and not items:
-                yield leaves
-                continue
-            page = self._page(number)
-            keys += page if is_dict else ()
-            items += page.values() if is_dict else page
-            start = 0
-            for stop, mark in find_cuts(keys if is_dict else items, keys=is_dict):
-                yield Piece(keys[start:stop] if is_dict else None, items[start:stop], mark)
-                start = stop
-            keys, items = keys[start:], items[start:]
-        if items:
-            yield Piece(keys if is_dict else None, items, 0)
+_WEAK = "python.ref", "python.ProxyType", "python.CallableProxyType"
 
 
 def edited(
-    reader: PageReader,
-    root_id: PageId,
+    root: StoredRoot,
     changes: Sequence[tuple[Path, Any]],
     deletions: Sequence[Path],
     *,
@@ -164,45 +43,202 @@ def edited(
     allow_pickle: bool = False,
 ) -> Capture:
     """The state with copies of `changes` assigned, in order, and then `deletions` made. `whole` reads all of it."""
-    decoder = Decoder(reader, root_id, allow_pickle=allow_pickle)
-    paths = [path for path, _ in changes] + list(deletions)
-    # Which objects are shared can only be learnt from the whole state.
-    if not (whole or decoder.root.shared or decoder.root.pickle):
-        wanted = list({key for path in paths for key in path if _can_be_key(key)})
-        decoder.leave_unread = lambda node, source: Paged(decoder, wanted, node, source)
-    (state,) = decoder.load(decoder.root.column, 1, decoder.source)
-    try:
-        for path, value in changes:
-            copy = private_copy(value, path, allow_pickle=allow_pickle)
-            if path:
-                assign(follow(state, path[:-1]), path, copy)
-            else:
-                state = copy
-        for path in deletions:
-            if not path:
-                raise UsageError("the empty path is the whole state, which cannot be deleted")
-            remove(follow(state, path[:-1]), path)
-    except _NeedsWholeStateError:
-        return edited(reader, root_id, changes, deletions, whole=True, allow_pickle=allow_pickle)
-    if allow_pickle and decoder.leave_unread:
-        try:
-            return capture([state])
-        except UnsupportedValueError:  # A pickle must never see a stand-in.
-            return edited(reader, root_id, changes, deletions, whole=True, allow_pickle=True)
-    return capture([state], allow_pickle=allow_pickle)
+    if () in deletions:
+        raise UsageError("the empty path is the whole state, which cannot be deleted")
+    options = {"trust": root.trust, "allow_pickle": allow_pickle}
+    copies = [(path, _stored(value, name=show_path(path), **options)) for path, value in changes]
+    if root.record.old_pickle:  # It holds live objects, which no stand-in can take the place of.
+        state = _changed(root.load(), [(path, _load(copy, Loader)) for path, copy in copies], deletions)
+        return capture([state], trust=root.trust, allow_pickle=allow_pickle)
+    with stand_ins.stand_ins():
+        if not whole and _can_stay_in_place(root, [copy for _, copy in copies]):
+            try:
+                return _InPlace(root, [path for path, _ in copies] + list(deletions)).edit(copies, deletions)
+            except (NeedsWholeStateError, NeedsLiveValueError, NotATreeError, RefusedError):
+                pass
+        values = [(path, _load(copy, _Loader)) for path, copy in copies]
+        return capture([_changed(_Loader(root).load_all()[0], values, deletions)], allow_pickle=allow_pickle)
 
 
-def _can_be_key(key: object) -> bool:
-    try:
-        hash(key)
-    except TypeError:
+def _stored(value: Any, **options: Any) -> Any:
+    return value if type(value) in nodes.SCALAR_TYPES else stored_copy(value, **options)
+
+
+def _load(copy: Any, loader: type[Loader]) -> Any:
+    return loader(copy).load_all()[0] if isinstance(copy, StoredRoot) else copy
+
+
+def _changed(state: Any, changes: Sequence[tuple[Path, Any]], deletions: Sequence[Path]) -> Any:
+    for path, value in changes:
+        if path:
+            assign(state, path, value)
+        else:
+            state = value
+    for path in deletions:
+        remove(state, path)
+    return state
+
+
+def _can_stay_in_place(root: StoredRoot, copies: list[Any]) -> bool:
+    graph, roots = root.record.graph, [copy for copy in copies if isinstance(copy, StoredRoot)]
+    if any(copy.has_entries for copy in roots):
         return False
-    return True
+    if graph is None:
+        return True
+    # A new instance may belong in a table, and anything far down may be too deep to stay in place.
+    tabled = {table.cls.name for table in graph.tables if takes_all(table.kind, table.size)}
+    return graph.editable and all(_is_shallow(copy.column, tabled, 8) for copy in roots)
 
 
-def _kind(node: nodes.Long) -> type:
-    if isinstance(node, nodes.LongSequence):
-        return nodes.SEQUENCE_TYPES[node.kind]
-    if isinstance(node, nodes.LongText):
-        return str if node.kind == "str" else bytes
-    return dict if isinstance(node, nodes.LongDict) else np.ndarray
+def _is_shallow(column: Any, tabled: set[str], depth: int) -> bool:
+    is_tabled = isinstance(getattr(column, "cls", None), nodes.ClassName) and column.cls.name in tabled
+    return depth > 0 and not is_tabled and all(_is_shallow(part, tabled, depth - 1) for part in column.parts())
+
+
+class _Loader(Loader):
+    """Gives stand-ins also for whatever a path leads into by way of its state, so that the state is what changes."""
+
+    def handler(self, kind: str, cls: nodes.ClassName) -> Handler:
+        handler = super().handler(kind, cls)
+        if issubclass(handler.cls, stand_ins.StandIn) or not self._needs_stand_in(handler):
+            return handler
+        return stand_ins.stand_in_handler(kind, cls.name, tuple(cls.fields), handler)
+
+    def _needs_stand_in(self, handler: Handler) -> bool:
+        if handler.kind == "converted":
+            by_state = handler.contents is not None or handler.name.startswith(USER)
+            return (handler.mutable and by_state) or handler.name in _WEAK
+        return handler.kind == "subclass" and handler.starts_blank
+
+
+class _PartLoader(_Loader):
+    """Reads no long value and follows no reference, except where a real object is built from it."""
+
+    def __init__(self, root: StoredRoot, edit: "_InPlace | None" = None) -> None:
+        super().__init__(root)
+        self._edit = edit
+        self._reading_all = edit is None
+
+    def part(self, column: Column) -> list[Any]:
+        return self._loading(lambda: self.column(column))
+
+    def entries(self, entries: list[int]) -> list[Any]:
+        assert self._edit is not None
+        self.unsettled += 1
+        return list(map(self._edit.pointer, entries))
+
+    def leave_unread(self, column: Column) -> Any:
+        if self._reading_all or self._edit is None:
+            return None
+        return Paged(column, self._edit.paths, self.part) if isinstance(column, Containers) else UnreadLeaf(column)
+
+    def keys(self, column: Column, rows: Rows) -> tuple[list[Any], bool]:
+        before = self.unsettled
+        keys = self._fully(column, rows)
+        plain = self.unsettled == before or all(
+            cls.__hash__ is object.__hash__ or cls in nodes.SCALAR_TYPES for cls in types_in(keys)
+        )
+        if not plain:
+            raise NeedsWholeStateError  # A key's hash may depend on what it refers to.
+        self.last_keys = keys
+        return keys, False
+
+    def containers(self, cls: Any, lengths: list[int], *parts: Any) -> list[Any]:
+        values = super().containers(cls, lengths, *parts)
+        if cls in (set, frozenset) and self._edit and not nodes.SCALAR_TYPES.issuperset(types_in(self.last_keys)):
+            members = iter(self.last_keys)
+            for value, length in zip(values, lengths, strict=True):
+                self._edit.keep_order(value, [next(members) for _ in range(length)])
+        return values
+
+    def states(self, handler: Handler, column: Column, rows: Rows) -> list[Any]:
+        if issubclass(handler.cls, stand_ins.StandIn) or handler.kind in ("object", "dataclass", "namedtuple"):
+            states = self.column(column, rows)
+            if handler.kind != "converted" and Paged in types_in(states):
+                raise NeedsWholeStateError
+            return states
+        return self._fully(column, rows)
+
+    def view(self, dtype: np.dtype[Any], layout: Any, host: Any) -> Any:
+        assert self._edit is not None
+        if self._reading_all:
+            raise NeedsWholeStateError
+        view = UnreadView(dtype, *layout[1:])
+        self._edit.views[id(view)] = View(host, layout[0])
+        self._edit.kept.append(view)
+        return view
+
+    def arranged(self, axes: list[int] | None, writeable: bool, array: Any) -> Any:
+        if not isinstance(array, Unread):
+            return super().arranged(axes, writeable, array)
+        array.layout = array.layout._replace(axes=axes and tuple(np.argsort(axes).tolist()), writeable=writeable)
+        return array
+
+    def _needs_stand_in(self, handler: Handler) -> bool:
+        holds_others = handler.kind == "converted" and handler.mutable and not handler.leaf
+        return holds_others or super()._needs_stand_in(handler)
+
+    def _fully(self, column: Column, rows: Rows) -> list[Any]:
+        was, self._reading_all = self._reading_all, True
+        values = self.column(column, rows)
+        self._reading_all = was
+        return values
+
+
+class _InPlace(Tree):
+    """An edit that leaves the entries, their order and all references as they are."""
+
+    all_read = False
+
+    def __init__(self, root: StoredRoot, paths: list[Path]) -> None:
+        super().__init__(Table(allow_pickle=True))
+        self.paths = paths
+        self.kept: list[Any] = []  # whatever is known by its id
+        self._root = root
+        self._loader = _PartLoader(root, self)
+        self._pointers: dict[int, Pointer] = {}
+        self._rows: dict[int, Any] = {}
+
+    def edit(self, copies: Sequence[tuple[Path, Any]], deletions: Sequence[Path]) -> Capture:
+        root = self._root
+        values = [(path, _load(copy, _PartLoader)) for path, copy in copies]
+        state = _changed(self._loader.part(root.column)[0], values, deletions)
+        with decoding(), root.trust.applied():
+            handlers = [self._loader.handler(table.kind or "", table.cls) for table in root.tables]
+        self.tables = list(zip(handlers, map(self._rows_of, range(len(handlers))), strict=True))
+        with FULL_TRUST.applied():
+            encoder = Encoder(self, Memo())
+            column = encoder.column([state], Place())
+            tables = [entries_of(encoder, *table) for table in self.tables]
+            self.confirm()
+        if not np.array_equal(encoder.wires(), root.all_wires):
+            raise NeedsWholeStateError
+        return finish(encoder, column, tables, None, root.labels)
+
+    def pointer(self, entry: int) -> Pointer:
+        return self._pointers.get(entry) or self._pointers.setdefault(entry, Pointer(entry, self._entry))
+
+    def keep_order(self, members: Any, ordered: list[Any]) -> None:
+        self.orders[id(members)] = ordered
+        self.kept.append(members)
+
+    def entries(self, values: list[Any], handlers: list[Handler]) -> Tags | None:
+        if Pointer.handler not in handlers:
+            return None
+        return [value.entry if type(value) is Pointer else -1 for value in values]
+
+    def note_buffers(self, handler: Handler, values: list[Any]) -> None:
+        super().note_buffers(handler, [value for value in values if not isinstance(value, Unread)])
+
+    def _entry(self, entry: int) -> Any:
+        number, row = self._root.locate(entry)
+        return self._rows_of(number)[row]
+
+    def _rows_of(self, number: int) -> Any:
+        if number not in self._rows:
+            table = self._root.tables[number]
+            if table.paged:
+                self._rows[number] = Paged(Containers(table.node, 1, table.source), [], self._loader.part, rows=True)
+            else:
+                self._rows[number] = self._loader.part(table.rows)
+        return self._rows[number]

@@ -6,10 +6,10 @@ of one kind are taken apart into columns of their parts, so that the work is don
 
 from typing import Any, Literal, TypeAlias
 
+from pagestore.format1.nodes import OldNode, OldPickle
 from pagestore.records import Record
 
-MAX_DEPTH = 128
-MAX_PAGE_ITEMS = 4096  # of a long collection, and of a group of shared objects
+MAX_PAGE_ITEMS = 1 << 15  # of a long collection
 LONG_ITEMS = 512  # a collection with more items is paged
 LONG_BYTES = 32 << 10  # so is an array, bytes or text that is longer
 
@@ -21,13 +21,14 @@ SequenceKind: TypeAlias = Literal["list", "tuple", "set", "frozenset"]
 SEQUENCE_KINDS: dict[type, SequenceKind] = {list: "list", tuple: "tuple", set: "set", frozenset: "frozenset"}
 SEQUENCE_TYPES: dict[str, type] = {kind: cls for cls, kind in SEQUENCE_KINDS.items()}
 SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+InstanceKind: TypeAlias = Literal["object", "dataclass", "namedtuple", "enum", "subclass", "reduced", "pickled"]
 
 
 class ClassName(Record):
-    """A class that must already be imported or registered, and the fields that it must still have."""
+    """A class that must already be imported or registered."""
 
     name: str
-    fields: list[str]
+    fields: list[str]  # for "reduced", the packages of its hooks; for "pickled", the interpreter
 
 
 class Scalars(Record, tag=0):
@@ -81,9 +82,9 @@ class NumpyScalars(Record, tag=7):
 
 
 class Instances(Record, tag=8):
-    """Dataclasses from dicts of their attributes, named tuples from tuples, or enum members from their names."""
+    """Instances of one class, each built from one of the contents, in the way that `kind` names."""
 
-    kind: Literal["dataclass", "namedtuple", "enum"]
+    kind: InstanceKind
     cls: ClassName
     contents: "Node"
 
@@ -93,25 +94,6 @@ class Converted(Record, tag=9):
 
     converter: str
     states: "Node"
-
-
-class Shared(Record, tag=10):
-    """Numbers of entries in the root's table of objects that are held in more than one place."""
-
-    entries: Data
-
-
-class Views(Record, tag=11):
-    """Arrays in a shared entry's memory, each as [entry, offset, shape, strides]."""
-
-    dtype: Any
-    layouts: Data
-
-
-class Pickled(Record, tag=12):
-    """Positions in the root's pickled list."""
-
-    positions: Data
 
 
 class LongArray(Record, tag=13):
@@ -139,9 +121,47 @@ class LongDict(Record, tag=16):
 
 
 class Elsewhere(Record, tag=17):
-    """The column is the whole of another page, which has no links."""
+    """The column is the whole of another page."""
 
     page: Link
+
+
+class References(Record, tag=18):
+    """Entries of the root's tables. Their numbers are the wires from `start` on, among those of this page."""
+
+    start: int
+
+
+class Views(Record, tag=19):
+    """Arrays in the memory of others, each as [offset, shape, strides]."""
+
+    dtype: Any
+    layouts: Data
+    hosts: "Node"
+
+
+class Arranged(Record, tag=20):
+    """Arrays that are read-only, or are these transposed by `axes`."""
+
+    axes: list[int] | None
+    writeable: bool
+    arrays: "Node"
+
+
+class Wired(Record, tag=21):
+    """A long collection with references in it. From `start` on, each of its pages has so many wires."""
+
+    start: int
+    counts: list[int]
+    collection: LongSequence | LongDict
+
+
+class Labelled(Record, tag=22):
+    """The top of a large graph: its real root, and its wires written in labels that last from save to save."""
+
+    root: Link
+    wires: Link
+    labels: Link
 
 
 Long: TypeAlias = LongArray | LongText | LongSequence | LongDict
@@ -156,36 +176,41 @@ Node: TypeAlias = (
     | NumpyScalars
     | Instances
     | Converted
-    | Shared
-    | Views
-    | Pickled
     | LongArray
     | LongText
     | LongSequence
     | LongDict
     | Elsewhere
+    | References
+    | Views
+    | Arranged
+    | Wired
+    | OldNode
 )
 
 
-class Group(Record):
-    """Consecutive shared entries of one type."""
+class Entries(Record):
+    """A table of the objects of one type that are reached by reference. `rows` is one list, if there are many."""
 
+    kind: str
+    cls: ClassName
     size: int
-    blank: ClassName | str | None  # what to create empty first, so that cycles can close
-    needs: list[int]  # the groups that this one refers to
-    column: Node
+    rows: Node
 
 
-class Pickle(Record):
-    python: str
-    stream: Link
-    buffers: list[tuple[int, Link]]
+class Graph(Record):
+    """The entries, numbered through the tables in order, and the wires: the entry that each reference leads to."""
+
+    tables: list[Entries]
+    wires: bytes  # or, under a `Labelled` page, only their hash
+    editable: bool  # whether every change that keeps the references also keeps the entries and their order
 
 
 class Root(Record):
     """A whole value, or a batch of them."""
 
-    column: Node
-    shared: Data | None = None  # a list of `Group`
-    pickle: Pickle | None = None
+    column: Node | Labelled
+    old_shared: Data | None = None
+    old_pickle: OldPickle | None = None
     about: Any = None  # for a batch, its place in the history that it belongs to
+    graph: Graph | None = None  # left out if there is none

@@ -1,23 +1,58 @@
-"""Paths into a state: how one is followed in Python values, shown, and found for a given object."""
+"""What a path means, how it is shown, and how it is followed and assigned to in live values.
 
+A step is a key of a dict, an index of a sequence, or an attribute's name. Of a value that is stored as a state,
+`contents_of` says where in that state the step is looked up. Stored values follow the same rule, in `read/stored`.
+"""
+
+import enum
+import re
 import reprlib
-from collections import deque
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from types import SimpleNamespace
+from contextlib import suppress
+from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from pagestore.errors import NotFoundError, UsageError
-from pagestore.values.classes import attributes_of
-from pagestore.values.nodes import MAX_DEPTH, SCALAR_TYPES
-from pagestore.values.registry import RefusedError, converter_for, instance_kind
+from pagestore.errors import NotFoundError, PagestoreError, UnsupportedValueError, UsageError
+from pagestore.values.handler import Handler
+from pagestore.values.handlers import USER, Placeholder, Table, own_converter
+from pagestore.values.instances import Attributes
+from pagestore.values.names import FULL_TRUST
+from pagestore.values.stand_ins import StandIn
 
 Path: TypeAlias = tuple[Any, ...]
 
-_MAX_WALK_DEPTH = 4 * MAX_DEPTH
 _KEYS = reprlib.Repr()
-_KEYS.maxstring = _KEYS.maxother = _KEYS.maxlong = 200
+_KEYS.maxstring = _KEYS.maxother = _KEYS.maxlong = 2000
+_KEYS.maxtuple = _KEYS.maxfrozenset = 100
+_NO_SUCH_KEY = LookupError, TypeError, ValueError, NotImplementedError
+_IN_REDUCED = (4,), (3,), (2,), (2, 0), (2, 1), (2, "__dict__")
+
+
+class NeedsLiveValueError(UnsupportedValueError):
+    """A path leads into a stand-in whose state says nothing about its keys."""
+
+    def __str__(self) -> str:
+        return "the path leads into a value that cannot be built here; replace that value whole"
+
+
+@dataclass(frozen=True, repr=False)
+class Described:
+    """In a path, a key that is given by how it is shown, because it cannot be built again.
+
+    A key that is only equal to itself, or whose class is missing, is shown with its place in its dict, as `Agent@17`.
+    """
+
+    text: str
+
+    @property
+    def position(self) -> int | None:
+        found = re.fullmatch(r"[\w.<>]+ ?@ ?([0-9]{1,30})", self.text)
+        return int(found[1]) if found else None
+
+    def __repr__(self) -> str:
+        return self.text
 
 
 def as_path(path: object) -> Path:
@@ -26,105 +61,189 @@ def as_path(path: object) -> Path:
 
 
 def show_path(path: Sequence[Any], root: str = "state") -> str:
-    return root + "".join(f"[{_KEYS.repr(key)}]" for key in path)
+    return root + "".join(f"[{show_key(key)}]" for key in path)
+
+
+def show_key(key: Any) -> str:
+    if isinstance(key, enum.Enum) and key._name_:
+        return f"{type(key).__qualname__}.{key._name_}"
+    if isinstance(key, StandIn) and type(key.state) is str and (key.handler.kind == "enum" or key.handler.leaf):
+        return f"{short_name(key.handler.name)}.{key.state}" if key.handler.kind == "enum" else short_name(key.state)
+    if type(key) is tuple:
+        return f"({', '.join(map(show_key, key))}{',' * (len(key) == 1)})"
+    return key.__qualname__ if isinstance(key, type | FunctionType) else _KEYS.repr(key)
+
+
+def short_name(name: str) -> str:
+    return name.rpartition(":")[2].removeprefix(USER)
 
 
 def no_such_path(path: Path) -> NotFoundError:
     return NotFoundError(f"there is no {show_path(path)}")
 
 
-def has_attributes(value: object) -> bool:
-    """Whether a key means an attribute of this value rather than an item."""
-    return type(value) is SimpleNamespace or instance_kind(type(value)) == "dataclass"
+def contents_of(kind: str, name: str) -> tuple[Path, ...]:
+    """The places in a state where a step is looked up, in order. With none, only the live value can be indexed."""
+    if kind in ("object", "dataclass", "namedtuple") or name.startswith(USER):
+        return ((),)
+    if kind in ("reduced", "pickled"):
+        return () if name in ("builtins:function", "builtins:type", "builtins:code") else _IN_REDUCED
+    if kind == "subclass":
+        return (0,), (1,)
+    converter = own_converter(name) if kind == "converted" else None
+    if converter is None or converter.contents is None:
+        return ()
+    return (converter.contents,) if converter.contents else ((0,), (1,), ())  # A mapping's attributes come second.
+
+
+def part_of(state: Any, place: Path) -> Any:
+    """What a live state has at one of those places, or None."""
+    for step in place:
+        fits = (
+            type(state) is tuple and step < len(state) if type(step) is int else type(state) is dict and step in state
+        )
+        state = state[step] if fits else None
+    return state
 
 
 def follow(value: Any, path: Path, start: int = 0) -> Any:
-    """The part of `value` at `path[start:]`. It never adds a key to a defaultdict."""
+    """The part of a live `value` at `path[start:]`."""
     for depth in range(start, len(path)):
-        key = path[depth]
         try:
-            if has_attributes(value):
-                value = attributes_of([value])[0][key]
-            elif isinstance(key, str) and instance_kind(type(value)) == "namedtuple":
-                value = value[value._fields.index(key)]
-            elif isinstance(value, Mapping) and key not in value:
-                raise KeyError(key)
-            else:
-                value = value[key]
-        except (LookupError, TypeError, ValueError, NotImplementedError):
+            value = _step(value, path[depth])
+        except _NO_SUCH_KEY:
             raise no_such_path(path[: depth + 1]) from None
     return value
 
 
-def assign(owner: Any, path: Path, value: Any) -> None:
-    """Set the last key of `path` in `owner`, which is the value at the rest of it."""
+def assign(state: Any, path: Path, value: Any) -> None:
+    _change(state, path, "set", lambda holder, key: holder.__setitem__(key, value))
+
+
+def remove(state: Any, path: Path) -> None:
+    follow(state, path)
+    _change(state, path, "delete", lambda holder, key: holder.__delitem__(key))
+
+
+def _change(state: Any, path: Path, verb: str, change: Any) -> None:
+    owners = [state]
+    for depth in range(1, len(path)):
+        owners.append(follow(owners[-1], path[:depth], depth - 1))
     try:
-        if has_attributes(owner):
-            if path[-1] not in attributes_of([owner])[0] and type(owner) is not SimpleNamespace:
-                raise KeyError(path[-1])
-            setattr(owner, path[-1], value)
-        else:
-            owner[path[-1]] = value
+        with warnings.catch_warnings(action="ignore"):  # pandas and SciPy warn of just what is put right here.
+            # Indexing a frame, a sparse matrix or a slice gives a copy, which must be put back when it has changed.
+            copies = [_step(owner, key) is not part for owner, key, part in zip(owners, path, owners[1:], strict=False)]
+            if copies[-1:] == [True]:
+                follow(owners[-1], path, len(path) - 1)
+            change(*_place_for(owners[-1], path[-1], verb))
+            while copies and copies.pop():
+                part = owners.pop()
+                holder, key = _place_for(owners[-1], path[len(owners) - 1], "set")
+                holder[key] = part
+    except PagestoreError:
+        raise
     except LookupError:
         raise no_such_path(path) from None
     except (TypeError, ValueError, AttributeError, OverflowError, NotImplementedError) as error:
-        raise UsageError(f"cannot set {show_path(path)}: {error}") from None
+        raise UsageError(f"cannot {verb} {show_path(path)}: {error}") from None
 
 
-def remove(owner: Any, path: Path) -> None:
-    follow(owner, path, len(path) - 1)
-    try:
-        del (vars(owner) if type(owner) is SimpleNamespace else owner)[path[-1]]
-    except (TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"cannot delete {show_path(path)}: {error}") from None
+class _AttributesOf:
+    """An instance's attributes as items."""
+
+    def __init__(self, instance: Any) -> None:
+        self._instance = instance
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        Attributes(type(self._instance)).update(self._instance, {name: value})
+
+    def __delitem__(self, name: str) -> None:
+        Attributes(type(self._instance)).remove(self._instance, name)
 
 
-def find_paths(roots: list[Any], refusal: RefusedError, name: str) -> list[str]:
-    """Where each refused object is. Slow, so it is only for error messages."""
-    states = {id(value): state for converted in refusal.within for value, state in converted}
-    wanted = {id(value) for value in refusal.values}
-    found: dict[int, str] = {}
-    for value, path, fault in walk(roots, name, states):
-        if id(value) in wanted:
-            found.setdefault(id(value), path)
-        elif fault is not None and fault.reason == refusal.reason and len(wanted) <= 1:
-            return [path]
-        if wanted and len(found) == len(wanted):
-            break
-    return [found.get(id(value), f"a part of the {name}") for value in refusal.values or [None]]
+def _place_for(owner: Any, key: Any, verb: str) -> tuple[Any, Any]:
+    """The container to change, and the key in it. A new key goes into a mapping, and never becomes an attribute."""
+    owner = _opened(owner)
+    handler = _handler_of(owner)
+    # A real container's state is a copy, and the container can be changed directly.
+    is_container = not isinstance(owner, StandIn) and handler.kind == "converted" and hasattr(owner, "__setitem__")
+    holders = {} if is_container else dict(_holders(owner, handler))
+    if handler.kind == "namedtuple" or (holders and not handler.mutable):
+        raise TypeError(f"a {short_name(handler.name)} cannot be changed; replace it whole")
+    if handler.kind == "dataclass" and (verb == "delete" or _is_frozen(owner)):
+        raise TypeError(f"it is a field of the {'frozen ' * _is_frozen(owner)}dataclass {short_name(handler.name)}")
+    for holder in holders.values():
+        with suppress(*_NO_SUCH_KEY):
+            _index(holder, key)
+            is_attribute = type(holder) is dict and not isinstance(owner, StandIn) and handler.kind != "converted"
+            return (_AttributesOf(owner), key) if is_attribute else (holder, _live_key(holder, key))
+    if not holders and isinstance(owner, StandIn):
+        raise NeedsLiveValueError
+    if not holders:
+        return owner, _live_key(owner, key)
+    place, holder = next(iter(holders.items()))
+    if handler.kind in ("object", "dataclass") or place[:1] == (2,) or not isinstance(owner, StandIn):
+        raise KeyError(key)
+    return holder, _live_key(holder, key)
 
 
-def walk(roots: list[Any], name: str, states: Mapping[int, Any]) -> Iterator[tuple[Any, str, RefusedError | None]]:
-    """Each object that has a path, nearest first, with its converter's refusal if any. `states` are known already."""
-    waiting = deque((root, name if len(roots) == 1 else f"{name} {index}", 0) for index, root in enumerate(roots))
-    visited = {}
-    while waiting:
-        value, path, depth = waiting.popleft()
-        if id(value) in visited or type(value) in SCALAR_TYPES:
-            continue
-        visited[id(value)] = value
-        try:
-            parts = list(_parts(value, states)) if depth < _MAX_WALK_DEPTH else []
-        except RefusedError as refusal:
-            yield value, path, refusal
-        else:
-            yield value, path, None
-            waiting.extend((part, path + step, depth + 1) for step, part in parts)
+def _is_frozen(instance: Any) -> bool:
+    return not isinstance(instance, StandIn) and bool(type(instance).__dataclass_params__.frozen)
 
 
-def _parts(value: Any, states: Mapping[int, Any]) -> Iterator[tuple[str, Any]]:
-    cls = type(value)
-    converter = None if cls is np.ndarray and not value.dtype.hasobject else converter_for(cls)
-    if converter and converter.contents is None:
-        yield f" (in its {cls.__name__})", states[id(value)] if id(value) in states else converter.to_state(value)
-    elif has_attributes(value):
-        yield from ((f".{name}", item) for name, item in attributes_of([value])[0].items())
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield " (in a key)", key
-            if type(item) not in SCALAR_TYPES:
-                yield show_path([key], ""), item
-    elif isinstance(value, list | tuple | deque):
-        yield from ((f"[{index}]", item) for index, item in enumerate(value))
-    elif isinstance(value, set | frozenset):
-        yield from ((" (in a member)", item) for item in value)
+def _handler_of(value: Any) -> Handler:
+    with FULL_TRUST.applied():
+        return Table(allow_pickle=True).of(value)
+
+
+def _holders(value: Any, handler: Handler) -> Iterator[tuple[Path, Any]]:
+    if places := contents_of(handler.kind, handler.name):
+        with FULL_TRUST.applied():
+            state = handler.to_state(value)
+        yield from ((place, _opened(holder)) for place in places if (holder := part_of(state, place)) is not None)
+
+
+def _opened(value: Any) -> Any:
+    while isinstance(value, Placeholder) and (inner := value.opened()) is not value:
+        value = inner
+    return value
+
+
+def _step(value: Any, key: Any) -> Any:
+    value = _opened(value)
+    handler = _handler_of(value)
+    if handler.kind == "namedtuple" and isinstance(key, str):
+        key = handler.fields.index(key)
+    for _, holder in _holders(value, handler):
+        with suppress(*_NO_SUCH_KEY):
+            return _step(holder, key)
+    if handler.kind in ("object", "dataclass", "reduced"):
+        raise KeyError(key)
+    if isinstance(value, StandIn):
+        raise KeyError(key) if contents_of(handler.kind, handler.name) else NeedsLiveValueError
+    return _index(value, key)
+
+
+def _index(holder: Any, key: Any) -> Any:
+    """It never adds a key to a defaultdict."""
+    key = _live_key(holder, key)
+    if isinstance(holder, Mapping) and key not in holder:
+        raise KeyError(key)
+    return holder[key]
+
+
+def _live_key(holder: Any, key: Any) -> Any:
+    """The dict's own key for one that is described, or that it holds a stand-in for."""
+    if type(holder) is not dict:
+        return key
+    if type(key) is Described and key.position is not None:
+        return list(holder)[key.position]
+    if type(key) is Described or (type(key) not in (str, int) and key not in holder):
+        if any(isinstance(each, Placeholder) for each in holder):
+            raise NeedsLiveValueError
+        text = show_key(key)
+        shown = (each for each in holder if type(key) is Described or isinstance(each, StandIn))
+        key = next((each for each in shown if show_key(each) == text), key)
+    if type(key) is Described:
+        raise KeyError(key)
+    return key

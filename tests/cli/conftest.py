@@ -51,7 +51,7 @@ def fill(location):
                 commit.decide(step, "by number")
                 commit.emit(Order(step, 4.5))
                 commit.retain("books", [step])
-    del pagestore.values.registry._named_classes["shop:Order"]
+    del pagestore.values.names.registered_classes["shop:Order"]
     return Command(location)
 
 

@@ -49,9 +49,7 @@ def assert_same(expected, actual):
 
 
 def _has_identity(value):
-    if dataclasses.is_dataclass(value):
-        return not (value.__dataclass_params__.frozen and value.__dataclass_params__.eq)
-    return isinstance(value, CONTAINERS)
+    return dataclasses.is_dataclass(value) or isinstance(value, CONTAINERS)
 
 
 def _take_apart(value):

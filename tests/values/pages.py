@@ -2,7 +2,7 @@
 
 from pagestore.pages.page import Page, page_id
 from pagestore.trees.writer import draft_id
-from pagestore.values.capture import capture
+from pagestore.values.write.capture import capture
 
 
 def pages_of(state, **options):

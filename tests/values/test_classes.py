@@ -10,7 +10,7 @@ import pytest
 
 import pagestore
 from pagestore import UnsupportedValueError, UsageError, state_hash
-from pagestore.values import registry
+from pagestore.values import handlers, names
 from tests.values.exact import round_trip
 
 
@@ -23,7 +23,7 @@ def define(monkeypatch):
     """Puts a class in a module named `model`, as `Thing`."""
     module = ModuleType("model")
     monkeypatch.setitem(sys.modules, "model", module)
-    monkeypatch.setattr(registry, "_named_classes", {})
+    monkeypatch.setattr(names, "registered_classes", {})
 
     def put(cls):
         cls.__module__, cls.__qualname__, module.Thing = "model", "Thing", cls
@@ -113,7 +113,7 @@ def test_a_converter_that_fails_or_is_missing_is_named(run):
     run.save(cls())
     with pytest.raises(UnsupportedValueError, match="brittle cannot be rebuilt: ZeroDivisionError"):
         run.load()
-    del registry._by_name["user.brittle"]
+    del handlers._by_name["user.brittle"]
     with pytest.raises(UnsupportedValueError, match=r"'brittle'; call pagestore\.register"):
         run.load()
 

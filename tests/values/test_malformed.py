@@ -15,9 +15,10 @@ from pagestore.pages.page import Page
 from pagestore.pages.reader import PageReader
 from pagestore.records import pack
 from pagestore.values import nodes
-from pagestore.values.cursor import Cursor
+from pagestore.format1.nodes import Shared, SharedViews
+from pagestore.values.read.root import StoredRoot
 from pagestore.values.edit import edited
-from pagestore.values.snapshot import _Scratch
+from pagestore.values.copies import Scratch
 from tests.values.pages import pages_of
 from tests.values.samples import Access, Agent, Pair
 
@@ -37,10 +38,15 @@ def vast_range():
 
 
 def with_entry(column, entry, blank=None, needs=()):
-    return nodes.Root(column, pack([nodes.Group(1, blank, list(needs), entry)]))
+    return nodes.Root(column, pack([[1, blank, list(needs), entry]]))
 
 
-FIRST_ENTRY = nodes.Shared(pack([0]))
+def graph(column, rows, wire, size=1):
+    table = nodes.Entries("container", nodes.ClassName("list", []), size, rows)
+    return nodes.Root(column, graph=nodes.Graph([table], struct.pack("<i", wire), True))
+
+
+FIRST_ENTRY = Shared(pack([0]))
 EIGHT_BYTES = nodes.Arrays("|u1", False, pack([[8]]), bytes(8))
 MALFORMED = {
     "unknown node": [[99], None, None, None],
@@ -62,10 +68,14 @@ MALFORMED = {
     "long list of another length": nodes.LongSequence("list", 600, 0),
     "missing entry": FIRST_ENTRY,
     "entry that is itself": with_entry(FIRST_ENTRY, FIRST_ENTRY),
-    "negative group": with_entry(FIRST_ENTRY, sequence("list", 0, scalars()), "list", [-1]),
+    "negative entry": with_entry(Shared(pack([-1])), sequence("list", 0, scalars()), "list"),
+    "reference without a wire": graph(nodes.References(1), sequence("list", 0, scalars()), 0),
+    "wire past the tables": graph(nodes.References(0), sequence("list", 0, scalars()), 1),
+    "table of another type": graph(nodes.References(0), scalars(1), 0),
+    "vast table of entries": graph(nodes.References(0), sequence("list", 0, scalars()), 0, size=VAST),
     "list filled from a range": with_entry(FIRST_ENTRY, vast_range(), "list"),
-    "view past its host": with_entry(nodes.Views("|u1", pack([[0, 4, [5], [1]]])), EIGHT_BYTES),
-    "view that overflows": with_entry(nodes.Views("|u1", pack([[0, 0, [5], [1 << 62]]])), EIGHT_BYTES),
+    "view past its host": with_entry(SharedViews("|u1", pack([[0, 4, [5], [1]]])), EIGHT_BYTES),
+    "view that overflows": with_entry(SharedViews("|u1", pack([[0, 0, [5], [1 << 62]]])), EIGHT_BYTES),
     "counter of a range": nodes.Converted("python.Counter", vast_range()),
     "tuple of a range": nodes.Instances(
         "namedtuple", nodes.ClassName(f"{Pair.__module__}:Pair", ["id", "data"]), vast_range()
@@ -76,7 +86,7 @@ MALFORMED = {
 
 @pytest.mark.parametrize("name", MALFORMED)
 def test_nonsense_is_refused_before_much_is_allocated(name):
-    pages, content = _Scratch(), MALFORMED[name]
+    pages, content = Scratch(), MALFORMED[name]
     tree = pages.add(Page(b"\0" + struct.pack("<QQ", VAST, 0), (pages.add(Page(b"leaf")),)))
     root = pages.add(
         Page(bytes(4) + pack(content if isinstance(content, list | nodes.Root) else nodes.Root(content)), (tree,))
@@ -84,7 +94,7 @@ def test_nonsense_is_refused_before_much_is_allocated(name):
     tracemalloc.start()
     try:
         with pytest.raises((FormatError, LimitError)):
-            Cursor.at_root(PageReader(pages), root).load()
+            StoredRoot(PageReader(pages), root).load()
         assert tracemalloc.get_traced_memory()[1] < 16 << 20
     finally:
         tracemalloc.stop()
@@ -114,7 +124,7 @@ def test_random_changes_to_a_root_give_a_value_or_one_of_our_errors(shares):
         "more": [deque([np.eye(2)]), OrderedDict(a=Access(3)), np.random.default_rng(0), np.array([None]), (1, "a")],
         "again": [rows, rows[0], u[1:]] if shares else None,
     }
-    pages = _Scratch()
+    pages = Scratch()
     for page in pages_of(state).values():
         pages.add(page)
     labels = 4 * len(page.links)
@@ -124,9 +134,9 @@ def test_random_changes_to_a_root_give_a_value_or_one_of_our_errors(shares):
         for path in [(), ("rows", 1, "data", 0), ("long", 9), ("log", 9), None]:
             try:
                 if path is None:
-                    edited(PageReader(pages), root, [(("long", 9), 1), (("log", 9), 1)], [])
+                    edited(StoredRoot(PageReader(pages), root), [(("long", 9), 1), (("log", 9), 1)], [])
                 else:
-                    Cursor.at_root(PageReader(pages), root).load(path)
+                    StoredRoot(PageReader(pages), root).load(path)
             except (FormatError, LimitError):
                 malformed += 1
             except (UnsupportedValueError, NotFoundError, UsageError, CorruptPageError):

@@ -1,17 +1,21 @@
 """Converters for NumPy's types other than plain arrays and numbers."""
 
+import copy
+import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pagestore.trees.drafts import Array
+from pagestore.trees.reading import require_room
 from pagestore.values import dtypes
 from pagestore.values.converters import expect
-from pagestore.values.registry import Converter, RefusedError, add_converter
-from pagestore.values.source import require_room
+from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.handlers import add_handler
 
 _MAX_POOL_WORDS = 1024
+_VALUE = {"mutable": False, "leaf": True, "repeatable": True}
 
 
 def _objects_state(array: Array) -> tuple[Any, ...]:
@@ -23,18 +27,27 @@ def _objects_state(array: Array) -> tuple[Any, ...]:
     return array.dtype, array.shape, fortran, flat.tolist()
 
 
-def _objects(state: tuple[Any, ...]) -> Array:
-    dtype, shape, fortran, items = state
-    if not dtype.hasobject or type(items) is not list:
+def _blank_objects(head: tuple[Any, ...]) -> Array:
+    dtype, shape, fortran = head
+    if not dtype.hasobject:
         raise TypeError("it is not an array of objects")
-    if dtype.names:
-        require_room(len(expect(items[0], np.ndarray)) * dtype.itemsize)
-        flat = np.zeros(len(items[0]), dtype)
-        for name, field in zip(dtype.names, items, strict=True):
-            flat[name] = expect(field, np.ndarray)
-    else:
-        flat = np.fromiter(items, object, len(items)).astype(dtype, copy=False)
-    return flat.reshape(shape, order="F" if fortran else "C").copy("K")
+    require_room(math.prod(expect(shape, tuple)) * dtype.itemsize)
+    return np.empty(shape, dtype, "F" if fortran else "C")
+
+
+def _fill_objects(array: Array, state: tuple[Any, ...]) -> None:
+    flat, items = array.reshape(-1, order="A"), expect(state[3], list)
+    for name, field in zip(array.dtype.names or (), items, strict=bool(array.dtype.names)):
+        flat[name] = expect(field, np.ndarray)
+    if not array.dtype.names:
+        flat[:] = np.fromiter(items, object, len(items)).reshape(flat.shape)
+
+
+def _record_state(record: np.void) -> Array:
+    """A record of a structured array is a view of it, so its state is one too."""
+    if record.base is None or record.dtype.hasobject:
+        return np.array(record).copy()
+    return np.asarray(record)
 
 
 def _dtype_state(dtype: np.dtype[Any]) -> Any:
@@ -102,20 +115,20 @@ def _random_state_state(generator: Any) -> tuple[Any, Any]:
 
 
 def _add(cls: type, to_state: Any, from_state: Any, **options: Any) -> None:
-    add_converter(Converter(f"numpy.{cls.__name__}", cls, to_state, from_state, **options))
+    add_handler(Handler("converted", f"numpy.{cls.__name__}", cls, to_state, from_state, **options))
 
 
-_add(np.ndarray, _objects_state, _objects)
-_add(np.str_, str.__str__, np.str_, mutable=False)
-_add(np.bytes_, bytes, lambda state: np.bytes_(expect(state, bytes)), mutable=False)
-_add(np.void, lambda value: np.array(value).copy(), lambda state: state[()], mutable=False)
+_add(np.ndarray, _objects_state, _blank_objects, fill=_fill_objects, head=3)
+_add(np.str_, str.__str__, np.str_, **_VALUE)
+_add(np.bytes_, bytes, lambda state: np.bytes_(expect(state, bytes)), **_VALUE)
+_add(np.void, _record_state, lambda state: state[()], mutable=False)
 _add(np.ma.MaskedArray, _masked_state, _masked)
-_add(type(np.ma.masked), lambda _: None, lambda _: np.ma.masked, mutable=False)
-_add(np.random.SeedSequence, lambda value: value.state, _seed_sequence)
+_add(type(np.ma.masked), lambda _: None, lambda _: np.ma.masked, **_VALUE)
+_add(np.random.SeedSequence, lambda value: copy.deepcopy(value.state), _seed_sequence, leaf=True)
 _add(np.random.Generator, lambda value: value.bit_generator, np.random.Generator)
 _add(np.random.RandomState, _random_state_state, _random_state)
 for _cls in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64):
     _add(_cls, lambda value: (value.state, value.seed_seq), partial(_bit_generator, _cls))
 for _name in np.dtypes.__all__:
     if isinstance(_cls := getattr(np.dtypes, _name), type):
-        _add(_cls, _dtype_state, _dtype, mutable=False)
+        _add(_cls, _dtype_state, _dtype, **_VALUE)

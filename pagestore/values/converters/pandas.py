@@ -4,17 +4,20 @@ A state holds only fresh objects, never pandas' own indexes or buffers. Pandas s
 sees fit, which must neither change a state's id nor tie two loaded frames together.
 """
 
+import datetime as dt
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas._libs.sparse import BlockIndex, IntIndex
 
-from pagestore.values.classes import refuse_attributes
 from pagestore.values.converters import expect
-from pagestore.values.registry import Converter, RefusedError, add_converter
+from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.handlers import add_handler, converter_named
+from pagestore.values.instances import refuse_attributes
 
 _MASKED = {cls.__name__: cls for cls in (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)}
 _INDEXES = (
@@ -35,18 +38,36 @@ def _refuse_attributes(value: Any) -> None:
 
 
 def _zone_state(zone: Any) -> Any:
-    """Pandas 2 names zones with pytz, whose classes are made on demand."""
-    if type(zone).__module__.partition(".")[0] == "pytz":
-        return zone.zone or int(zone.utcoffset(None).total_seconds() // 60)
-    return zone
+    """Pandas 2 turns a zone's name into pytz's class, and pandas 3 into Python's. Either is stored as just the name."""
+    is_pytz = type(zone).__module__.partition(".")[0] == "pytz"
+    name = zone.zone if is_pytz else getattr(zone, "key", None)
+    if name and type(pd.DatetimeTZDtype(tz=name).tz).__module__ == type(zone).__module__:
+        return ("named", name)
+    return name or int(zone.utcoffset(None).total_seconds() // 60) if is_pytz else zone
 
 
 def _in_zone(naive: Any, zone: Any) -> Any:
-    if isinstance(zone, str | int):
-        import pytz  # type: ignore[import-untyped, unused-ignore]
+    if isinstance(zone, tuple):
+        zone = expect(zone[1], str)
+    elif isinstance(zone, str | int):
+        try:
+            import pytz  # type: ignore[import-untyped, unused-ignore]
 
-        zone = pytz.timezone(zone) if isinstance(zone, str) else pytz.FixedOffset(zone)
+            zone = pytz.timezone(zone) if isinstance(zone, str) else pytz.FixedOffset(zone)
+        except ImportError:
+            zone = zone if isinstance(zone, str) else dt.timezone(dt.timedelta(minutes=zone))
     return naive if zone is None else naive.tz_localize("UTC").tz_convert(zone)
+
+
+def _string_storage(dtype: Any) -> str | None:
+    """None for the storage that pandas picks by itself, which depends on whether pyarrow is installed."""
+    return None if dtype == _string_dtype(None, dtype.na_value is pd.NA) else dtype.storage
+
+
+def _string_dtype(storage: str | None, uses_na: bool) -> Any:
+    if storage and storage.startswith("pyarrow") and not find_spec("pyarrow"):
+        storage = None
+    return pd.StringDtype(storage) if uses_na else pd.StringDtype(storage, np.nan)
 
 
 def _values_state(holder: Any) -> Any:
@@ -60,7 +81,8 @@ def _array_state(array: Any) -> Any:
         # What lies under the mask is left over from earlier values.
         return type(array).__name__, array.to_numpy(dtype.numpy_dtype, na_value=dtype.type(0)).view(), array.isna()
     if type(dtype) is pd.StringDtype:
-        return "string", dtype.storage, dtype.na_value is pd.NA, array.to_numpy(object, na_value=None).tolist()
+        texts = array.to_numpy(object, na_value=None).tolist()
+        return "string", _string_storage(dtype), dtype.na_value is pd.NA, texts
     if type(dtype) is pd.CategoricalDtype:
         return "categorical", array.codes.view(), _index_state(dtype.categories), dtype.ordered
     if type(dtype) is pd.DatetimeTZDtype:
@@ -83,7 +105,7 @@ def _values(state: Any) -> Any:
         case (str(kind), np.ndarray() as data, np.ndarray() as mask) if kind in _MASKED:
             return _MASKED[kind](data, mask)
         case ("string", storage, uses_na, list(texts)):
-            return pd.array(texts, pd.StringDtype(storage) if uses_na else pd.StringDtype(storage, np.nan))
+            return pd.array(texts, _string_dtype(storage, uses_na))
         case ("categorical", np.ndarray() as codes, categories, ordered):
             return pd.Categorical.from_codes(codes, dtype=pd.CategoricalDtype(_index(categories), ordered))
         case ("zoned", np.ndarray() as instants, zone):
@@ -166,7 +188,8 @@ def _frame(state: tuple[Any, ...]) -> Any:
     columns, index = dict(enumerate(map(_column, expect(state[0], list)))), _index(state[1])
     if any(len(column) != len(index) for column in columns.values()):
         raise ValueError("its columns do not match its index")
-    frame = pd.DataFrame(columns, pd.RangeIndex(len(index)), copy=len(columns) > _MAX_LOOSE_COLUMNS)
+    are_views = any(type(values) is np.ndarray and values.base is not None for values in state[0])
+    frame = pd.DataFrame(columns, pd.RangeIndex(len(index)), copy=len(columns) > _MAX_LOOSE_COLUMNS and not are_views)
     frame.index, frame.columns = index, _index(state[2])
     return _with_extras(frame, state[3])
 
@@ -191,7 +214,8 @@ def _timestamp(state: tuple[Any, ...]) -> Any:
 
 
 def _add(cls: type, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any], *, mutable: bool = True) -> None:
-    add_converter(Converter(f"pandas.{cls.__name__}", cls, to_state, from_state, mutable, private_arrays=True))
+    name = f"pandas.{cls.__name__}"
+    add_handler(Handler("converted", name, cls, to_state, from_state, mutable=mutable, private_arrays=True))
 
 
 _add(pd.DataFrame, _frame_state, _frame)
@@ -208,6 +232,7 @@ for _cls in (
     pd.arrays.SparseArray,
 ):
     _add(_cls, _array_state, _values)
+add_handler(converter_named("pandas.StringArray"), cls=pd.arrays.ArrowStringArray)
 for _cls in (pd.arrays.DatetimeArray, pd.arrays.TimedeltaArray):  # As indexes, to keep their freq.
     _add(_cls, lambda array: _index_state(pd.Index(array)), lambda state: _index(state).array)
 for _cls in vars(pd.offsets).values():

@@ -1,0 +1,1 @@
+"""All that exists only so that values which format 1 stored keep loading. Nothing here writes."""

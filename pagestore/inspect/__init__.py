@@ -1,0 +1,1 @@
+"""Describes and compares stored values, without their classes."""

@@ -1,0 +1,75 @@
+"""Tells which keys and items of two states correspond."""
+
+import struct
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from difflib import SequenceMatcher
+from typing import Any
+
+import numpy as np
+
+from pagestore.values.nodes import LONG_ITEMS
+from pagestore.values.read.stored import (
+    Apart,
+    Boxed,
+    Collection,
+    Reference,
+    Stored,
+    StoredArray,
+    Text,
+    read_chunks,
+    resolve,
+)
+
+# Aligning takes time for each pair of equal items, and at worst for each pair of items.
+_MOST_EQUAL_PAIRS, _MOST_PAIRS = 1 << 18, 1 << 26
+
+
+def token(value: Any, shared: Callable[[Reference], Hashable] = lambda _: None) -> Hashable:
+    """Matches keys and items across states, telling 1 from 1.0 and 0.0 from -0.0. It reads nothing large.
+
+    Equal tokens prove equal values only for scalars and text. `shared` names an entry.
+    """
+    cls = type(value)
+    if cls is str or cls is int or value is None:
+        return value  # type: ignore[no-any-return]
+    if cls is float:
+        return "float", struct.pack(">d", value)
+    match value:
+        case Collection():
+            keys, items = value.key_chunks() if value.cls is dict else [], value.item_chunks()
+            if value.length > LONG_ITEMS:
+                return value.cls, value.length, *[chunk.id for chunk in (*keys, *items)]
+            return value.cls, *[token(part, shared) for part in read_chunks([*keys, *items])]
+        case Boxed():
+            return "boxed", value.name, token(value.state, shared)
+        case Apart():
+            return token(resolve(value), shared)
+        case Reference():
+            return "shared", shared(value)
+        case Text():
+            return value.kind, value.blob.root
+        case StoredArray():
+            return "array", value.cells.shape
+        case np.generic():
+            return value.dtype.str, value.tobytes()
+    return (cls.__name__,) if isinstance(value, Stored) else (cls.__name__, value)
+
+
+def align(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[bool, range, range]]:
+    """Stretches that cover both sequences, and whether the two sides of each are equal."""
+    most = min(len(old), len(new))
+    head = next((n for n in range(most) if old[n] != new[n]), most)
+    tail = next((n for n in range(most - head) if old[-1 - n] != new[-1 - n]), most - head)
+    olds, news = range(head, len(old) - tail), range(head, len(new) - tail)
+    was, now = old[head : olds.stop], new[head : news.stop]
+    if head:
+        yield True, range(head), range(head)
+    counts = Counter(now)
+    if sum(map(counts.__getitem__, was)) > _MOST_EQUAL_PAIRS or len(was) * len(now) > _MOST_PAIRS:
+        yield False, olds, news
+    else:
+        for tag, a, b, c, d in SequenceMatcher(None, was, now, autojunk=False).get_opcodes():
+            yield tag == "equal", range(head + a, head + b), range(head + c, head + d)
+    if tail:
+        yield True, range(olds.stop, len(old)), range(news.stop, len(new))

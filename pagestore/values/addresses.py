@@ -1,0 +1,191 @@
+"""The addresses, types and lengths of many objects at once, as NumPy arrays.
+
+A list is an array of pointers, and each object starts with a header that holds its type. Reading those directly is
+about ten times as fast as `map(id, ...)` or `map(type, ...)`, which is what lets a save look at every object in less
+time than pickle takes. Nothing is ever written. An interpreter that fails the self-test gets the same answers from
+`map`. Pass only lists that no other thread changes.
+"""
+
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from pagestore.trees.blobs import MIXER
+from pagestore.trees.drafts import Array
+
+FEW = 96
+"""With fewer values than this, NumPy's fixed costs outweigh its speed."""
+
+_WORD = 8
+_TYPE_WORD, _LENGTH_WORD, _ITEMS_WORD = 1, 2, 3
+_MANY = 1024
+
+
+class _Portable:
+    def addresses(self, values: list[Any], start: int = 0, stop: int | None = None) -> Array:
+        """The `id` of each value from `start` to `stop`."""
+        return np.fromiter(map(id, values[start:stop]), np.int64)
+
+    def type_addresses(self, values: list[Any]) -> Array:
+        """The `id` of each value's type."""
+        return np.fromiter(map(id, map(type, values)), np.int64, len(values))
+
+    def lengths(self, values: list[Any]) -> Array:
+        """For values that are exactly of the types str, bytes, list, tuple or dict."""
+        return np.fromiter(map(len, values), np.int64, len(values))
+
+    def take(self, values: list[Any], positions: Array) -> list[Any]:
+        """The values at these positions."""
+        return list(map(values.__getitem__, positions.tolist()))
+
+
+class _Direct(_Portable):
+    """Its two arrays span all of memory, so they stay in here, where no debugger will try to print them."""
+
+    def __init__(self) -> None:
+        # An array cannot start at address 0, so index n is the word at address 8 * (n + 1).
+        layout = {"version": 3, "shape": (1 << 54,), "data": (_WORD, True)}
+        self._words = np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": "=i8"}))
+        self._objects = np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": "|O"}))
+
+    def addresses(self, values: list[Any], start: int = 0, stop: int | None = None) -> Array:
+        return self._words[self._items(values)][start:stop].copy()
+
+    def type_addresses(self, values: list[Any]) -> Array:
+        return self._words[_TYPE_WORD - 1 :].take(self._words[self._items(values)] >> 3)
+
+    def lengths(self, values: list[Any]) -> Array:
+        return self._words[_LENGTH_WORD - 1 :].take(self._words[self._items(values)] >> 3)
+
+    def take(self, values: list[Any], positions: Array) -> list[Any]:
+        taken: list[Any] = self._objects[self._items(values)][positions].tolist()
+        return taken
+
+    def _items(self, values: list[Any]) -> slice:
+        if type(values) is not list:
+            raise TypeError(f"expected a list, not a {type(values).__name__}")
+        start = self._words.item(id(values) // _WORD + _ITEMS_WORD - 1) // _WORD - 1
+        return slice(start, start + len(values))
+
+
+def _quickest() -> _Portable:
+    """The sizes are checked first, so that the test itself follows no wrong pointer."""
+    portable = _Portable()
+    if sys.implementation.name != "cpython" or (object.__basicsize__, list.__basicsize__) != (2 * _WORD, 5 * _WORD):
+        return portable
+    direct, sample = _Direct(), ["text", "ü∑", b"bytes", [1], (1, 2, 3), {1: 2, 3: 4}, {}]
+    readers = "addresses", "type_addresses", "lengths"
+    agree = all(np.array_equal(getattr(direct, name)(sample), getattr(portable, name)(sample)) for name in readers)
+    return direct if agree else portable
+
+
+_reader = _quickest()
+addresses, type_addresses, lengths, take = _reader.addresses, _reader.type_addresses, _reader.lengths, _reader.take
+
+
+def same_objects(kept: list[Any], values: list[Any], start: int = 0) -> bool:
+    """Whether `values`, from `start` on, begins with the very objects of `kept`."""
+    return addresses(kept).tobytes() == addresses(values, start, start + len(kept)).tobytes()
+
+
+class AddressIndex:
+    """Numbers objects by identity, in the order that they are added. It holds addresses, and keeps nothing alive.
+
+    Large batches go into a hash table in NumPy arrays, and small ones into a dict, since each is far quicker at its size.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._recent: dict[int, int] = {}
+        self._keys = self._numbers = np.zeros(0, np.int64)
+
+    @property
+    def nbytes(self) -> int:
+        return self._keys.nbytes + self._numbers.nbytes + 100 * len(self._recent)
+
+    def add(self, values: list[Any]) -> tuple[list[Any], list[int] | Array]:
+        """The values that are new, each once, and the numbers of those that were met before."""
+        if len(values) < _MANY:
+            return self._add_few(values)
+        wanted = addresses(values)
+        self._make_room(len(wanted))
+        slots = self._claim(wanted)
+        unknown = np.flatnonzero(self._numbers[slots] < 0)
+        if not len(unknown):
+            return [], self._numbers[slots]
+        # Of several writes to one slot the last stays, so going backwards leaves each object's first position.
+        claimed = slots[unknown]
+        self._numbers[claimed[::-1]] = unknown[::-1]
+        firsts = unknown[self._numbers[claimed] == unknown]
+        self._numbers[slots[firsts]] = np.arange(self.size, self.size + len(firsts))
+        self.size += len(firsts)
+        if len(firsts) == len(values):
+            return values, []
+        return take(values, firsts), self._numbers[np.delete(slots, firsts)]
+
+    def number(self, value: object) -> int:
+        """The value's number, or -1."""
+        address = id(value)
+        if (number := self._recent.get(address, -1)) >= 0 or not len(self._keys):
+            return number
+        mask = len(self._keys) - 1
+        slot = address >> 4 & mask
+        while self._keys.item(slot) not in (address, 0):
+            slot = slot + ((address * int(MIXER) & 2**64 - 1) >> 40 | 1) & mask
+        found: int = self._numbers.item(slot)
+        return found
+
+    def numbers(self, wanted: Array) -> Array:
+        """The number for each address, or -1."""
+        self._make_room(0)
+        numbers: Array = self._numbers[self._slots(wanted)]
+        return numbers
+
+    def _add_few(self, values: list[Any]) -> tuple[list[Any], list[int]]:
+        new, repeats, recent, has_table = [], [], self._recent, len(self._keys)
+        for value in values:
+            number = self.number(value) if has_table else recent.get(id(value), -1)
+            if number < 0:
+                recent[id(value)] = self.size
+                self.size += 1
+                new.append(value)
+            else:
+                repeats.append(number)
+        return new, repeats
+
+    def _slots(self, wanted: Array) -> Array:
+        """For each address, the slot that holds it, or the empty one where it belongs."""
+        mask = len(self._keys) - 1
+        slots: Array = wanted >> 4 & mask  # Objects that were made together stay together, which suits the cache.
+        found = self._keys[slots]
+        looking = np.flatnonzero((found != wanted) & (found != 0))
+        while len(looking):
+            sought = wanted[looking]
+            steps = (sought.view(np.uint64) * MIXER >> np.uint64(40)).view(np.int64) | 1
+            slots[looking] = following = slots[looking] + steps & mask
+            found = self._keys[following]
+            looking = looking[(found != sought) & (found != 0)]
+        return slots
+
+    def _claim(self, wanted: Array) -> Array:
+        """Like `_slots`, but each address is put in its slot. Where two want the same one, the loser tries again."""
+        slots = self._slots(wanted)
+        self._keys[slots] = wanted
+        lost = np.flatnonzero(self._keys[slots] != wanted)
+        if len(lost):
+            slots[lost] = self._claim(wanted[lost])
+        return slots
+
+    def _make_room(self, more: int) -> None:
+        """Keep the table at most half full, and move the recent addresses into it."""
+        if 2 * (self.size + more) >= len(self._keys):
+            used = np.flatnonzero(self._keys)
+            keys, numbers = self._keys[used], self._numbers[used]
+            capacity = 1 << (4 * (self.size + more) + 1).bit_length()
+            self._keys, self._numbers = np.zeros(capacity, np.int64), np.full(capacity, -1, np.int32)
+            self._numbers[self._claim(keys)] = numbers
+        if self._recent:
+            self._numbers[self._claim(np.fromiter(self._recent, np.int64))] = list(self._recent.values())
+            self._recent = {}

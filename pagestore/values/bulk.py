@@ -1,0 +1,101 @@
+"""Operations on whole lists of Python values, each a few passes in C."""
+
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import reduce
+from itertools import accumulate, repeat
+from operator import iadd
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pagestore.trees.drafts import Array
+from pagestore.values.addresses import FEW, take, type_addresses
+
+Tags: TypeAlias = list[int] | Array
+"""For each value of a list, the number of its group. Groups are numbered in order of first appearance."""
+
+_MOST_PASSES = 8
+
+
+def types_in(values: list[Any]) -> set[type]:
+    return set(map(type, values) if len(values) < FEW else number_types(values)[0])
+
+
+def number_types(values: list[Any]) -> tuple[list[type], Tags]:
+    """The distinct types, and each value's place among them. The tags are empty if there is only one type."""
+    if len(values) >= FEW:
+        found = type_addresses(values)
+        others = found != found[0]
+        types, tags = [type(values[0])], np.zeros(len(values), np.uint8)
+        while len(types) <= _MOST_PASSES:
+            first = others.argmax()
+            if not others[first]:
+                return types, tags if len(types) > 1 else []
+            same = found == found[first]
+            tags += same.view(np.uint8) * np.uint8(len(types))
+            types.append(type(values[first]))
+            others ^= same
+    return number_keys(list(map(type, values)))
+
+
+def number_flags(flags: list[bool] | Array) -> tuple[list[bool], Tags]:
+    """Like `number_types`, for booleans."""
+    if isinstance(flags, list):
+        return number_keys(flags)
+    first = bool(flags[0])
+    others = flags != first
+    return ([first, not first], others.view(np.uint8)) if others.any() else ([first], [])
+
+
+def number_keys(keys: Sequence[Hashable]) -> tuple[list[Any], list[int]]:
+    """Like `number_types`, for any keys."""
+    distinct = list(dict.fromkeys(keys))
+    if len(distinct) < 2:
+        return distinct, []
+    return distinct, list(map(dict(zip(distinct, range(len(distinct)), strict=True)).__getitem__, keys))
+
+
+def merge_groups(keys: Sequence[Hashable], tags: Tags) -> tuple[list[Any], Tags]:
+    """Given a key for each group, make one group of those with equal keys."""
+    distinct, merged = number_keys(keys)
+    if len(distinct) == len(keys) or not merged:
+        return distinct, tags if merged else []
+    return distinct, list(map(merged.__getitem__, tags)) if isinstance(tags, list) else np.array(merged)[tags]
+
+
+def deal(values: list[Any], tags: Tags, count: int, wanted: Sequence[bool] = ()) -> list[list[Any]]:
+    """The values of each of `count` groups. Those that are not `wanted` may be left empty."""
+    if not len(tags):
+        return [values] * count
+    if not isinstance(tags, list):
+        return [take(values, np.flatnonzero(tags == tag)) if not wanted or wanted[tag] else [] for tag in range(count)]
+    groups: list[list[Any]] = [[] for _ in range(count)]
+    exhaust(map(list.append, map(groups.__getitem__, tags), values))
+    return groups
+
+
+def gather(groups: Sequence[list[Any]], tags: list[int]) -> list[Any]:
+    """The inverse of `deal`."""
+    return list(map(next, map(list(map(iter, groups)).__getitem__, tags)))
+
+
+def as_list(numbers: Tags) -> list[int]:
+    return numbers if isinstance(numbers, list) else numbers.tolist()
+
+
+def flatten(sequences: Iterable[Iterable[Any]], onto: list[Any] | None = None) -> list[Any]:
+    return reduce(iadd, sequences, [] if onto is None else onto)
+
+
+def unflatten(items: list[Any], lengths: list[int]) -> Iterator[Sequence[Any]]:
+    if len(lengths) == 1:
+        return iter([items])
+    if lengths and lengths[0] and lengths.count(lengths[0]) == len(lengths):
+        return zip(*repeat(iter(items), lengths[0]), strict=False)
+    stops = list(accumulate(lengths))
+    return map(items.__getitem__, map(slice, [0, *stops], stops))
+
+
+def exhaust(calls: Iterator[object]) -> None:
+    deque(calls, 0)

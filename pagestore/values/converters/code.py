@@ -1,0 +1,181 @@
+"""Converters for references to code, which is stored by name, and for weak references."""
+
+import functools
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextvars import ContextVar
+from random import Random
+from typing import Any
+
+from pagestore.values import names
+from pagestore.values.converters import expect
+from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.handlers import add_handler
+from pagestore.values.hooks import Named
+from pagestore.values.names import MissingCodeError, current_trust
+
+_PLAIN_OWNERS = list, dict, set, deque, Random
+_COMPILED_METHODS = types.MethodDescriptorType, types.ClassMethodDescriptorType, types.WrapperDescriptorType
+
+weakly_held: ContextVar[list[Any] | None] = ContextVar("weakly_held", default=None)
+"""If set, a load adds the targets of its weak references, for a caller that must keep some of them alive."""
+
+
+def _allow(name: str, code: Any) -> None:
+    """The module in the name counts, and so does the one that defines what the name leads to."""
+    if name not in names.registered_classes and not names.is_plain_type(code):
+        current_trust.get().allow_reference(name.partition(":")[0])
+        current_trust.get().allow_reference(names.module_of(code))
+
+
+def _name(code: Any) -> str:
+    name = code.name if type(code) is Named else names.name_of(code)
+    with names.FULL_TRUST.applied():
+        found = name and names.find_or_import(name)
+    if name is None or found is None:
+        raise RefusedError(f"says that it is {name}, and there is no such thing", code)
+    _allow(name, found)
+    return name
+
+
+def _code(name: str) -> Any:
+    code = names.find_or_import(expect(name, str))
+    if code is None:
+        if (module := name.partition(":")[0]) in sys.modules:
+            current_trust.get().allow_reference(module)
+        raise MissingCodeError(f"this state refers to {name}, which is not defined; import its module before loading")
+    _allow(name, code)
+    return code
+
+
+def _method_state(method: Any) -> tuple[Any, Any]:
+    """A decorated or assigned method may not know its own name, but its class does."""
+    function, owner = method.__func__, method.__self__
+    if type(function) is types.FunctionType and not names.name_of(function):
+        for cls in (owner if isinstance(owner, type) else type(owner)).__mro__:
+            for attribute, member in vars(cls).items():
+                if (member.__func__ if type(member) is classmethod else member) is function and names.name_of(cls):
+                    return Named(f"{names.qualified(cls)}.{attribute}"), owner
+    return function, owner
+
+
+def _builtin_method(state: tuple[Any, str]) -> Any:
+    owner, name = state
+    cls = owner if isinstance(owner, type) else type(owner)
+    definer = next((base for base in cls.__mro__ if name in vars(base)), None)
+    if definer is None or (type(vars(definer)[name]) not in _COMPILED_METHODS and name != "__new__"):
+        raise TypeError(f"{cls.__qualname__} has no built-in method {name!r}")
+    if cls not in _PLAIN_OWNERS or name.startswith("_"):
+        current_trust.get().allow_reference(names.module_of(definer))
+    return getattr(owner, name) if isinstance(owner, type) else vars(definer)[name].__get__(owner)
+
+
+def _builtin_method_state(method: Any) -> tuple[Any, str]:
+    state = method.__self__, method.__name__
+    try:
+        _builtin_method(state)
+    except TypeError as error:
+        raise RefusedError(f"is a method that cannot be found again: {error}", method) from None
+    return state
+
+
+def _fill_partial(blank: Any, state: tuple[Any, ...]) -> None:
+    blank.__setstate__((state[0], state[1], expect(state[2], dict), state[3]))
+
+
+def _held(*targets: Any) -> None:
+    if (held := weakly_held.get()) is not None:
+        held += targets
+
+
+def _weak_state(reference: Any) -> tuple[Any, ...]:
+    target = reference()
+    callback = reference.__callback__
+    if type(reference) is weakref.WeakMethod:  # It wraps the callback that it was given.
+        cells = dict(zip(callback.__code__.co_freevars, callback.__closure__, strict=True)) if callback else {}
+        callback = cells["callback"].cell_contents if cells else None
+    return (None, None) if target is None else (target, callback)
+
+
+def _weak(cls: Any, state: tuple[Any, ...]) -> Any:
+    target, callback = state
+    if target is None:  # It dies at once, as the saved one had.
+        return cls(types.MethodType(_weak, set()) if cls is weakref.WeakMethod else set())
+    _held(*((target.__self__, target.__func__) if cls is weakref.WeakMethod else [target]))
+    return cls(target, callback)
+
+
+def _proxy_state(proxy: Any) -> tuple[Any, ...]:
+    try:
+        return proxy.__repr__.__self__, None
+    except ReferenceError:
+        return None, None
+
+
+def _fill_weak(weak_part: Callable[[Any], Any], blank: Any, state: Any) -> None:
+    _held(*weak_part(state))
+    blank.update(state)
+
+
+def _cell_state(cell: types.CellType) -> tuple[Any, ...]:
+    try:
+        return (cell.cell_contents,)
+    except ValueError:
+        return ()
+
+
+def _fill_cell(cell: types.CellType, state: tuple[Any, ...]) -> None:
+    if state:
+        (cell.cell_contents,) = state
+
+
+def _add(name: str, cls: Any, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any], **options: Any) -> None:
+    add_handler(Handler("converted", f"python.{name}", cls, to_state, from_state, **options))
+
+
+def _blank(
+    name: str, cls: Any, to_state: Callable[[Any], Any], fill: Callable[[Any, Any], object], **options: Any
+) -> None:
+    _add(name, cls, to_state, lambda _: cls(), fill=fill, **options)
+
+
+def _each_once(convert: Callable[[Any], Any]) -> Callable[..., list[Any]]:
+    """Thousands of bound methods may name one function."""
+
+    def convert_all(values: list[Any], _: object = None) -> list[Any]:
+        keys = values if values and type(values[0]) is str else list(map(id, values))
+        results = {key: convert(value) for key, value in dict(zip(keys, values, strict=True)).items()}
+        return list(map(results.__getitem__, keys))
+
+    return convert_all
+
+
+_REFERENCE = {"mutable": False, "repeatable": True, "passive": True}
+_add("name", Named, _name, _code, leaf=True, to_states=_each_once(_name), from_states=_each_once(_code), **_REFERENCE)
+_add("method", types.MethodType, _method_state, lambda state: types.MethodType(*state), **_REFERENCE)
+_add("builtin_method", types.MethodWrapperType, _builtin_method_state, _builtin_method, **_REFERENCE)
+_add(
+    "partial",
+    functools.partial,
+    lambda value: (value.func, value.args, value.keywords, vars(value) or None),
+    lambda _: functools.partial(int),
+    fill=_fill_partial,
+)
+_add("ref", weakref.ref, _weak_state, functools.partial(_weak, weakref.ref), **_REFERENCE)
+_add("WeakMethod", weakref.WeakMethod, _weak_state, functools.partial(_weak, weakref.WeakMethod), **_REFERENCE)
+for _cls in weakref.ProxyTypes:
+    _add(_cls.__name__, _cls, _proxy_state, functools.partial(_weak, weakref.proxy), **_REFERENCE)
+_blank("WeakSet", weakref.WeakSet, set, functools.partial(_fill_weak, iter), contents=(), passive=True)
+for _cls, _part in ((weakref.WeakKeyDictionary, dict.keys), (weakref.WeakValueDictionary, dict.values)):
+    _blank(
+        _cls.__name__,
+        _cls,
+        lambda value: dict(value.items()),
+        functools.partial(_fill_weak, _part),
+        contents=(),
+        passive=True,
+    )
+_blank("cell", types.CellType, _cell_state, _fill_cell)

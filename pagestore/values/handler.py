@@ -1,0 +1,74 @@
+"""What pagestore knows about one type: how its values come apart, and how they go together again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from pagestore.values.nodes import ClassName, InstanceKind
+
+Kind: TypeAlias = Literal["scalar", "number", "container", "array", "sealed", "converted"] | InstanceKind
+"""The first five have nodes of their own. A value of any other kind is stored as its *state*, which is another value."""
+
+
+class RefusedError(Exception):
+    """A value cannot be saved. A save does not track paths, so it finds this one's afterwards."""
+
+    def __init__(self, reason: str, *values: object, can_be_omitted: bool = False) -> None:
+        self.reason = reason
+        self.can_be_omitted = can_be_omitted  # whether leaving it out is a likely cure
+        self.values = values
+
+
+def itself(value: Any) -> Any:
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class Handler:
+    """One row of the table of types.
+
+    A value is built in one step, as `from_state(state)`, or, so that cycles can pass through it, in two: `from_state`
+    gets only the first `head` items of the state, and `fill(value, state)` does the rest.
+    """
+
+    kind: Kind
+    name: str
+    cls: Any
+    to_state: Callable[[Any], Any] = itself
+    from_state: Callable[[Any], Any] = itself
+    fill: Callable[[Any, Any], object] | None = None
+    head: int = 0
+    fields: tuple[str, ...] = ()
+
+    mutable: bool = True  # whether holding one object in two places is part of a state
+    leaf: bool = False  # its states never hold an object with identity, so there is no need to look inside
+    passive: bool = False  # `from_state` and `fill` only store the parts, which therefore need not be complete
+    keeps_state: bool = False  # the state itself becomes part of the value, so even the state need not be complete
+    repeatable: bool = False  # `to_state` is cheap and makes nothing that could be shared, so it may run twice
+    private_arrays: bool = False  # its arrays are not tied to those of other such values, even if they share memory
+    contents: tuple[int, ...] | None = None  # for a container: the path in its state to its items
+
+    choose: Callable[[Any], "Handler"] | None = None  # for a type whose values need different handlers
+    to_states: Callable[[list[Any]], list[Any]] | None = None  # a quicker way than `map(to_state, ...)`
+    from_states: Callable[[list[Any], list[Any] | None], list[Any]] | None = None  # likewise, perhaps into blanks
+    adopt: Callable[[Any, Any], object] | None = None  # on a cycle, turns a blank into a value built in one step
+
+    @property
+    def class_name(self) -> ClassName:
+        return ClassName(self.name, list(self.fields))
+
+    @property
+    def starts_blank(self) -> bool:
+        """Whether a value can be created before any of its parts."""
+        return self.fill is not None and not self.head
+
+    def states(self, values: list[Any]) -> list[Any]:
+        return self.to_states(values) if self.to_states else list(map(self.to_state, values))
+
+    def build(self, state: Any, blank: Any = None) -> Any:
+        """The value, from a state that is complete."""
+        if self.fill is None:
+            return self.from_state(state)
+        value = self.from_state(state[: self.head] if self.head else ()) if blank is None else blank
+        self.fill(value, state)
+        return value

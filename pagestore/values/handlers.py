@@ -1,0 +1,340 @@
+"""The one table of types. It gives the handler for a live value's class, and for the name in a stored node."""
+
+import enum
+import importlib
+import struct
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pagestore.errors import UsageError
+from pagestore.values import hooks, instances, names, stand_ins
+from pagestore.values.bulk import Tags, deal, merge_groups, number_keys, number_types
+from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.names import MissingCodeError
+from pagestore.values.nodes import SCALAR_TYPES, ClassName
+
+Class = TypeVar("Class", bound=type)
+
+USER = "user."
+_HEAP_TYPE = 1 << 9
+_POINTER = struct.calcsize("P")
+# Our own modules of converters, which are imported when a value or a name first calls for them.
+_FAMILIES = {"python": ("python", "code"), "numpy": ("numpy",), "pandas": ("pandas",), "scipy": ("scipy",)}
+
+_CODE = "python.name", "python.method", "python.builtin_method", "python.partial", "python.WeakMethod"
+
+
+def _container(cls: Any, fill: Callable[[Any, Any], object] | None = None) -> Handler:
+    return Handler("container", cls.__name__, cls, from_state=cls, fill=fill, mutable=fill is not None)
+
+
+SCALAR = Handler("scalar", "scalar", object, mutable=False, leaf=True)
+DICT, LIST, SET = _container(dict, dict.update), _container(list, list.extend), _container(set, set.update)
+TUPLE, FROZENSET = _container(tuple), _container(frozenset)
+ARRAY = Handler("array", "ndarray", np.ndarray)
+_ANY_ARRAY = replace(ARRAY, choose=lambda array: converter_named("numpy.ndarray") if array.dtype.hasobject else ARRAY)
+
+_by_name = {handler.name: handler for handler in (DICT, LIST, SET, TUPLE, FROZENSET, ARRAY)}
+_by_class = {handler.cls: handler for handler in (*_by_name.values(), _ANY_ARRAY)} | dict.fromkeys(SCALAR_TYPES, SCALAR)
+_by_base: dict[type, Handler] = {}
+_omitted: dict[type, tuple[str, ...]] = {}
+_imported: set[str] = set()
+
+
+class Placeholder:
+    """A value of pagestore's own that takes the place of another in a state, and says which handler it needs."""
+
+    handler: Handler
+
+    def opened(self) -> Any:
+        """What a path that goes into it indexes."""
+        return self
+
+
+def add_handler(handler: Handler, cls: type | None = None) -> None:
+    """Use the handler for its name and for `cls`, by default its own class unless that has nodes of its own."""
+    _by_name[handler.name] = handler
+    if cls or handler.cls not in (*SCALAR_TYPES, np.ndarray):
+        _by_class[cls or handler.cls] = handler
+
+
+def register(
+    cls: Class,
+    to_state: Callable[[Any], Any] | None = None,
+    from_state: Callable[[Any], Any] | None = None,
+    *,
+    name: str | None = None,
+    mutable: bool = True,
+    subclasses: bool = False,
+    omit: Iterable[str] = (),
+) -> Class:
+    """Change how a class is saved, in this process. Ordinary classes need no registering.
+
+    Args:
+        cls: The class. It is also returned, so this works as a decorator.
+        to_state: Gives anything that can be saved in place of a value. It needs `from_state` too.
+        from_state: Builds the value again from what `to_state` gave. It needs no `trust=`.
+        name: The name to save the class under, and to load it by. The default is `module:QualifiedName`. Without the
+            two functions, use it for a class that is defined in a function or was saved under another name.
+        mutable: False if it does not matter whether two equal values are one object.
+        subclasses: Whether the two functions also serve subclasses that are not registered themselves.
+        omit: Attributes to leave out of this class and its subclasses, such as an open file. They load as None.
+
+    Raises:
+        UsageError: The class is built in, or the arguments do not go together.
+    """
+    if not isinstance(cls, type):
+        raise UsageError(f"register takes a class, not a {type(cls).__name__}")
+    if cls.__module__ == "builtins" or cls is np.ndarray:
+        raise UsageError(f"{cls.__name__} is built in, and how it is stored cannot be changed")
+    omit = (omit,) if isinstance(omit, str) else tuple(omit)
+    name = name or names.qualified(cls)
+    if to_state is None and from_state is None and not subclasses:
+        names.registered_classes[name] = cls
+        if omit:
+            _omitted[cls] = omit
+        return cls
+    if to_state is None or from_state is None or omit:
+        raise UsageError(f"registering {cls.__qualname__} takes both to_state and from_state, or else omit")
+    _load_family(cls.__module__)  # Or it would later replace the user's handler.
+    replaced = _by_name.get(USER + name)
+    if replaced and names.qualified(replaced.cls) != names.qualified(cls) and _by_class.get(replaced.cls) is replaced:
+        del _by_class[replaced.cls]  # Its values would load as the new class.
+        _by_base.pop(replaced.cls, None)
+    adopt = _adopt if mutable and _built_in_base(cls) is object else None
+    add_handler(Handler("converted", USER + name, cls, to_state, from_state, mutable=mutable, adopt=adopt))
+    _by_base.pop(cls, None)
+    if subclasses:
+        _by_base[cls] = _by_class[cls]
+    return cls
+
+
+def _adopt(blank: Any, value: Any) -> None:
+    if type(blank) is not type(value):
+        blank.__class__ = type(value)
+    attributes = instances.Attributes(type(value))
+    attributes.update(blank, attributes.of(value))
+
+
+@dataclass
+class Table:
+    """The table as one save sees it. Classes can change between saves, so what it derives from them ends with it."""
+
+    allow_pickle: bool = False
+
+    def __post_init__(self) -> None:
+        self._derived: dict[type, Handler] = {}
+        self._by_value: dict[type, Handler] = {}
+        # By the value's id and how often it was met before. The value is kept, so that its id stays its own.
+        self._states: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self._uses: dict[int, int] = {}
+
+    def fresh(self) -> "Table":
+        return Table(self.allow_pickle)
+
+    def of(self, value: Any) -> Handler:
+        handler = self.for_class(type(value))
+        return handler.choose(value) if handler.choose else handler
+
+    def for_class(self, cls: type) -> Handler:
+        return _by_class.get(cls) or self._derived.get(cls) or self._derived.setdefault(cls, self._derive(cls))
+
+    def number(self, values: list[Any], typed: tuple[list[type], Tags] | None = None) -> tuple[list[Handler], Tags]:
+        """The distinct handlers, and each value's place among them. `typed` is `number_types(values)`, if known."""
+        types, tags = typed or number_types(values)
+        handlers = list(map(self.for_class, types))
+        for tag, handler in enumerate(handlers):
+            if handler.choose:
+                chosen = set(map(handler.choose, deal(values, tags, len(types))[tag]))
+                if len(chosen) > 1:
+                    return number_keys(list(map(self.of, values)))
+                handlers[tag] = chosen.pop()
+        return merge_groups(handlers, tags) if len(handlers) > 1 else (handlers, tags)
+
+    def states(self, handler: Handler, values: list[Any]) -> list[Any]:
+        """A hook runs once in a save, however many passes that takes, and its fresh objects keep their identity."""
+        return handler.states(values) if handler.repeatable else [self._state(handler, value) for value in values]
+
+    def state(self, handler: Handler, value: Any) -> Any:
+        """A value's state, for a look that does not count as a place that holds it."""
+        return handler.to_state(value) if handler.repeatable else self._kept(handler, value, 0)
+
+    def start_pass(self) -> None:
+        self._uses.clear()
+
+    def _state(self, handler: Handler, value: Any) -> Any:
+        if handler.mutable:
+            return self._kept(handler, value, 0)
+        # An immutable gets a state for each place that holds it, or else its identity would show.
+        uses = self._uses[id(value)] = self._uses.get(id(value), -1) + 1
+        return self._kept(handler, value, uses)
+
+    def _kept(self, handler: Handler, value: Any, uses: int) -> Any:
+        if (known := self._states.get((id(value), uses))) is None:
+            try:
+                known = self._states[id(value), uses] = value, handler.to_state(value)
+            except RefusedError as refusal:
+                refusal.values = refusal.values or (value,)
+                raise
+        return known[1]
+
+    @cached_property
+    def _code(self) -> hooks.CodeByValue:
+        return hooks.CodeByValue()
+
+    def _derive(self, cls: Any) -> Handler:
+        if issubclass(cls, Placeholder | stand_ins.StandIn):
+            return replace(SCALAR, choose=lambda value: value.handler)
+        _load_family("python" if cls is hooks.Named else cls.__module__)
+        if found := _by_class.get(cls) or next((_by_base[base] for base in cls.__mro__ if base in _by_base), None):
+            return found
+        if issubclass(cls, np.number | np.bool_ | np.datetime64) and cls.__module__ == "numpy":
+            return Handler("number", f"numpy.{cls.__name__}", cls, mutable=False, leaf=True)
+        if issubclass(cls, type | ModuleType) or cls in (FunctionType, BuiltinFunctionType):
+            return replace(SCALAR, choose=self._for_code)
+        omit = tuple(name for base in cls.__mro__ for name in _omitted.get(base, ())) if _omitted else ()
+        name = names.name_of(cls)
+        if name is None and cls.__flags__ & _HEAP_TYPE and _built_in_base(cls):
+            return self._pickled(cls, omit, f"a {cls.__qualname__}, whose class", cls.__name__)
+        if name is not None and issubclass(cls, enum.Enum):
+            return instances.enum_handler(cls, name)
+        base = _built_in_base(cls)
+        if name is None or base is None or hooks.has_hooks(cls, _namedtuple_base(cls) or base):
+            if self.allow_pickle and self._code.knows(cls):
+                return self._code.handler(cls, names.qualified(cls))
+            return hooks.reduced_handler(cls, name or names.qualified(cls), omit)
+        if base is object:
+            return instances.attribute_handler(cls, name, omit)
+        subclass = instances.subclass_handler(cls, name, base, omit)
+        if not _namedtuple_base(cls):
+            return subclass
+        plain = instances.namedtuple_handler(cls, name)
+        return replace(plain, choose=lambda value: subclass if vars(value) else plain) if cls.__dictoffset__ else plain
+
+    def _for_code(self, code: Any) -> Handler:
+        if type(code) is BuiltinFunctionType and not isinstance(code.__self__, ModuleType | None):
+            return converter_named("python.builtin_method")
+        if names.name_of(code):
+            return converter_named("python.name")
+        cls = type(code)
+        if cls not in self._by_value:
+            what = "a class that" if isinstance(code, type) else f"a {cls.__name__} that"
+            self._by_value[cls] = self._pickled(cls, (), what, "TheClass" if isinstance(code, type) else None)
+        return self._by_value[cls]
+
+    def _pickled(self, cls: type, omit: tuple[str, ...], what: str, to_register: str | None) -> Handler:
+        if self.allow_pickle:
+            return self._code.handler(cls, names.qualified(cls), omit)
+        call = f"call pagestore.register({to_register}), " if to_register else ""
+        reason = (
+            f"is {what} cannot be found by its name; define it at the top of a module, {call}"
+            "or save with allow_pickle=True"
+        )
+        return Handler("pickled", names.qualified(cls), cls, partial(_refuse, reason))
+
+
+def _refuse(reason: str, value: Any) -> None:
+    raise RefusedError(reason, value, can_be_omitted=True)
+
+
+def _built_in_base(cls: type) -> type | None:
+    """`object` or the plain type that the class extends; None if instances may have state that no attribute shows."""
+    base = next((each for each in cls.__mro__ if each in instances.BUILT_IN_BASES), object)
+    own = [each for each in cls.__mro__ if each not in base.__mro__]
+    if any(_is_compiled(each) and each.__basicsize__ > object.__basicsize__ for each in own) or _is_compiled(cls):
+        return object if cls is object else None
+    slots = sum(len(instances.Attributes(each).slots) for each in own[:1] if hasattr(each, "__slots__"))
+    pointers = slots + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0) + bool(base.__itemsize__)
+    return base if cls.__basicsize__ <= base.__basicsize__ + pointers * _POINTER else None
+
+
+def _is_compiled(cls: type) -> bool:
+    return not cls.__flags__ & _HEAP_TYPE or type(vars(cls).get("__new__")) is BuiltinFunctionType
+
+
+def _namedtuple_base(cls: type) -> type | None:
+    made = (base for base in cls.__mro__ if "_fields" in vars(base) and "_make" in vars(base))
+    return next(made, None) if issubclass(cls, tuple) else None
+
+
+def converter_named(name: str) -> Handler:
+    """The handler that was added under this name."""
+    if name not in _by_name:
+        try:
+            _load_family(name)
+        except ImportError as error:
+            raise MissingCodeError(f"this state holds a {name}; install {error.name} to load it") from None
+    if name not in _by_name:
+        shown = name.removeprefix(USER)
+        raise MissingCodeError(f"this state holds a {shown!r}; call pagestore.register for it before loading")
+    return _by_name[name]
+
+
+def stored_handler(kind: str, stored: ClassName) -> Handler:
+    """The handler that builds what a node describes, under the current trust."""
+    try:
+        if stand_ins.wanted.get() and kind in ("reduced", "pickled"):
+            raise MissingCodeError
+        handler = _stored_handler(kind, stored.name, stored.fields)
+        if stand_ins.wanted.get() and handler.name in _CODE:
+            return stand_ins.stand_in_handler(kind, stored.name, (), handler)
+    except MissingCodeError:
+        if not stand_ins.wanted.get():
+            raise
+        return stand_ins.stand_in_handler(kind, stored.name, tuple(stored.fields))
+    return handler
+
+
+def _stored_handler(kind: str, name: str, fields: list[str]) -> Handler:
+    if kind in ("converted", "container", "array"):
+        handler = converter_named(name)
+        if handler.kind != kind:
+            raise ValueError(f"{name} is not of the kind {kind}")
+        return handler
+    if kind in ("reduced", "pickled"):
+        return hooks.stored_handler(kind, name, fields)
+    cls = names.find_or_import(name)
+    if not isinstance(cls, type):
+        raise MissingCodeError(
+            f"this state holds the {'class' if kind in ('object', 'subclass') else kind} {name}, which is not defined; "
+            f"import its module before loading, or call pagestore.register(TheClass, name={name!r})"
+        )
+    base = _built_in_base(cls)
+    if issubclass(cls, enum.Enum):
+        if kind == "enum":
+            return instances.enum_handler(cls, name)
+    elif kind in ("object", "dataclass") and base is object:
+        return instances.attribute_handler(cls, name, saved=fields if kind == "dataclass" else None)
+    elif kind == "subclass" and base not in (None, object):
+        return instances.subclass_handler(cls, name, base)
+    elif kind == "namedtuple" and _namedtuple_base(cls):
+        handler = instances.namedtuple_handler(cls, name)
+        if list(handler.fields) != fields:
+            raise instances.changed_class(
+                name, f"was saved with the fields {fields} and now has {list(handler.fields)}"
+            )
+        return handler
+    raise instances.changed_class(name, f"is no longer the kind of class that was saved ({kind})")
+
+
+def _load_family(dotted: str) -> None:
+    package = str(dotted).partition(".")[0]
+    family = "python" if package in sys.stdlib_module_names else package
+    if family in _FAMILIES and family not in _imported:
+        for module in _FAMILIES[family]:
+            importlib.import_module(f"pagestore.values.converters.{module}")
+        _imported.add(family)
+
+
+def own_converter(name: str) -> Handler | None:
+    """One of pagestore's converters for Python or NumPy, which need nothing that may be missing."""
+    with suppress(MissingCodeError):
+        return converter_named(name) if name.startswith(("python.", "numpy.")) else None
+    return None

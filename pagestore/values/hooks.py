@@ -1,0 +1,203 @@
+"""Handlers for values that say how they are saved, through pickle's protocol, and for code that has no name.
+
+No pickle is written. What `__reduce__` returns is stored as ordinary values, in the state
+`(function, arguments, attributes, list items, dict items, setter)`, and a load makes the calls that pickle would.
+"""
+
+import copyreg
+import io
+import pickle
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType, GeneratorType
+from typing import Any
+
+from pagestore.errors import EnvironmentMismatchError
+from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.instances import Attributes, allow_hooks, hook_modules, without
+from pagestore.values.names import PYTHON, MissingCodeError, current_trust, is_built_in_error, module_of, package_of
+
+_SAVING = "__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"
+_GENERATED = "dataclasses", "attr._make"  # Their hooks only copy slots, which needs no call.
+_NEW, _NEW_WITH_KEYWORDS = "new", "new with keywords"
+_FUNCTIONS: dict[Any, str] = {vars(copyreg)["__newobj__"]: _NEW, vars(copyreg)["__newobj_ex__"]: _NEW_WITH_KEYWORDS}
+_PROTOCOL = 4  # Under 5, buffers come as `PickleBuffer`s, which are no values.
+_HEAD = 2
+
+_unfilled_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Named:
+    """In a state, stands for the object of this name."""
+
+    name: str
+
+
+def has_hooks(cls: type, base: type) -> bool:
+    """Whether the class takes over from `base` how it is saved or restored."""
+    hooks = (
+        vars(each).get(hook) for each in cls.__mro__ if each not in base.__mro__ for hook in (*_SAVING, "__setstate__")
+    )
+    return cls in copyreg.dispatch_table or any(
+        hook is not None and getattr(hook, "__module__", None) not in _GENERATED for hook in hooks
+    )
+
+
+def reduced_handler(cls: type, name: str, omit: tuple[str, ...] = ()) -> Handler:
+    modules = hook_modules(cls, "__reduce_ex__", "__reduce__", "__new__", "__setstate__", "__del__")
+    packages = tuple(sorted(set(map(package_of, modules))))
+    return Handler("reduced", name, cls, partial(_state, _reduce, omit), _create, _fill, _HEAD, packages)
+
+
+def stored_handler(kind: Any, name: str, fields: list[str]) -> Handler:
+    """For a load. The state says what to call, so the class need not be found."""
+    if kind == "pickled":
+        require_consent(fields[0])
+    return Handler(kind, name, object, from_state=_create, fill=_fill, head=_HEAD, fields=tuple(fields))
+
+
+def require_consent(python: str) -> None:
+    if not current_trust.get().everything:
+        raise MissingCodeError(
+            "this state holds pickled code, and loading that runs it; pass allow_pickle=True if you trust whoever wrote it"
+        )
+    if python != PYTHON:
+        raise EnvironmentMismatchError(f"this state was pickled by {python}; load it there, not on {PYTHON}")
+
+
+class CodeByValue:
+    """Takes lambdas, closures and local classes apart with cloudpickle's reducers, for one save."""
+
+    def __init__(self) -> None:
+        import cloudpickle
+
+        self._pickler = cloudpickle.Pickler(io.BytesIO(), _PROTOCOL)
+
+    def knows(self, cls: type) -> bool:
+        """Whether this is a part of code, such as a property. cloudpickle would also turn files into copies."""
+        return cls in self._pickler.dispatch_table and cls not in copyreg.dispatch_table and cls is not io.TextIOWrapper
+
+    def handler(self, cls: type, name: str, omit: tuple[str, ...] = ()) -> Handler:
+        return Handler("pickled", name, cls, partial(_state, self._reduce, omit), _create, _fill, _HEAD, (PYTHON,))
+
+    def _reduce(self, value: Any) -> Any:
+        if isinstance(value, type):
+            # Not `reducer_override`, which finds some of these by a name that `name_of` has turned down.
+            make, arguments, state, _, _, setter = sys.modules["cloudpickle.cloudpickle"]._dynamic_class_reduce(value)
+            return _make_class, (make, *arguments), (setter, state), None, None, _fill_class
+        if type(value) is FunctionType:
+            make, arguments, *rest = self._pickler._dynamic_function_reduce(value)
+            # With the real cells, closures that share a variable still do.
+            return make, (*arguments[:-1], value.__closure__), *rest
+        return self._pickler.dispatch_table[type(value)](value) if self.knows(type(value)) else _reduce(value)
+
+
+def _make_class(make: Callable[..., type], *arguments: Any) -> type:
+    """cloudpickle gives back the live class if this process saved it, and that one must not be changed."""
+    alive = set(sys.modules["cloudpickle.cloudpickle"]._DYNAMIC_CLASS_TRACKER_BY_ID.values())
+    cls = make(*arguments)
+    if cls not in alive:
+        _unfilled_classes.add(cls)
+    return cls
+
+
+def _fill_class(cls: type, state: tuple[Callable[[type, Any], object], Any]) -> None:
+    if cls in _unfilled_classes:
+        _unfilled_classes.discard(cls)
+        state[0](cls, state[1])
+
+
+def _reduce(value: Any) -> Any:
+    cls: Any = type(value)
+    if issubclass(cls, io.IOBase | GeneratorType) and not issubclass(cls, io.StringIO | io.BytesIO):
+        raise TypeError("it is a running generator" if cls is GeneratorType else "it is a file")
+    return copyreg.dispatch_table.get(cls, lambda _: cls.__reduce_ex__(value, _PROTOCOL))(value)
+
+
+def _state(reduce: Callable[[Any], Any], omit: tuple[str, ...], value: Any) -> tuple[Any, ...]:
+    try:
+        reduced = reduce(value)
+        if isinstance(reduced, str):
+            return Named(f"{pickle.whichmodule(value, reduced)}:{reduced}"), None, None, None, None, None
+        function, arguments, state, items, pairs, setter = *reduced, *[None] * (6 - len(reduced))
+        items, pairs = None if items is None else list(items), None if pairs is None else _as_dict(list(pairs))
+    except (MemoryError, RecursionError, RefusedError):
+        raise
+    except Exception as error:  # It ran the object's own code.
+        reason = f"is a {type(value).__qualname__}, which cannot be saved ({error})"
+        raise RefusedError(reason, value, can_be_omitted=True) from error
+    if omit and type(state) in (dict, tuple):
+        parts = [
+            without(part, omit) if type(part) is dict else part for part in (state if type(state) is tuple else [state])
+        ]
+        state = tuple(parts) if type(state) is tuple else parts[0]
+    function = _FUNCTIONS.get(function, function) if type(function) is FunctionType else function
+    saved = function, tuple(arguments), state, items or None, pairs or None, setter
+    _allow_creation(saved)
+    _allow_filling(type(value), saved)
+    return saved
+
+
+def _as_dict(pairs: list[Any]) -> Any:
+    """A dict can be read by path. Keys that a dict cannot hold, or tell apart, stay in pairs."""
+    try:
+        return mapping if len(mapping := dict(pairs)) == len(pairs) else pairs
+    except TypeError:
+        return pairs
+
+
+def _allow_creation(head: tuple[Any, ...]) -> None:
+    function, arguments = head[:_HEAD]
+    if type(function) is str:
+        allow_hooks(arguments[0], "__new__", "__del__")
+    elif not is_built_in_error(function):
+        current_trust.get().allow_call(module_of(function))
+
+
+def _allow_filling(cls: type, state: tuple[Any, ...]) -> None:
+    _, _, attributes, items, pairs, setter = state
+    if setter is not None:
+        current_trust.get().allow_call(module_of(setter))
+    elif attributes is not None:
+        allow_hooks(cls, "__setstate__")
+    if items or pairs:
+        allow_hooks(cls, *["extend", "append"] * bool(items), *["__setitem__"] * bool(pairs))
+
+
+def _create(head: tuple[Any, ...]) -> Any:
+    function, arguments = head
+    if arguments is None:
+        return function
+    _allow_creation(head)
+    if type(function) is not str:
+        return function(*arguments)
+    cls, positional, keywords = (arguments[0], arguments[1:], {}) if function == _NEW else arguments
+    if not isinstance(cls, type):
+        raise TypeError("it names no class")
+    return cls.__new__(cls, *positional, **keywords)
+
+
+def _fill(value: Any, state: tuple[Any, ...]) -> None:
+    _, arguments, attributes, items, pairs, setter = state
+    if arguments is None:
+        return
+    cls = type(value)  # Hooks are looked up here, since a blank instance's `__getattr__` may never return.
+    _allow_filling(cls, state)
+    if items and hasattr(cls, "extend"):
+        cls.extend(value, items)
+    elif items:
+        for item in items:
+            cls.append(value, item)
+    for key, item in pairs.items() if type(pairs) is dict else pairs or ():
+        value[key] = item
+    if attributes is None:
+        return
+    if setter := setter or getattr(cls, "__setstate__", None):
+        setter(value, attributes)
+    else:
+        for part in attributes if type(attributes) is tuple else [attributes]:
+            Attributes(cls).update(value, part or {})

@@ -1,0 +1,286 @@
+"""Handlers for classes whose instances are taken apart and put together without running any of their code."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from functools import partial, reduce
+from itertools import repeat
+from operator import attrgetter, is_, itemgetter, or_
+from types import GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+import numpy as np
+
+from pagestore.errors import FormatError, UnsupportedValueError
+from pagestore.values.bulk import exhaust, types_in
+from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.names import current_trust, module_of
+
+_COPIES: dict[type, Callable[[Any], Any]] = {
+    dict: lambda value: dict(dict.items(value)),
+    list: list.copy,
+    set: lambda value: set(set.__iter__(value)),
+    frozenset: lambda value: frozenset(frozenset.__iter__(value)),
+    tuple: lambda value: tuple(tuple.__iter__(value)),
+    str: str.__str__,
+    bytes: lambda value: bytes(memoryview(value)),
+    int: int.__int__,
+    float: float.__float__,
+    np.ndarray: lambda value: np.ndarray.view(value, np.ndarray),
+}
+_FILLS: dict[type, Callable[[Any, Any], object]] = {dict: dict.update, list: list.extend, set: set.update}
+BUILT_IN_BASES = frozenset(_COPIES)
+
+
+class Attributes:
+    """Reads and writes the slots and the `__dict__` of one class's instances, past any property or `__getattr__`."""
+
+    def __init__(self, cls: type, omit: tuple[str, ...] = ()) -> None:
+        self._cls, self._omit = cls, omit
+        self.slots = {
+            name: member
+            for base in reversed(cls.__mro__)
+            if "__slots__" in vars(base)
+            for name, member in vars(base).items()
+            if type(member) is MemberDescriptorType
+        }
+        found = [vars(base)["__dict__"] for base in cls.__mro__ if "__dict__" in vars(base)]
+        self._dict = next((each for each in found if type(each) in (GetSetDescriptorType, MemberDescriptorType)), None)
+        self._direct = cls.__getattribute__ is object.__getattribute__ and found[:1] in ([], [self._dict])  # type: ignore[comparison-overlap]
+        self.only_dict = self._dict is not None and not self.slots
+
+    def of(self, instance: Any) -> dict[str, Any]:
+        """Without slots or omissions, this is the instance's own dict."""
+        found: dict[str, Any] = self._dict.__get__(instance) if self._dict else {}
+        if self.slots:
+            filled = {}
+            for name, slot in self.slots.items():
+                try:
+                    filled[name] = slot.__get__(instance)
+                except AttributeError:  # It is empty.
+                    continue
+            found = filled | found
+        return without(found, self._omit)
+
+    def of_all(self, instances: list[Any]) -> list[dict[str, Any]]:
+        cls = self._cls
+        if self._direct and not self._omit:
+            if self.only_dict:
+                return list(map(vars, instances))
+            unmasked = all(getattr(cls, name) is slot for name, slot in self.slots.items())
+            if len(self.slots) > 1 and not self._dict and unmasked and not hasattr(cls, "__getattr__"):
+                try:
+                    return list(map(dict, map(zip, repeat(self.slots), map(attrgetter(*self.slots), instances))))
+                except AttributeError:
+                    pass
+        return list(map(self.of, instances))
+
+    def set_all(self, instances: list[Any], attributes: list[dict[str, Any]]) -> None:
+        """Without slots, each dict becomes its instance's own, so whatever else holds it still does."""
+        if not types_in(attributes) <= {dict}:
+            raise FormatError(f"the attributes of a stored {self._cls.__qualname__} are not a dict")
+        if self._dict and self.only_dict:
+            exhaust(map(self._dict.__set__, instances, attributes))
+        elif attributes and all(map(self.slots.keys().__eq__, map(dict.keys, attributes))):
+            for name, slot in self.slots.items():
+                exhaust(map(slot.__set__, instances, map(itemgetter(name), attributes)))
+        else:
+            exhaust(map(self.update, instances, attributes))
+
+    def update(self, instance: Any, attributes: dict[str, Any]) -> None:
+        for name, value in attributes.items():
+            if name in self.slots:
+                self.slots[name].__set__(instance, value)
+            elif self._dict:
+                self._dict.__get__(instance)[name] = value
+            else:
+                raise UnsupportedValueError(f"{self._cls.__qualname__} no longer has a slot for the attribute {name!r}")
+
+    def remove(self, instance: Any, name: str) -> None:
+        if name in self.slots:
+            self.slots[name].__delete__(instance)
+        elif self._dict:
+            del self._dict.__get__(instance)[name]
+
+
+def without(attributes: dict[str, Any], omit: tuple[str, ...]) -> dict[str, Any]:
+    return {name: None if name in omit else value for name, value in attributes.items()} if omit else attributes
+
+
+def refuse_attributes(*values: Any, own: Callable[[str], bool] = lambda _: False) -> None:
+    """For values that are stored without their `__dict__`, apart from what their class keeps there."""
+    for value in filter(vars, values):
+        if names := [name for name in vars(value) if not own(name)]:
+            raise RefusedError(
+                f"is a {type(value).__name__} with the attribute {names[0]!r} set on it, which would be lost; "
+                "keep that elsewhere in the state",
+                value,
+            )
+
+
+def allow_hooks(cls: type, *hooks: str) -> None:
+    for module in hook_modules(cls, *hooks):
+        current_trust.get().allow_call(module)
+
+
+def hook_modules(cls: type, *hooks: str) -> set[str]:
+    """The modules that define these methods of the class. Those of the containers that it extends do no harm."""
+    definers = [next((base for base in cls.__mro__ if hook in vars(base)), object) for hook in hooks]
+    harmless = object, BaseException, np.matrix, np.recarray, *BUILT_IN_BASES
+    return {module_of(base) for base in definers if base not in harmless} - {"collections"}
+
+
+def field_names(cls: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls)) if "__dataclass_fields__" in vars(cls) else ()
+
+
+def attribute_handler(cls: type, name: str, omit: tuple[str, ...] = (), saved: list[str] | None = None) -> Handler:
+    """For an instance that is only its attributes. `saved` are the fields that a stored dataclass had."""
+    allow_hooks(cls, "__del__")
+    attributes, fields = Attributes(cls, omit), field_names(cls)
+    gained = [] if saved is None else _gained_fields(cls, name, saved)
+
+    def from_states(states: list[Any], blanks: list[Any] | None) -> list[Any]:
+        for field in gained:
+            for state in states:
+                if field.name not in state:
+                    factory = field.default_factory
+                    state[field.name] = field.default if factory is dataclasses.MISSING else factory()
+        instances = blanks or list(map(object.__new__, repeat(cls, len(states))))
+        attributes.set_all(instances, states)
+        return instances
+
+    return Handler(
+        "dataclass" if "__dataclass_fields__" in vars(cls) else "object",
+        name,
+        cls,
+        attributes.of,
+        lambda _: object.__new__(cls),
+        lambda instance, state: from_states([state], [instance]),
+        fields=fields,
+        passive=True,
+        keeps_state=attributes.only_dict and not gained,
+        repeatable=True,
+        to_states=attributes.of_all,
+        from_states=from_states,
+    )
+
+
+def _gained_fields(cls: Any, name: str, saved: list[str]) -> list[dataclasses.Field[Any]]:
+    if not dataclasses.is_dataclass(cls):
+        return []
+    fields = {field.name: field for field in dataclasses.fields(cls)}
+    gained = [field for field in fields.values() if field.name not in saved]
+    faults = [f"no longer has the field {field!r}" for field in saved if field not in fields]
+    faults += [
+        f"has gained the field {field.name!r}, which has no default"
+        for field in gained
+        if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+    ]
+    if faults:
+        raise changed_class(name, " and ".join(faults))
+    return gained
+
+
+def changed_class(name: str, fault: str) -> UnsupportedValueError:
+    return UnsupportedValueError(
+        f"{name} {fault}; to load it as it was saved, call pagestore.register(OldClass, name={name!r})"
+    )
+
+
+def subclass_handler(cls: Any, name: str, base: Any, omit: tuple[str, ...] = ()) -> Handler:
+    """For a subclass of a built-in type. Its state is a plain copy and its attributes."""
+    allow_hooks(cls, "__del__", "__array_finalize__")
+    attributes = Attributes(cls, omit)
+
+    def create(head: tuple[Any, ...]) -> Any:
+        if head and type(head[0]) is not base:
+            raise TypeError(f"it is no longer a {type(head[0]).__name__}")
+        return head[0].view(cls) if base is np.ndarray else base.__new__(cls, *head)
+
+    def to_state(value: Any) -> tuple[Any, dict[str, Any] | None]:
+        own = attributes.of(value)
+        return _COPIES[base](value), None if own is value else own
+
+    def fill(value: Any, state: tuple[Any, Any]) -> None:
+        if base in _FILLS:
+            _FILLS[base](value, state[0])
+        # A dict whose keys are its attributes has itself as its `__dict__`.
+        if state[1] is None:
+            object.__setattr__(value, "__dict__", value)
+        else:
+            attributes.set_all([value], [state[1]])
+
+    return Handler("subclass", name, cls, to_state, create, fill, head=int(base not in _FILLS))
+
+
+def namedtuple_handler(cls: Any, name: str) -> Handler:
+    """For the instances that have no attributes besides their fields."""
+    allow_hooks(cls, "__del__")
+
+    def from_states(states: list[Any], _: object = None) -> list[Any]:
+        if states and (types_in(states), set(map(len, states))) != ({tuple}, {len(cls._fields)}):
+            raise FormatError(f"a stored {name} does not match its fields")
+        return list(map(tuple.__new__, repeat(cls), states))
+
+    return Handler(
+        "namedtuple",
+        name,
+        cls,
+        _COPIES[tuple],
+        lambda state: from_states([state])[0],
+        fields=tuple(cls._fields),
+        mutable=False,
+        passive=True,
+        repeatable=True,
+        # The class may define `__iter__`.
+        to_states=lambda values: list(map(tuple.__getitem__, values, repeat(slice(None)))),
+        from_states=from_states,
+    )
+
+
+def enum_handler(cls: Any, name: str) -> Handler:
+    """Members are stored by name, so they may be renumbered. Combined flags give their unnamed bits, then their names."""
+    members = dict(cls.__members__)
+
+    def to_states(values: list[Any]) -> list[Any]:
+        names = list(map(attrgetter("_name_"), values))
+        if all(map(is_, map(members.get, names), values)):
+            return names
+        return [
+            known if members.get(known) is value else _flags(value) for known, value in zip(names, values, strict=True)
+        ]
+
+    def from_states(states: list[Any], _: object = None) -> list[Any]:
+        try:
+            return list(map(members.__getitem__ if types_in(states) == {str} else partial(_member, cls), states))
+        except (KeyError, ValueError) as error:
+            raise UnsupportedValueError(f"{name} no longer has the member {error}") from None
+
+    return Handler(
+        "enum",
+        name,
+        cls,
+        lambda value: to_states([value])[0],
+        lambda state: from_states([state])[0],
+        mutable=False,
+        leaf=True,
+        repeatable=True,
+        to_states=to_states,
+        from_states=from_states,
+    )
+
+
+def _member(cls: Any, state: Any) -> Any:
+    if isinstance(state, str):
+        return cls.__members__[state]
+    if not issubclass(cls, enum.Flag) or type(state) is not tuple:
+        raise TypeError(f"a member of {cls.__name__} has no name")
+    return cls(reduce(or_, [cls.__members__[name]._value_ for name in state[1:]], state[0]))
+
+
+def _flags(member: Any) -> tuple[Any, ...]:
+    if not isinstance(member, enum.Flag):
+        raise RefusedError(f"is not a named member of {type(member).__name__}; save its value instead", member)
+    named = [flag for flag in type(member) if flag._value_ & member._value_]
+    return member._value_ & ~sum(flag._value_ for flag in named), *(flag._name_ for flag in named)

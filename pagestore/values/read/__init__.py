@@ -1,0 +1,1 @@
+"""Reads stored values: as a lazy tree, and as live objects."""

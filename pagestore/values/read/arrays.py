@@ -1,0 +1,193 @@
+"""The columns that are made of bytes: arrays, views of them, NumPy's numbers and long text."""
+
+import math
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import numpy as np
+
+from pagestore.errors import FormatError
+from pagestore.pages.page import Octets
+from pagestore.trees.drafts import Array
+from pagestore.values import dtypes, nodes
+from pagestore.values.read.columns import COLUMNS, Blanks, Column, Natural, Rows, pick
+from pagestore.values.read.source import counted
+from pagestore.values.read.spans import Blob, Cells
+from pagestore.values.read.stored import StoredArray, Text, resolve
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from pagestore.values.read.loader import Loader
+
+_MAX_AXES = 64
+Shape = Annotated[tuple[Natural, ...], msgspec.Meta(max_length=_MAX_AXES)]
+_SHAPES = list[Shape]
+_LAYOUTS = list[tuple[Natural, Shape, tuple[int, ...]]]
+
+
+class _Typed(Column):
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return dtypes.rebuild(self.node.dtype)
+
+    def blob(self, data: nodes.Data) -> Blob:
+        return (
+            Blob(data) if isinstance(data, bytes) else Blob(root=self.source.target(data), blobs=self.source.root.blobs)
+        )
+
+
+class Numbers(_Typed):
+    @cached_property
+    def _values(self) -> list[Any]:
+        if self.dtype.kind not in "biufcmM":
+            raise FormatError(f"stored numbers have the dtype {self.dtype}")
+        return counted(list(np.frombuffer(self.source.data(self.node.data), self.dtype)), self.count)
+
+    def peek(self, index: int) -> Any:
+        return self._values[index]
+
+    def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
+        return pick(self._values, rows)[:]
+
+
+class ShortArrays(_Typed):
+    @cached_property
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return self.source.listed(self.node.shapes, self.count, _SHAPES)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(math.prod(shape) * self.dtype.itemsize for shape in self._shapes)]
+
+    @cached_property
+    def _blob(self) -> Blob:
+        return self.blob(self.node.data)
+
+    def peek(self, index: int) -> Any:
+        cells = Cells(self.dtype, self._shapes[index], self.node.fortran, self._blob, self._starts[index])
+        return StoredArray(self, index, cells)
+
+    def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
+        dtype, shapes = self.dtype, self._shapes
+        order: Any = "F" if self.node.fortran else "C"
+        if not dtype.itemsize:
+            return [np.ndarray(shape, dtype, order=order) for shape in pick(shapes, rows)]
+        if rows is not None:
+            return [self.peek(row).cells.load().copy(order) for row in rows]
+        data = self.source.data(self.node.data)
+        if self._starts[-1] != len(data):
+            raise FormatError("stored arrays do not add up to their data")
+        pairs = zip(shapes, self._starts, strict=False)
+        return [np.ndarray(shape, dtype, data, at, None, order).copy(order) for shape, at in pairs]
+
+
+class LongArray(_Typed):
+    def peek(self, index: int) -> Any:
+        return StoredArray(
+            self, index, Cells(self.dtype, tuple(self.node.shape), self.node.fortran, self.blob(self.node.data))
+        )
+
+    def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
+        if (size := math.prod(self.node.shape[:_MAX_AXES]) * self.dtype.itemsize) <= nodes.LONG_BYTES:
+            raise FormatError(f"a paged array claims to have {size} bytes")
+        if (array := loader.leave_unread(self)) is None:
+            loader.claim(size)
+            array = np.empty(self.node.shape, self.dtype, "F" if self.node.fortran else "C")
+            loader.fill_later(self.source.target(self.node.data), memory_of(array))
+        return counted([array], self.count)
+
+
+class LongText(_Typed):
+    def peek(self, index: int) -> Any:
+        return Text(self, index, self.node.kind, self.blob(self.node.data))
+
+    def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
+        if (text := loader.leave_unread(self)) is None:
+            data = self.source.data(self.node.data)
+            loader.claim(len(data))
+            text = data if self.node.kind == "bytes" else data.decode("utf-8", "surrogatepass")
+        return counted([text], self.count)
+
+
+class Views(_Typed):
+    @cached_property
+    def layouts(self) -> list[tuple[int, tuple[int, ...], tuple[int, ...]]]:
+        return self.source.listed(self.node.layouts, self.count, _LAYOUTS)
+
+    @cached_property
+    def hosts(self) -> Column:
+        return self.part("hosts", self.node.hosts, self.count)
+
+    def peek(self, index: int) -> Any:
+        offset, shape, strides = self.layouts[index]
+
+        def read() -> Array:
+            host = resolve(self.hosts.peek(index))
+            memory = host.memory() if isinstance(host, StoredArray) else host.load()
+            return view_of(self.dtype, (offset, shape, strides), memory)
+
+        cells = Cells(self.dtype, shape, False, Blob())
+        return StoredArray(self, index, cells, read, (self.hosts.peek(index), offset, strides))
+
+    def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
+        pairs = zip(pick(self.layouts, rows), loader.column(self.hosts, rows), strict=True)
+        return [loader.view(self.dtype, layout, host) for layout, host in pairs]
+
+    def parts(self) -> "Iterator[Column]":
+        yield self.hosts
+
+
+class Arranged(Column):
+    @cached_property
+    def _arrays(self) -> Column:
+        return self.part("arrays", self.node.arrays, self.count)
+
+    def peek(self, index: int) -> Any:
+        inner, axes = resolve(self._arrays.peek(index)), self.node.axes
+        arranged = StoredArray(self, index, inner.cells, inner.read, inner.view, self.node.writeable)
+        if axes:
+            shape = tuple(inner.cells.shape[axis] for axis in axes)
+            arranged.cells, arranged.stored = Cells(inner.cells.dtype, shape, False, Blob()), inner.cells
+            arranged.read, arranged.axes = lambda: inner.array().transpose(axes), tuple(axes)
+        return arranged
+
+    def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
+        arrange = partial(loader.arranged, self.node.axes, self.node.writeable)
+        return list(map(arrange, loader.column(self._arrays, rows)))
+
+    def parts(self) -> "Iterator[Column]":
+        yield self._arrays
+
+
+def memory_of(buffer: Any) -> Octets:
+    """All the bytes of a dense array or of another buffer."""
+    if not isinstance(buffer, np.ndarray):
+        return np.frombuffer(buffer, np.uint8)
+    if buffer.dtype.hasobject:
+        raise FormatError("a stored view lies in an array of objects")
+    return buffer.ravel("K").view(np.uint8)
+
+
+def view_of(dtype: np.dtype[Any], layout: tuple[int, tuple[int, ...], tuple[int, ...]], host: Any) -> Array:
+    memory, (offset, shape, strides) = memory_of(host), layout
+    # NumPy's own check can overflow.
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    if 0 in (*shape, dtype.itemsize) or offset + low < 0 or offset + high + dtype.itemsize > len(memory):
+        raise FormatError("a stored view lies outside its array")
+    return np.ndarray(shape, dtype, memory, offset, strides)
+
+
+COLUMNS.update(
+    {
+        nodes.NumpyScalars: Numbers,
+        nodes.Arrays: ShortArrays,
+        nodes.LongArray: LongArray,
+        nodes.LongText: LongText,
+        nodes.Views: Views,
+        nodes.Arranged: Arranged,
+    }
+)

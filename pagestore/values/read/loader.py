@@ -1,0 +1,283 @@
+"""Builds live values from columns, in bulk.
+
+An entry is created blank when it is first referred to, and filled when its table's turn comes, so cycles close and no
+chain makes the load recurse. What must wait for complete parts is left to `tasks`.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
+from itertools import repeat
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pagestore.errors import FormatError, PagestoreError, UnsupportedValueError
+from pagestore.pages.page import Octets, PageId
+from pagestore.trees.reading import fill_arrays, require_room
+from pagestore.values import stand_ins
+from pagestore.values.addresses import same_objects
+from pagestore.values.bulk import exhaust, types_in, unflatten
+from pagestore.values.handler import Handler
+from pagestore.values.handlers import USER, stored_handler
+from pagestore.values.names import UntrustedError
+from pagestore.values.nodes import SCALAR_TYPES, ClassName
+from pagestore.values.read.arrays import view_of
+from pagestore.values.read.columns import Blanks, Column, Rows, States
+from pagestore.values.read.needs import needs_of
+from pagestore.values.read.source import decoding
+from pagestore.values.read.tasks import Task, Tasks
+
+if TYPE_CHECKING:
+    from pagestore.values.read.root import StoredRoot
+
+_VISITS_BEFORE_WHOLE_TABLE = 64
+
+
+class _Entries(dict[int, Any]):
+    """For a load of one part, which creates only the entries that it reaches."""
+
+    def __init__(self, create: Callable[[int], Any]) -> None:
+        self._create = create
+
+    def __missing__(self, entry: int) -> Any:
+        return self.setdefault(entry, self._create(entry))
+
+
+class Loader:
+    """Serves one load, under its root's trust."""
+
+    def __init__(self, root: "StoredRoot") -> None:
+        self.root = root
+        self.tasks = Tasks(self._fill_arrays)
+        self.unsettled = 0  # rises with each reference, behind which something may be incomplete
+        self._handlers: dict[tuple[str, ...], Handler] = {}
+        self._objects: Any = _Entries(self._reach)
+        self._reached: dict[int, list[int]] = defaultdict(list)  # by table, the rows that are yet to be read
+        self._unfilled: list[tuple[PageId, Octets]] = []
+        self._read_only: list[Any] = []
+        self._claimed = 0
+        self._watched: tuple[Column | None, int] = None, 0
+        self._sightings: list[Any] = []
+
+    def load_all(self) -> list[Any]:
+        return self._loading(self._all)
+
+    def load_one(self, column: Column, index: int) -> Any:
+        """A part that leads back to an object on its path is built twice, and the one inside that object is right."""
+
+        def one() -> list[Any]:
+            self._watched = column, index
+            self.column(column, None if column.count == 1 else [index])
+            self._read_reached()
+            return self._sightings[-1:]
+
+        return self._loading(one)[0]
+
+    def column(self, column: Column, rows: Rows = None, blanks: Blanks = None) -> list[Any]:
+        if rows is not None and len(rows) in (0, column.count):
+            if not rows:
+                return []
+            rows = None
+        values = column.build(self, rows, blanks)
+        watched, index = self._watched
+        if column is watched and (rows is None or index in rows):
+            self._sightings.append(values[index if rows is None else rows.index(index)])
+        return values
+
+    def entries(self, entries: list[int]) -> list[Any]:
+        values = list(map(self._objects.__getitem__, entries))
+        self.unsettled += 1
+        self.tasks.count += Task in types_in(values)
+        return values
+
+    def containers(
+        self, cls: Any, lengths: list[int], keys: Column | None, items: Column, rows: Rows, blanks: Blanks
+    ) -> list[Any]:
+        waiting, hashed_later, key_rows = self.tasks.count, False, None
+        if keys is not None or cls in (set, frozenset):
+            hashed, hashed_later = self.keys(keys or items, rows)
+            key_rows = None if keys is None else unflatten(hashed, lengths)
+        values = self.column(items, rows) if keys is not None or cls in (list, tuple) else hashed
+        parts = unflatten(values, lengths)
+        if hashed_later or (self.tasks.count != waiting and Task in types_in(values)):
+            arguments = repeat(cls), key_rows or repeat(None), parts, blanks or repeat(None), repeat(hashed_later)
+            return list(map(self.tasks.container, *arguments))
+        contents = parts if key_rows is None else map(zip, key_rows, parts)
+        if blanks:
+            exhaust(map(list.extend if cls is list else cls.update, blanks, contents))
+            return blanks
+        return [values] if cls is list and len(lengths) == 1 else list(map(cls, contents))
+
+    def keys(self, column: Column, rows: Rows) -> tuple[list[Any], bool]:
+        """Values that will be hashed, and whether that must wait until they are complete."""
+        before, unfilled = self.unsettled + self.tasks.count, len(self._unfilled)
+        values = self.column(column, rows)
+        if len(self._unfilled) > unfilled:
+            self._fill_arrays()
+        if self.unsettled + self.tasks.count == before:
+            return values, False
+        types = types_in(values) - SCALAR_TYPES
+        return values, any(cls is Task or cls.__hash__ is not object.__hash__ for cls in types)
+
+    def from_states(self, column: States, rows: Rows, blanks: Blanks) -> list[Any]:
+        handler = self.handler(column.kind, column.cls)
+        unsettled, waiting = self.unsettled, self.tasks.count
+        states = self.states(handler, column.states, rows)
+        has_references, has_tasks = self.unsettled != unsettled, self.tasks.count != waiting
+        if stand_ins.wanted.get() and (has_references or has_tasks) and not (handler.passive or handler.fill):
+            handler = stand_ins.stand_in_handler(column.kind, handler.name, handler.fields, handler)
+        self.unsettled += issubclass(handler.cls, stand_ins.StandIn)
+        if blanks and not handler.starts_blank:
+            raise FormatError("a table of shared objects is not of the type that it declares")
+        if has_references or has_tasks:
+            if handler.passive:
+                self.tasks.walkable.add(handler.cls)
+            # A dict that is an entry may not have been filled yet.
+            copies_entry = handler.kind in ("object", "dataclass") and not all(states)
+            if not handler.keeps_state and (has_tasks or copies_entry or not handler.passive):
+                return list(map(partial(self._later, handler), states, blanks or repeat(None)))
+        if not handler.passive:
+            self._fill_arrays()
+        if handler.from_states:
+            return _guarded(handler, handler.from_states, states, blanks)  # type: ignore[no-any-return]
+        return _guarded(handler, list, map(handler.build, states, blanks or repeat(None)))  # type: ignore[no-any-return]
+
+    def states(self, handler: Handler, column: Column, rows: Rows) -> list[Any]:
+        return self.column(column, rows)
+
+    def handler(self, kind: str, cls: ClassName) -> Handler:
+        key = kind, cls.name, *cls.fields
+        return self._handlers.get(key) or self._handlers.setdefault(key, stored_handler(kind, cls))
+
+    def view(self, dtype: np.dtype[Any], layout: Any, host: Any) -> Any:
+        if type(host) is Task:
+            return self.tasks.add(Task(lambda parts: view_of(dtype, layout, parts[0]), [host]))
+        return view_of(dtype, layout, host)
+
+    def arranged(self, axes: list[int] | None, writeable: bool, array: Any) -> Any:
+        if type(array) is Task:
+            return self.tasks.add(Task(lambda parts: self.arranged(axes, writeable, parts[0]), [array]))
+        array = np.ndarray.transpose(array, axes) if axes else array
+        if not writeable:  # Only at the end, since it has yet to be filled, and may have views that are writeable.
+            self._read_only.append(array)
+        return array
+
+    def leave_unread(self, column: Column) -> Any:
+        """A stand-in for a long value, or None to read it."""
+
+    def fill_later(self, root: PageId, memory: Octets) -> None:
+        """Arrays are read together, which keeps all cores busy and asks a remote store for much at once."""
+        self._unfilled.append((root, memory))
+
+    def claim(self, size: int) -> None:
+        self._claimed += max(size, 0)
+        require_room(self._claimed)
+
+    def _loading(self, build: Callable[[], list[Any]]) -> list[Any]:
+        trust = self.root.trust
+        try:
+            with decoding(), trust.applied():
+                values = self.tasks.finish(build())
+                self._fill_arrays()
+                while self._read_only:
+                    self._read_only.pop().flags.writeable = False
+                return values
+        except UntrustedError as error:
+            lacking = {package for package in needs_of(self.root).packages if not trust.covers(package)}
+            raise UntrustedError(trust, lacking | error.packages) from None
+        finally:
+            # The loader is on a cycle, and must not keep alive what only weak references lead to.
+            self._objects, self._sightings = _Entries(self._reach), []
+
+    def _all(self) -> list[Any]:
+        root = self.root
+        if root.has_entries:
+            root.all_wires  # noqa: B018  Read at once, and not piece by piece.
+            self._objects = []
+            for number, table in enumerate(root.tables):
+                self._objects += self._blanks(number, table.size)
+            # What cannot start blank goes first, and arrays before that, so that little has to wait for it.
+            starts = root.table_starts
+            order = sorted(
+                range(len(root.tables)),
+                key=lambda n: (type(self._objects[starts[n]]) is not Task, root.tables[n].kind != "array"),
+            )
+            for number in order:
+                self._read_rows(number, None)
+        return self.column(root.column)
+
+    def _blanks(self, number: int, count: int) -> list[Any]:
+        table = self.root.tables[number]
+        handler = None if table.kind is None else self.handler(table.kind, table.cls)
+        if handler is None or not handler.starts_blank:
+            return [self.tasks.add(Task(itemgetter(0), ())) for _ in range(count)]
+        if handler.kind in ("object", "dataclass"):
+            self.tasks.walkable.add(handler.cls)
+            return list(map(object.__new__, repeat(handler.cls, count)))
+        return list(map(handler.from_state, repeat((), count)))
+
+    def _reach(self, entry: int) -> Any:
+        number, row = self.root.locate(entry)
+        self._reached[number].append(row)
+        return self._blanks(number, 1)[0]
+
+    def _read_reached(self) -> None:
+        visits: Counter[int] = Counter()
+        while self._reached:
+            number = next(iter(self._reached))
+            visits[number] += 1
+            if visits[number] == _VISITS_BEFORE_WHOLE_TABLE:  # Along a chain, each visit finds just one more row.
+                self.entries(list(range(*self.root.table_starts[number : number + 2])))
+            self._read_rows(number, sorted(self._reached.pop(number)))
+
+    def _read_rows(self, number: int, rows: Rows) -> None:
+        table, start = self.root.tables[number], self.root.table_starts[number]
+        entries = range(start, start + table.size) if rows is None else [start + row for row in rows]
+        objects = list(map(self._objects.__getitem__, entries))
+        if type(objects[0]) is not Task:
+            if not same_objects(objects, self.column(table.rows, rows, objects)):
+                raise FormatError("a table of shared objects is not of the type that it declares")
+            return
+        for entry, waiting, value in zip(entries, objects, self.column(table.rows, rows), strict=True):
+            waiting.head, self._objects[entry] = [value], value
+
+    def _later(self, handler: Handler, state: Any, blank: Any) -> Any:
+        if handler.fill is None:
+            task = Task(lambda parts: _guarded(handler, handler.from_state, parts[0]), [state])
+            if handler.adopt:
+                task.blank, task.adopt = partial(object.__new__, handler.cls), handler.adopt
+            return self.tasks.add(task)
+        fill = handler.fill
+
+        def complete(value: Any, parts: list[Any]) -> None:
+            _guarded(handler, fill, value, parts[0])
+
+        if handler.starts_blank:
+            return self.tasks.add(Task(None, (), complete, [state]), handler.from_state(()) if blank is None else blank)
+        head = (state.head if type(state) is Task else state)[: handler.head]
+        return self.tasks.add(
+            Task(lambda parts: _guarded(handler, handler.from_state, tuple(parts)), head, complete, [state])
+        )
+
+    def _fill_arrays(self) -> None:
+        if self._unfilled:
+            arrays, self._unfilled = self._unfilled, []
+            fill_arrays(self.root.reader, arrays)
+
+
+def _guarded(handler: Handler, call: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except (MemoryError, PagestoreError):
+        raise
+    except Exception as error:
+        # One of our own converters fails only on nonsense, unless this machine lacks a library or a time zone.
+        is_missing = isinstance(error, ImportError) or type(error).__name__ in (
+            "ZoneInfoNotFoundError",
+            "UnknownTimeZoneError",
+        )
+        is_ours = handler.kind not in ("reduced", "pickled") and not handler.name.startswith(USER)
+        fault = FormatError if is_ours and not is_missing else UnsupportedValueError
+        raise fault(f"a stored {handler.name.removeprefix(USER)} cannot be rebuilt: {error!r}") from error

@@ -1,0 +1,44 @@
+"""Lists the code that a stored value names, without building any of it."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from pagestore.values.handlers import USER
+from pagestore.values.names import find, is_own, is_plain_type, package_of, registered_classes
+from pagestore.values.read.columns import States
+from pagestore.values.read.source import decoding
+
+if TYPE_CHECKING:
+    from pagestore.values.read.root import StoredRoot
+
+
+class Needs(NamedTuple):
+    """What a program must have to load a state."""
+
+    classes: list[str]
+    """The classes of its instances, as `module:QualifiedName`, which must be imported or registered."""
+    packages: list[str]
+    """What `trust=` must list. A module that this process has not imported counts as an installed one."""
+
+
+def needs_of(root: "StoredRoot") -> Needs:
+    classes: set[str] = set()
+    packages: set[str] = set()
+    named: set[str] = set()
+    with decoding():
+        waiting = [iter([root.column, *(table.rows for table in root.tables)])]
+        while waiting:
+            if (column := next(waiting[-1], None)) is None:
+                waiting.pop()
+                continue
+            waiting.append(column.parts())
+            if not isinstance(column, States):
+                continue
+            if column.cls.name == "python.name":
+                named.update(name for name in column.states.peek_all(0, column.count) if type(name) is str)
+            elif column.kind not in ("converted", "pickled") or column.cls.name.startswith(USER):
+                classes.add(column.cls.name.removeprefix(USER))
+            if column.kind == "reduced":
+                packages.update(column.cls.fields)
+    modules = {name.partition(":")[0] for name in named - registered_classes.keys() if not is_plain_type(find(name))}
+    packages.update(package_of(module) for module in modules if not is_own(module))
+    return Needs(sorted(classes), sorted(packages))

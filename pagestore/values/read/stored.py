@@ -1,0 +1,305 @@
+"""The lazy tree over a stored value, which serves paths, loads of parts, updates, comparisons and summaries.
+
+Its nodes need no class and run no code, and read only what is asked of them. A scalar stands for itself.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from operator import index as as_index
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from pagestore.errors import FormatError, PagestoreError
+from pagestore.pages.page import PageId
+from pagestore.trees.drafts import Array
+from pagestore.values import names
+from pagestore.values.handler import Handler
+from pagestore.values.handlers import USER, converter_named, own_converter
+from pagestore.values.nodes import SCALAR_TYPES
+from pagestore.values.paths import Described, Path, contents_of, no_such_path, short_name, show_key
+from pagestore.values.read.search import likely_first
+from pagestore.values.read.spans import Blob, Cells
+
+if TYPE_CHECKING:
+    from pagestore.values.read.columns import Column
+
+_MOST_HOPS = 8
+_PRINTABLE_INT_BITS = 14_000  # Python refuses to print an integer of more than 4,300 digits
+_NEEDS_LIVE_VALUE = object()
+
+
+@dataclass(eq=False)
+class Stored:
+    """One value of a column."""
+
+    column: Any
+    index: int
+
+    def load(self) -> Any:
+        """The live value, with all that it refers to."""
+        from pagestore.values.read.loader import Loader
+
+        return Loader(self.column.source.root).load_one(self.column, self.index)
+
+
+class Chunk(NamedTuple):
+    """One page of a collection's keys or items. Equal ids mean equal values. A short collection is one chunk."""
+
+    id: PageId | None
+    size: int
+    column: "Column"
+    start: int
+
+    def read(self) -> list[Any]:
+        return self.column.peek_all(self.start, self.start + self.size)
+
+
+@dataclass(eq=False)
+class Collection(Stored):
+    """A dict, list, tuple, set or frozenset."""
+
+    cls: type
+    length: int
+
+    def key_chunks(self) -> list[Chunk]:
+        return self.column.chunks_of(self.index, keys=True)  # type: ignore[no-any-return]
+
+    def item_chunks(self) -> list[Chunk]:
+        return self.column.chunks_of(self.index, keys=False)  # type: ignore[no-any-return]
+
+    def item(self, position: int) -> Any:
+        return self.column.item(self.index, position)
+
+    def items(self) -> Iterator[tuple[Any, Any]]:
+        """Each item with its key or its index, read as needed."""
+        items = read_chunks(self.item_chunks())
+        return zip(read_chunks(self.key_chunks()), items, strict=True) if self.cls is dict else enumerate(items)
+
+    def position(self, key: Any) -> int:
+        """Where the item for a path's step is. Raises `LookupError` or `TypeError` if there is none."""
+        if self.cls in (set, frozenset):
+            raise KeyError(key)
+        if self.cls is not dict:
+            return range(self.length)[as_index(key)]
+        if type(key) is Described and key.position is not None:
+            return range(self.length)[key.position]
+        hash(key)
+        chunks = self.key_chunks()
+        starts = [0, *accumulate(chunk.size for chunk in chunks)]
+        for number in likely_first(chunks[0].column, [key]) if len(chunks) > 1 else [0]:
+            keys = _steps(chunks[number], starts[number], key)
+            # By hash, as a dict does: `list.index` would take `np.int64(1) == (1,)` for a match.
+            if (found := dict(zip(keys, range(len(keys)), strict=True)).get(key)) is not None:
+                return starts[number] + found
+        raise KeyError(key)
+
+
+@dataclass(eq=False)
+class Boxed(Stored):
+    """A value that is stored as a state."""
+
+    @property
+    def kind(self) -> str:
+        return self.column.kind  # type: ignore[no-any-return]
+
+    @property
+    def name(self) -> str:
+        return self.column.cls.name  # type: ignore[no-any-return]
+
+    @property
+    def fields(self) -> list[str]:
+        return self.column.cls.fields  # type: ignore[no-any-return]
+
+    @property
+    def state(self) -> Any:
+        return self.column.states.peek(self.index)
+
+    @property
+    def converter(self) -> Handler | None:
+        return own_converter(self.name) if self.kind == "converted" else None
+
+    def holders(self) -> dict[Path, Any]:
+        """The parts of its state that a path's step is looked up in, by their places there."""
+        found = {}
+        for place in contents_of(self.kind, self.name):
+            holder = self.state
+            for step in place:
+                inner = resolve(holder)
+                holder = None
+                if isinstance(inner, Collection) and inner.cls is (tuple if type(step) is int else dict):
+                    with suppress(LookupError):
+                        holder = inner.item(inner.position(step))
+            if holder is not None:
+                found[place] = holder
+        return found
+
+    def contents(self) -> dict[Path, Any]:
+        """The holders that people are shown: those with no other holder inside them."""
+        holders = self.holders()
+        outer = {place[:-1] for place in holders if place}
+        return {place: holder for place, holder in holders.items() if place not in outer}
+
+
+@dataclass(eq=False)
+class Reference(Stored):
+    """An entry: an object that is held in more than one place, or that lies deep in a graph."""
+
+    entry: int
+
+    @cached_property
+    def target(self) -> Any:
+        root = self.column.source.root
+        number, row = root.locate(self.entry)
+        return root.tables[number].rows.peek(row)
+
+
+@dataclass(eq=False)
+class Apart(Stored):
+    """A value on a page of its own."""
+
+    page: PageId
+    read: Callable[[], Any]
+
+
+@dataclass(eq=False)
+class StoredArray(Stored):
+    cells: Cells
+    read: Callable[[], Array] | None = None  # if `cells` gives only the dtype and the shape
+    view: tuple[Any, int, tuple[int, ...]] | None = None  # its host, offset and strides
+    writeable: bool = True
+    axes: tuple[int, ...] | None = None
+    stored: Cells | None = None  # with `axes`, the cells in the order that they have in memory
+
+    def array(self) -> Array:
+        """For looking at. It may be read-only."""
+        return self.read() if self.read else self.cells.load()
+
+    def memory(self) -> Array:
+        return (self.stored or self.cells).load()
+
+    def index_by(self, key: Any) -> Any:
+        """`array[key]`. A row of an array in C order stays unread."""
+        if self.read is None and not self.cells.fortran and type(key) is int:
+            row = self.cells.row(key)
+            return StoredArray(None, 0, row) if row.shape else row.load()[()]
+        part = self.array()[key]
+        return StoredArray(None, 0, Cells.of(part)) if isinstance(part, np.ndarray) else part
+
+
+@dataclass(eq=False)
+class Text(Stored):
+    """A long str or bytes."""
+
+    kind: str
+    blob: Blob
+
+
+class Opaque(Stored):
+    """An object in a pickle that format 1 wrote."""
+
+
+def read_chunks(chunks: list[Chunk]) -> Iterator[Any]:
+    for chunk in chunks:
+        yield from chunk.read()
+
+
+def resolve(value: Any) -> Any:
+    """The value behind a `Reference` or an `Apart`."""
+    for _ in range(_MOST_HOPS):
+        if type(value) is Reference:
+            value = value.target
+        elif type(value) is Apart:
+            value = value.read()
+        else:
+            return value
+    raise FormatError("a shared object is nothing but a reference to itself")
+
+
+def descend(value: Any, path: Path) -> tuple[Any, int]:
+    """The node at as much of the path as the stored form can follow, and how many steps that is."""
+    for depth, key in enumerate(path):
+        try:
+            part = child(value, key)
+        except (LookupError, TypeError, ValueError) as error:
+            if isinstance(error, PagestoreError):
+                raise
+            raise no_such_path(path[: depth + 1]) from None
+        if part is _NEEDS_LIVE_VALUE:
+            return value, depth
+        value = part
+    return value, len(path)
+
+
+def child(value: Any, key: Any, hops: int = 0) -> Any:
+    value = resolve(value)
+    if isinstance(value, Collection) and not (isinstance(key, slice) and value.cls is not dict):
+        return value.item(value.position(key))
+    if not isinstance(value, Boxed) or isinstance(key, slice) or not (holders := value.holders()):
+        return _NEEDS_LIVE_VALUE
+    if hops > _MOST_HOPS:
+        raise FormatError("a stored object is nothing but a wrapper of itself")
+    if value.kind == "namedtuple" and isinstance(key, str):
+        key = value.fields.index(key)
+    undecided = False
+    for holder in holders.values():
+        with suppress(LookupError, TypeError):
+            if (part := child(holder, key, hops + 1)) is not _NEEDS_LIVE_VALUE:
+                return part
+            undecided = True
+    # A registered type may also have an indexing of its own.
+    if undecided or (value.name.startswith(USER) and _is_indexable(value)):
+        return _NEEDS_LIVE_VALUE
+    raise KeyError(key)
+
+
+def _is_indexable(value: Boxed) -> bool:
+    with suppress(names.MissingCodeError):
+        return hasattr(converter_named(value.name).cls, "__getitem__")
+    return False
+
+
+def _steps(keys: Chunk, first: int, wanted: Any) -> list[Any]:
+    """A page of a dict's keys, in the form to compare `wanted` with."""
+    found = keys.read()
+    if type(wanted) is Described:
+        return [Described(show_key(step_for(key, first + at))) for at, key in enumerate(found)]
+    if SCALAR_TYPES.issuperset(map(type, found)):
+        return found
+    # Hooks run only for a caller who has such a key in hand.
+    hooks = names.qualified(type(wanted))
+    return [step_for(key, first + at, hooks) for at, key in enumerate(found)]
+
+
+def step_for(key: Any, position: int, hooks: str = "") -> Any:
+    """A stored key as a path has it: the key itself if an equal one can be built, and otherwise a `Described`."""
+    if not isinstance(key, Stored):
+        return key
+    inner = resolve(key)
+    if isinstance(inner, Collection) and inner.cls is tuple:
+        parts = tuple(step_for(part, position, hooks) for part in read_chunks(inner.item_chunks()))
+        if Described not in map(type, parts):
+            return parts
+    elif _equals_its_copy(inner, hooks):
+        with suppress(PagestoreError):
+            built = key.load()
+            if type(built) is not int or built.bit_length() < _PRINTABLE_INT_BITS:
+                return built
+    if isinstance(inner, Boxed) and type(inner.state) is str and (inner.kind == "enum" or inner.name == "python.name"):
+        return Described(f"{short_name(inner.name)}.{inner.state}" if inner.kind == "enum" else short_name(inner.state))
+    name = short_name(inner.name) if isinstance(inner, Boxed) else "key"
+    return Described(f"{name if name.replace('.', '').isidentifier() else 'key'}@{position}")
+
+
+def _equals_its_copy(key: Any, hooks: str) -> bool:
+    if not isinstance(key, Boxed):
+        return isinstance(key, Collection | Text)
+    if key.kind in ("reduced", "pickled") or key.name.startswith(USER):
+        return key.name == hooks if key.kind != "converted" else not hooks.startswith("builtins:") and bool(hooks)
+    if key.kind == "converted":
+        return key.converter is None or key.converter.leaf or not (key.converter.mutable or key.converter.passive)
+    cls = names.find(key.name)
+    return isinstance(cls, type) and cls.__hash__ is not object.__hash__

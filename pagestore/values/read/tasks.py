@@ -1,0 +1,182 @@
+"""The part of a load that cannot be done in bulk, done in the order that pickle would do it.
+
+Hooks, constructors and `__hash__` expect their arguments to be complete, except on a cycle. So wherever references are
+involved, such a call becomes a task. A task whose value does not exist yet takes that value's place, and whatever holds
+it becomes a task too. When all else is built, a walk from the top runs each task after the tasks beneath it.
+"""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from pagestore.errors import UnsupportedValueError
+
+_UNSET: Any = object()
+_CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
+_ARGUMENT_DEPTH = 4
+
+
+class Task:
+    """`create` makes the value from the parts in `head`, and `fill` completes it from those in `rest`."""
+
+    __slots__ = ("adopt", "blank", "create", "fill", "forced", "head", "rest", "started", "value")
+
+    def __init__(
+        self,
+        create: Callable[[list[Any]], Any] | None,
+        head: Sequence[Any],
+        fill: Callable[[Any, list[Any]], object] | None = None,
+        rest: Sequence[Any] = (),
+    ) -> None:
+        self.create, self.head, self.fill, self.rest = create, head, fill, rest
+        self.value = _UNSET
+        self.started = self.forced = False
+        # For a value that can stand as a blank on a cycle, and take on what `create` makes afterwards.
+        self.blank: Callable[[], Any] | None = None
+        self.adopt: Callable[[Any, Any], object] | None = None
+
+
+class Tasks:
+    def __init__(self, before_each: Callable[[], None]) -> None:
+        self.count = 0  # rises whenever something is left incomplete
+        self.walkable: set[type] = set(_CONTAINERS)  # the classes whose instances may lead to a task
+        self._before_each = before_each
+        self._all: list[Task] = []
+        self._by_value: dict[int, Task] = {}
+        self._unfinished = 0
+
+    def add(self, task: Task, value: Any = _UNSET) -> Any:
+        """What to put in the value's place: the value if it exists already, and otherwise the task."""
+        self.count += 1
+        self._unfinished += 1
+        self._all.append(task)
+        if value is _UNSET:
+            return task
+        task.value, self._by_value[id(value)] = value, task
+        self.walkable.add(type(value))
+        return value
+
+    def container(
+        self, cls: Any, keys: Any, items: Sequence[Any], blank: Any = None, hashed_later: bool = False
+    ) -> Any:
+        """One container, which is completed later if it holds a task, or keys that cannot be hashed yet."""
+        if not hashed_later and Task not in map(type, items):
+            parts = items if keys is None else zip(keys, items, strict=True)
+            if blank is None:
+                return cls(parts)
+            _add(blank, parts)
+            return blank
+        if cls in (tuple, frozenset):
+            return self.add(Task(cls, items))
+        value = cls() if blank is None else blank
+        if keys is None:
+            return self.add(Task(None, (), _add, items), value)
+        if not hashed_later:  # On a cycle, a hash may need an instance's plain attributes before the rest are there.
+            value.update(pair for pair in zip(keys, items, strict=True) if type(pair[1]) is not Task)
+        return self.add(Task(None, (), partial(_fill_dict, len(keys)), [*keys, *items]), value)
+
+    def finish(self, roots: list[Any]) -> list[Any]:
+        if self._all:
+            seen: set[int] = set()
+            self._walk(roots, seen)
+            # Those that only weak references lead to.
+            self._walk([task for task in self._all if not task.started], seen)
+            roots = resolved(roots)
+            self._all, self._by_value = [], {}
+        return roots
+
+    def _walk(self, roots: Iterable[Any], seen: set[int]) -> None:
+        """Depth first, on a stack of its own, since a chain can be of any length."""
+        walkable, by_value, stack = self.walkable, self._by_value, [iter(roots)]
+        while stack and self._unfinished:
+            for value in stack[-1]:
+                cls = type(value)
+                if cls is Task:
+                    if not value.started:
+                        stack.append(self._run(value))
+                        break
+                    if value.value is _UNSET:
+                        stack.append(self._force(value))
+                        break
+                elif cls in walkable and id(value) not in seen:
+                    seen.add(id(value))
+                    task = by_value.get(id(value))
+                    stack.append(self._run(task) if task and not task.started else iter(_parts(value)))
+                    break
+            else:
+                stack.pop()
+
+    def _run(self, task: Task) -> Iterator[Any]:
+        """Yields the parts to visit, and goes on when each has been."""
+        task.started = True
+        yield from task.head
+        self._create(task)
+        yield from task.rest
+        self._fill(task)
+        self._unfinished -= 1
+
+    def _force(self, task: Task) -> Iterator[Any]:
+        """A cycle has led back to a value from inside its own arguments, so it must be made from them as they are."""
+        if task.blank:
+            task.value = task.blank()
+        elif not task.forced:
+            task.forced = True
+            yield from self._prepare(task.head, _ARGUMENT_DEPTH)
+            self._create(task)
+
+    def _prepare(self, parts: Iterable[Any], depth: int) -> Iterator[Any]:
+        """Complete those containers among the arguments that the walk is still inside of, where that is possible."""
+        for part in parts:
+            yield part
+            if depth and type(part) in _CONTAINERS:
+                task = self._by_value.get(id(part))
+                yield from self._prepare(task.rest if task and task.fill else _parts(part), depth - 1)
+                if task and all(type(inner) is not Task or inner.value is not _UNSET for inner in task.rest):
+                    self._fill(task)
+
+    def _create(self, task: Task) -> None:
+        if task.create is not None:
+            create, task.create = task.create, None
+            self._before_each()
+            value = create(resolved(task.head))
+            if task.adopt and task.value is not _UNSET:
+                task.adopt(task.value, value)
+            else:
+                task.value = value
+
+    def _fill(self, task: Task) -> None:
+        if task.fill is not None:
+            fill, task.fill = task.fill, None
+            self._before_each()
+            fill(task.value, resolved(task.rest))
+
+
+def resolved(parts: Iterable[Any]) -> list[Any]:
+    values = [part.value if type(part) is Task else part for part in parts]
+    if any(value is _UNSET for value in values):
+        raise UnsupportedValueError("a stored value is among its own constructor's arguments, so it cannot be built")
+    return values
+
+
+def _parts(value: Any) -> list[Any]:
+    """A copy, since a hook may change the value."""
+    if type(value) is dict:
+        return [*value, *value.values()]
+    return list(value) if type(value) in _CONTAINERS else gc.get_referents(value)
+
+
+def _add(container: Any, parts: Iterable[Any]) -> None:
+    if type(container) is list:
+        container.extend(parts)
+    else:
+        container.update(parts)
+
+
+def _fill_dict(size: int, mapping: dict[Any, Any], parts: list[Any]) -> None:
+    """The stored keys go in their stored order, before any that a hook has added in the meantime."""
+    earlier = mapping.copy()
+    mapping.clear()
+    mapping.update(zip(parts[:size], parts[size:], strict=True))
+    for key, value in earlier.items():
+        mapping.setdefault(key, value)

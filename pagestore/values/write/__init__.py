@@ -1,0 +1,1 @@
+"""Turns live values into drafts of pages."""

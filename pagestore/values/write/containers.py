@@ -1,0 +1,218 @@
+"""Lays out columns of dicts, lists, tuples and sets: short ones as columns of their parts, long ones as pages."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from pagestore.trees.drafts import Array, Chunk, ChunksDraft, text_bytes
+from pagestore.trees.tree import Leaf
+from pagestore.values import nodes
+from pagestore.values.addresses import FEW, addresses, lengths
+from pagestore.values.bulk import as_list, flatten, number_flags, number_keys, number_types, types_in
+from pagestore.values.handler import Handler
+from pagestore.values.handlers import DICT, FROZENSET, SCALAR, SET, TUPLE
+from pagestore.values.nodes import LONG_ITEMS, SEQUENCE_KINDS, Node
+from pagestore.values.write.cuts import Cutter
+from pagestore.values.write.leaves import is_plain_text, rows_of
+from pagestore.values.write.memo import Encoded
+from pagestore.values.write.page import PageBuilder, Place
+from pagestore.values.write.placeholders import Unread
+
+if TYPE_CHECKING:
+    from pagestore.values.write.encoder import Encoder
+
+SEPARATE_DEPTH = 4
+_SEPARATE_KEYS = 64
+_MAX_FIELDS, _MAX_SHAPES, _MAX_TUPLE_FIELDS = 256, 32, 16
+_LEAF_INLINE_BYTES = 256 << 10
+
+
+class Piece(NamedTuple):
+    """One page's worth of a long collection: for a dict its keys, and its items."""
+
+    columns: list[list[Any]]
+    mark: int
+
+
+class Carried(NamedTuple):
+    """A page of a long collection that is stored already, with the wires of its references."""
+
+    leaves: tuple[Leaf, ...]
+    wires: Array
+
+
+def containers(encoder: "Encoder", handler: Handler, values: list[Any], place: Place) -> Node:
+    if len(values) < FEW or handler is SET or handler is FROZENSET or not encoder.graph.all_read:
+        sizes: Any = list(map(len, values))
+        least, most = min(sizes), max(sizes)
+    else:
+        sizes = lengths(values)
+        least, most = sizes.min(), sizes.max()
+    if most > LONG_ITEMS:
+
+        def long_or_short(is_long: bool, group: list[Any], place: Place) -> Node:
+            if is_long:
+                return rows_of([long(encoder, value, place.row(index)) for index, value in enumerate(group)])
+            return containers(encoder, handler, group, place)
+
+        return encoder.split(number_flags(np.asarray(sizes) > LONG_ITEMS), long_or_short, values, place)
+    if handler is DICT:
+        return _dicts(encoder, values, sizes, least == most, place)
+    if handler is TUPLE and least == most <= _MAX_TUPLE_FIELDS and len(values) > 1 and _is_record(encoder, values[0]):
+        return nodes.Table(None, _fields(encoder, range(most), values, place))
+    items = flatten(map(partial(_members, encoder), values) if handler is SET or handler is FROZENSET else values)
+    column = encoder.column(items, place.inside())
+    return nodes.Sequences(SEQUENCE_KINDS[handler.cls], encoder.data(as_list(sizes), place, "lengths"), column)
+
+
+def long(encoder: "Encoder", value: Any, place: Place) -> Node:
+    """One collection that is too long for its parent's page."""
+    if isinstance(value, Unread):
+        return value.encode(encoder, place)
+    cls = type(value)
+    if cls is dict:
+        columns = [list(value), list(value.values())]
+    else:
+        columns = [value if cls is list else list(value) if cls is tuple else _members(encoder, value)]
+    if cls is not dict and encoder.graph.tables and (entries := _all_entries(encoder, columns[0])) is not None:
+        # The pages would hold nothing but how many references each has.
+        return nodes.Sequences(
+            SEQUENCE_KINDS[cls], encoder.data([len(value)], place, "lengths"), encoder.references(entries)
+        )
+    return paged(encoder, cls, pieces(encoder, cls, columns), place)
+
+
+def pieces(encoder: "Encoder", cls: type, columns: list[list[Any]], rows: bool = False) -> Iterator[Piece | Encoded]:
+    """The collection, cut up. With `rows`, its items are the entries of a table, and not references to them."""
+    cutter, start = Cutter(encoder.graph, columns, rows=rows), 0
+    remembers = not rows and all(handler.mutable for handler, _ in encoder.graph.tables)
+    while start < len(columns[0]):
+        if remembers and (known := encoder.memo.page(cls, columns, start)):
+            yield known
+            start += len(known.columns[0])
+        else:
+            stop, mark = cutter.next_cut(start)
+            yield Piece([column[start:stop] for column in columns], mark)
+            start = stop
+
+
+def paged(
+    encoder: "Encoder",
+    cls: type,
+    parts: Iterable[Piece | Encoded | Carried],
+    place: Place,
+    encode: Callable[[list[Any], Place], Node] | None = None,
+) -> Node:
+    trees: list[list[Chunk]] = [[], []] if cls is dict else [[]]
+    owner, first_wire, counts = encoder.page, encoder.wire_count, []
+    for part in parts:
+        wires_before = encoder.wire_count
+        if isinstance(part, Carried):
+            chunks = [Chunk(*leaf) for leaf in part.leaves]
+            encoder.references(part.wires)
+        else:
+            if isinstance(part, Piece):
+                part = _encoded(encoder, part, max(place.depth + 1, SEPARATE_DEPTH), encode or encoder.column)
+            if part.drafts[0].lasting:
+                encoder.memo.keep_page(cls, part)
+            chunks = [Chunk(draft, len(part.columns[0]), part.mark) for draft in part.drafts]
+        for tree, chunk in zip(trees, chunks, strict=True):
+            tree.append(chunk)
+        counts.append(encoder.wire_count - wires_before)
+    encoder.page, encoder.as_in_format_1 = owner, False
+    length = sum(chunk.size for chunk in trees[0])
+    links = [owner.link(ChunksDraft(tree), place, role) for tree, role in zip(trees, roles_of(cls), strict=True)]
+    node = nodes.LongDict(length, *links) if cls is dict else nodes.LongSequence(SEQUENCE_KINDS[cls], length, *links)
+    return nodes.Wired(first_wire - owner.first_wire, counts, node) if any(counts) else node
+
+
+def roles_of(cls: type) -> tuple[str, ...]:
+    return ("keys", "values") if cls is dict else ("items",)
+
+
+def _encoded(encoder: "Encoder", piece: Piece, depth: int, encode: Callable[[list[Any], Place], Node]) -> Encoded:
+    first_wire, changeable, drafts = encoder.wire_count, encoder.changeable, []
+    for number, column in enumerate(piece.columns):
+        page = encoder.page = PageBuilder(first_wire, _LEAF_INLINE_BYTES)
+        drafts.append(page.finish(encode(column, Place("", depth, piece.columns[0] if number else None))))
+    if encoder.changeable != changeable:
+        return Encoded(piece.columns, drafts, piece.mark, 0)
+    for draft in drafts:
+        draft.lasting = True
+    return Encoded(piece.columns, drafts, piece.mark, sum(map(text_bytes, drafts)))
+
+
+def _members(encoder: "Encoder", value: Any) -> list[Any]:
+    members = encoder.graph.members(value)
+    encoder.as_in_format_1 &= len(members) < 2 or types_in(members) in ({int}, {str}, {bytes})
+    return members
+
+
+def _all_entries(encoder: "Encoder", items: list[Any]) -> Array | None:
+    ends = [items[0], items[-1]]
+    if encoder.graph.entries(ends, encoder.table.number(ends)[0]) is None:
+        return None
+    entries = np.asarray(encoder.graph.entries(items, encoder.table.number(items)[0]))
+    return entries if entries.min() >= 0 else None
+
+
+def _is_record(encoder: "Encoder", first: tuple[Any, ...]) -> bool:
+    """Whether a tuple's fields are of different kinds, so that each is better off in a column of its own."""
+    fields = list(first)
+    handlers = list(map(encoder.table.of, fields))
+    entries = encoder.graph.entries(fields, handlers) if fields else None
+    kinds: set[object] = set()
+    for at, (field, handler) in enumerate(zip(fields, handlers, strict=True)):
+        if entries is not None and entries[at] >= 0:
+            kinds.add("reference")
+        else:
+            kinds.add(handler if handler is not SCALAR else field.cls if isinstance(field, Unread) else type(field))
+    return len(kinds) > 1
+
+
+def _dicts(encoder: "Encoder", values: list[Any], sizes: Any, uniform: bool, place: Place) -> Node:
+    keys = flatten(values)
+    if len(values) > 1 and keys and type(keys[0]) is str:
+        fields = keys[: sizes[0]]
+        if uniform and _repeats(keys, fields, len(values)):
+            if len(fields) <= _MAX_FIELDS and is_plain_text("".join(fields)):
+                return nodes.Table(fields, _fields(encoder, fields, values, place))
+        elif len(values) >= 8 and types_in(keys) == {str}:
+            shapes = number_keys(list(map(tuple, values)))
+            if 1 < len(shapes[0]) <= min(_MAX_SHAPES, len(values) // 4):
+                return encoder.split(shapes, lambda _, group, at: containers(encoder, DICT, group, at), values, place)
+    key_column = encoder.column(keys, Place(place.path + "/keys", place.depth + 1))
+    items, inner = flatten(map(dict.values, values)), place.inside(keys)
+    if len(values) == 1 and len(keys) <= _SEPARATE_KEYS and place.depth < SEPARATE_DEPTH:
+        column = _separately(encoder, items, inner)
+    else:
+        column = encoder.column(items, inner)
+    return nodes.Dicts(encoder.data(as_list(sizes), place, "lengths"), key_column, column)
+
+
+def _repeats(keys: list[Any], fields: list[Any], times: int) -> bool:
+    """Whether the keys are the same text, again and again. Most often they are the very same objects."""
+    if types_in(fields) != {str}:
+        return False
+    if len(keys) >= FEW and (addresses(keys).reshape(times, -1) == addresses(fields)).all():
+        return True
+    return types_in(keys) == {str} and keys == fields * times
+
+
+def _fields(encoder: "Encoder", names: Iterable[Any], rows: list[Any], place: Place) -> list[Node]:
+    return [encoder.column(list(map(itemgetter(name), rows)), place.field(name)) for name in names]
+
+
+def _separately(encoder: "Encoder", items: list[Any], place: Place) -> Node:
+    """Near the root, a dict's values are unrelated things that users load one at a time."""
+    typed = number_types(items)
+    if nodes.SCALAR_TYPES.issuperset(typed[0]) or encoder.table.number(items, typed)[0] == [SCALAR]:
+        return encoder.column(items, place)
+    rows = []
+    for index, item in enumerate(items):
+        links_before, row = len(encoder.page.children), place.row(index)
+        rows.append(encoder.page.set_apart(encoder.column([item], row), links_before, row))
+    return nodes.Rows(rows)

@@ -1,0 +1,124 @@
+"""One pass over a state that turns its values into nodes, a column at a time.
+
+This module tells kinds of values apart and writes references; `containers` and `leaves` lay the values out.
+"""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from pagestore.records import pack
+from pagestore.trees.drafts import Array
+from pagestore.values import nodes
+from pagestore.values.bulk import Tags, as_list, deal, number_flags, number_types
+from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.handlers import ARRAY, SCALAR, TUPLE
+from pagestore.values.nodes import SCALAR_TYPES, Data, Node
+from pagestore.values.write import containers, leaves
+from pagestore.values.write.graph import Graph, Tree
+from pagestore.values.write.memo import Memo
+from pagestore.values.write.page import PageBuilder, Place
+from pagestore.values.write.placeholders import Sealed
+
+Encode: TypeAlias = Callable[[Any, list[Any], Place], Node]
+
+_SEALED_INLINE_BYTES = 1 << 20
+
+
+class Encoder:
+    def __init__(self, graph: Graph, memo: Memo) -> None:
+        self.graph = graph
+        self.table = graph.table
+        self.memo = memo
+        self.page = PageBuilder()
+        self.wire_count = 0
+        self.changeable = 0  # counts the columns whose values could change while keeping their addresses
+        self.met: set[Handler] = set()
+        self.as_in_format_1 = True  # False once anything is laid out in a way that format 1 lacked
+        self._wires: list[Tags] = []
+        self.table.start_pass()
+
+    def column(self, values: list[Any], place: Place) -> Node:
+        typed = number_types(values)
+        if SCALAR_TYPES.issuperset(typed[0]):
+            return leaves.scalars(self, values, typed[0], place)
+        groups = self.table.number(values, typed)
+        entries = self.graph.entries(values, groups[0])
+        if entries is None:
+            return self.split(groups, self.contents, values, place)
+
+        def referred_or_not(referred: bool, group: list[Any], place: Place) -> Node:
+            if not referred:
+                return self.split(self.table.number(group), self.contents, group, place)
+            return self.references(
+                [n for n in entries if n >= 0] if isinstance(entries, list) else entries[entries >= 0]
+            )
+
+        flags = [entry >= 0 for entry in entries] if isinstance(entries, list) else entries >= 0
+        return self.split(number_flags(flags), referred_or_not, values, place)
+
+    def contents(self, handler: Handler, values: list[Any], place: Place) -> Node:
+        """The values themselves, even if they are entries."""
+        if handler is SCALAR:
+            return leaves.scalars(self, values, number_types(values)[0], place)
+        self.graph.note(handler, values, place.depth)
+        self.changeable += handler is not TUPLE and handler.kind not in ("number", "enum", "namedtuple", "sealed")
+        self.met.add(handler)
+        if handler.kind == "container":
+            return containers.containers(self, handler, values, place)
+        if handler is ARRAY:
+            return leaves.arrays(self, values, place)
+        if handler.kind == "number":
+            return leaves.numpy_scalars(self, values, place)
+        if handler.kind == "sealed":
+            return leaves.rows_of([self._sealed(value, place.row(index)) for index, value in enumerate(values)])
+        return self.by_state(handler, values, place)
+
+    def by_state(self, handler: Handler, values: list[Any], place: Place) -> Node:
+        states = self.table.states(handler, values)
+        if (
+            handler.cls is SimpleNamespace
+            and (shared := self.graph.entries(states, self.table.number(states)[0])) is not None
+        ):
+            culprit = values[int(np.argmax(shared))]
+            raise RefusedError("has a __dict__ that the state also holds elsewhere; hold a copy there", culprit)
+        if handler.kind != "converted":
+            return nodes.Instances(handler.kind, handler.class_name, self.column(states, place))  # type: ignore[arg-type]
+        inner = Place(place.path, place.depth + (handler.contents is None), place.names)
+        return nodes.Converted(handler.name, self.column(states, inner))
+
+    def split(self, groups: tuple[list[Any], Tags], encode: Encode, values: list[Any], place: Place) -> Node:
+        """Encode the values in one column for each group."""
+        keys, tags = groups
+        if len(keys) == 1:
+            return encode(keys[0], values, place)
+        names = deal(place.names, tags, len(keys)) if place.names else [None] * len(keys)
+        columns = [
+            encode(key, group, Place(place.path, place.depth, group_names))
+            for key, group, group_names in zip(keys, deal(values, tags, len(keys)), names, strict=True)
+        ]
+        return nodes.Mixed(self.data(as_list(tags), place, "tags"), columns)
+
+    def data(self, plain: object, place: Place, role: str) -> Data:
+        return self.page.data(pack(plain), place, role)
+
+    def references(self, entries: Tags) -> nodes.References:
+        node = nodes.References(self.wire_count - self.page.first_wire)
+        self._wires.append(entries)
+        self.wire_count += len(entries)
+        self.changeable += 1
+        return node
+
+    def wires(self) -> Array:
+        """The entry of each reference so far."""
+        return np.concatenate(self._wires, dtype="<i4", casting="unsafe") if self._wires else np.zeros(0, "<i4")
+
+    def _sealed(self, sealed: Sealed, place: Place) -> Node:
+        if sealed.draft is None:
+            inner = Encoder(Tree(self.table.fresh()), Memo())
+            inner.page = PageBuilder(inline_bytes=_SEALED_INLINE_BYTES)
+            sealed.draft = inner.page.finish(inner.column([sealed.value], Place(depth=containers.SEPARATE_DEPTH)))
+            sealed.draft.lasting = True
+        return nodes.Elsewhere(self.page.link(sealed.draft, place, "page"))

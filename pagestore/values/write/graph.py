@@ -1,0 +1,281 @@
+"""Decides which of a state's objects are *entries*: stored once in a table, and reached by reference.
+
+An object is an entry if the state holds it twice, if it hosts views, if it lies too deep to be nested, or if many other
+instances of its class are entries. Everything else is stored in place. Most states have no entries, so a save first
+assumes that and checks as it goes, with a `Tree`. Only if that fails does it make a `Survey`, and start again.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from pagestore.trees.drafts import Array
+from pagestore.values.addresses import FEW, AddressIndex, addresses, lengths, take
+from pagestore.values.bulk import Tags, deal, flatten, number_types, types_in
+from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.handlers import ARRAY, DICT, FROZENSET, LIST, SET, Table
+from pagestore.values.nodes import LONG_ITEMS, SCALAR_TYPES
+from pagestore.values.write.memo import Memo
+from pagestore.values.write.ordering import SetOrder, natural_order
+from pagestore.values.write.views import BUFFER_TYPES, Buffers, View
+
+MAX_DEPTH = 32
+_FIRST_CHECK = 4096
+
+
+class NotATreeError(Exception):
+    """The state may have entries."""
+
+
+class Graph:
+    """What the encoder asks about a state's shape."""
+
+    all_read = True  # False if the state may hold `Unread` values
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.tables: list[tuple[Handler, list[Any]]] = []
+        self.views: dict[int, View] = {}
+        self.buffers = Buffers()
+        self.orders: dict[int, list[Any]] = {}  # by a set's id
+        self.editable = True  # whether a change that leaves the references alone leaves the entries and their order too
+        self.ambiguous = False  # whether equal states may come out differently
+        self._order = SetOrder(table, self._number_of)
+
+    def entries(self, values: list[Any], handlers: list[Handler]) -> Tags | None:
+        """Each value's entry or -1, or None if none is an entry."""
+        raise NotImplementedError
+
+    def note(self, handler: Handler, values: list[Any], depth: int) -> None:
+        """The encoder is about to store these values themselves."""
+
+    def members(self, value: Collection[Any]) -> list[Any]:
+        """A set's members, in the order that they are stored."""
+        ordered = self.orders.get(id(value)) or natural_order(value)
+        return self._order.sorted(value) if ordered is None else ordered
+
+    def _number_of(self, member: Any) -> int:
+        raise NotImplementedError
+
+    def note_buffers(self, handler: Handler, values: list[Any]) -> None:
+        if handler is ARRAY or handler.cls in BUFFER_TYPES:
+            self.buffers.values += values
+        elif handler.private_arrays:
+            for value in values:
+                self.buffers.note_private(self.table.state(handler, value))
+
+
+class Tree(Graph):
+    """Assumes that there are no entries, and raises `NotATreeError` soon after that proves wrong."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table)
+        self._met: list[Any] = []  # They stay alive, so that no address is used again.
+        self._next_check = _FIRST_CHECK
+
+    def entries(self, values: list[Any], handlers: list[Handler]) -> Tags | None:
+        return None
+
+    def note(self, handler: Handler, values: list[Any], depth: int) -> None:
+        if depth >= MAX_DEPTH:
+            raise NotATreeError
+        if handler.mutable:
+            self._met += values
+            if (
+                len(self._met) > self._next_check
+            ):  # A cycle multiplies the values at each level, so not only at the end.
+                self._next_check = 4 * len(self._met)
+                self._require_distinct()
+        self.note_buffers(handler, values)
+
+    def confirm(self) -> None:
+        self._require_distinct()
+        if self.buffers.views():
+            raise NotATreeError
+
+    def _require_distinct(self) -> None:
+        if len(self._met) < FEW:
+            distinct = len(set(map(id, self._met))) == len(self._met)
+        else:
+            found = addresses(self._met)
+            found.sort()
+            distinct = not (found[1:] == found[:-1]).any()
+        if not distinct:
+            raise NotATreeError
+
+    def _number_of(self, member: Any) -> int:
+        raise NotATreeError  # The order of a set of objects depends on where else they are.
+
+
+class _LaterError(Exception):
+    """A set holds objects with identity, so it is put in order when the rest has been met."""
+
+
+class Survey(Graph):
+    """Meets every object once, a level at a time. The order in which it does depends on the state alone."""
+
+    def __init__(self, table: Table, values: list[Any], memo: Memo) -> None:
+        super().__init__(table)
+        self.depth = 0
+        self.met: set[Handler] = set()
+        self._memo = memo
+        self._index = AddressIndex()
+        self._objects: list[Any] = []  # by their numbers in the index
+        self._few_repeats: list[int] = []
+        self._repeats: list[Array] = []
+        self._deep: list[Any] = []
+        self._waiting_sets: list[Any] = []
+        self._all_met = False
+        self._walk(values)
+        self.views = self.buffers.views()
+        self._make_tables()
+        self._tabled = {handler for handler, _ in self.tables}
+        self.editable = self.depth < MAX_DEPTH // 2 and not self._order.by_content
+        self.ambiguous = self._order.ambiguous
+        self._require_buildable()
+
+    def entries(self, values: list[Any], handlers: list[Handler]) -> Tags | None:
+        if self._tabled.isdisjoint(handlers):
+            return None
+        if len(values) < FEW:
+            few = list(map(self._entry_of.item, map(self._index.number, values)))
+            return few if max(few) >= 0 else None
+        found: Array = self._entry_of[self._index.numbers(addresses(values))]
+        return found if found.max() >= 0 else None
+
+    def _walk(self, level: list[Any]) -> None:
+        while level or self._waiting_sets:
+            if not level:
+                sets, self._waiting_sets, self._all_met = self._waiting_sets, [], True
+                self.orders.update((id(value), self._order.sorted(value)) for value in sets)
+                level, self._all_met = flatten(self.orders[id(value)] for value in sets), False
+            following: list[Any] = []
+            self._visit(level, following, deep=self.depth >= MAX_DEPTH)
+            level, self.depth = following, self.depth + 1
+
+    def _visit(self, values: list[Any], following: list[Any], *, deep: bool = False, attributes: bool = False) -> None:
+        """Meet the values, and add their parts to `following`. A value's state is on its own level."""
+        typed = number_types(values)
+        if SCALAR_TYPES.issuperset(typed[0]):
+            return
+        handlers, tags = self.table.number(values, typed)
+        wanted = [not handler.leaf or handler.mutable for handler in handlers]
+        groups = deal(values, tags, len(handlers), wanted)
+        # By name, so that what one branch of the state holds does not change the order within another.
+        for tag in sorted(range(len(handlers)), key=lambda tag: handlers[tag].name) if len(handlers) > 1 else [0]:
+            handler, group = handlers[tag], groups[tag]
+            if not wanted[tag]:
+                continue
+            if handler.mutable or deep:
+                group = self._new(group)
+                if deep:
+                    self._deep += group
+                if not group:
+                    continue
+            self.met.add(handler)
+            self.note_buffers(handler, group)
+            if handler.kind == "container":
+                self._add_parts(handler, group, following, attributes)
+            elif not handler.leaf and handler is not ARRAY:
+                states = self.table.states(handler, group)
+                if handler.contents is not None:  # A load copies a container's items, so those cannot be an entry.
+                    states = flatten(state if type(state) is tuple else [state] for state in states)
+                self._visit(states, following, attributes=handler.kind in ("object", "dataclass"))
+
+    def _new(self, values: list[Any]) -> list[Any]:
+        new, repeats = self._index.add(values)
+        self._objects += new
+        if isinstance(repeats, list):
+            self._few_repeats += repeats
+        else:
+            self._repeats.append(repeats)
+        return new
+
+    def _add_parts(self, handler: Handler, values: list[Any], following: list[Any], attributes: bool) -> None:
+        if handler is DICT:
+            if not attributes and not SCALAR_TYPES.issuperset(types_in(keys := flatten(values))):
+                following += keys
+            flatten(map(dict.values, values), following)
+        elif handler in (SET, FROZENSET):
+            flatten(filter(None, map(self._known_members, values)), following)
+        elif handler is LIST and (max(map(len, values)) if len(values) < FEW else lengths(values).max()) > LONG_ITEMS:
+            for value in values:
+                following += value[self._memo.known_items(value) :] if len(value) > LONG_ITEMS else value
+        else:
+            flatten(values, following)
+
+    def _known_members(self, value: Any) -> list[Any] | None:
+        if SCALAR_TYPES.issuperset(map(type, value)):
+            return None
+        try:
+            self.orders[id(value)] = self.members(value)
+        except _LaterError:
+            self._waiting_sets.append(value)
+        return self.orders.get(id(value))
+
+    def _number_of(self, member: Any) -> int:
+        if not self._all_met:
+            raise _LaterError
+        return self._index.number(member)
+
+    def _make_tables(self) -> None:
+        is_entry = np.zeros(len(self._objects), bool)
+        hosts = [view.host for view in self.views.values()]
+        for numbers in (self._few_repeats, *self._repeats, list(map(self._index.number, hosts + self._deep))):
+            is_entry[numbers] = True
+        self._entry_of = np.full(len(self._objects) + 1, -1, np.int32)  # The last is for the number -1.
+        handlers, tags = self.table.number(self._objects) if is_entry.any() else ([], [])
+        tags = np.asarray(tags) if len(tags) else np.zeros(len(self._objects), np.uint8)
+        size = 0
+        for tag in sorted(range(len(handlers)), key=lambda tag: handlers[tag].name):
+            of_class = tags == tag
+            numbers = np.flatnonzero(of_class & is_entry)
+            if takes_all(handlers[tag].kind, len(numbers)):
+                numbers = np.flatnonzero(of_class)
+            if len(numbers):
+                self._entry_of[numbers] = np.arange(size, size + len(numbers))
+                self.tables.append((handlers[tag], take(self._objects, numbers)))
+                size += len(numbers)
+
+    def _require_buildable(self) -> None:
+        """No load can build a value that is among its own constructor's arguments."""
+        done: set[int] = set()
+        for handler, values in self.tables:
+            for value in values if _needs_parts(handler) else ():
+                path, stack = {id(value): value}, [self._arguments(value)]
+                while stack and id(value) not in done:
+                    if (part := next(stack[-1], None)) is None:
+                        stack.pop()
+                        done.add(path.popitem()[0])
+                    elif id(part) in path:
+                        raise RefusedError(
+                            "is part of a cycle, but can only be built from parts that are complete; "
+                            "break the cycle, or restore that part with __setstate__",
+                            part,
+                        )
+                    elif id(part) not in done:
+                        path[id(part)] = part
+                        stack.append(self._arguments(part))
+
+    def _arguments(self, value: Any) -> Iterator[Any]:
+        """The parts that must be built before the value can be: all but those that a load creates blank."""
+        handler = self.table.of(value)
+        if handler.kind == "container":
+            parts = [*value, *value.values()] if handler is DICT else list(value)
+        else:
+            state = self.table.state(handler, value)
+            parts = list(state[: handler.head]) if handler.fill else [state]
+        for part in () if SCALAR_TYPES.issuperset(types_in(parts)) else parts:
+            inner = self.table.of(part)
+            if _needs_parts(inner) or (inner.kind == "container" and self._entry_of[self._index.number(part)] < 0):
+                yield part
+
+
+def takes_all(kind: str, entries: int) -> bool:
+    """Whether a table with so many entries takes every instance of its class, so that none moves in and out of it."""
+    return entries > LONG_ITEMS and kind in ("object", "dataclass", "subclass", "reduced")
+
+
+def _needs_parts(handler: Handler) -> bool:
+    return not (handler.leaf or handler.starts_blank or handler.adopt or handler is ARRAY)

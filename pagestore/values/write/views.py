@@ -1,0 +1,149 @@
+"""Finds the arrays of a state that share memory, and the one that each set of them is stored as views of."""
+
+import array as arrays
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations, repeat
+from operator import attrgetter, is_
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from pagestore.trees.drafts import Array
+from pagestore.values import dtypes
+from pagestore.values.handler import RefusedError
+
+BUFFER_TYPES = bytearray, arrays.array
+_OWNERS = np.ndarray, bytes, *BUFFER_TYPES
+
+
+class View(NamedTuple):
+    host: Any
+    offset: int
+
+
+@dataclass
+class _Extent:
+    value: Any
+    array: Array
+    low: int
+    high: int
+    order: int
+    private: bool
+
+
+class Buffers:
+    """The arrays and other buffers of one state, in the order that they were met."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        self.private: set[int] = set()  # the ids of those inside frames and the like
+
+    def note_private(self, state: Any) -> None:
+        if type(state) is np.ndarray:
+            self.private.add(id(state))
+        elif type(state) in (tuple, list) and not {np.ndarray, tuple, list}.isdisjoint(map(type, state)):
+            for part in state:
+                self.note_private(part)
+
+    def views(self) -> dict[int, View]:
+        """By each view's id."""
+        views = {}
+        for cluster in self._clusters():
+            if host := _host(cluster):
+                for view in cluster:
+                    if view is not host:
+                        views[id(view.value)] = View(host.value, view.array.__array_interface__["data"][0] - host.low)
+        return views
+
+    def _clusters(self) -> Iterator[list[_Extent]]:
+        """The sets of buffers whose ranges of addresses overlap, and that are not all private."""
+        buffers = self.values
+        if len(buffers) < 2 or all(map(is_, map(getattr, buffers, repeat("base"), repeat(None)), repeat(None))):
+            return
+        by_owner = defaultdict(list)
+        for order, buffer in enumerate(buffers):
+            by_owner[_owner(buffer)].append(order)
+        for relatives in by_owner.values():
+            if len(relatives) > 1 and not self.private.issuperset(id(buffers[order]) for order in relatives):
+                for cluster in _overlapping(filter(None, map(self._extent, relatives))):
+                    if not all(extent.private for extent in cluster):
+                        yield cluster
+
+    def _extent(self, order: int) -> _Extent | None:
+        value = self.values[order]
+        array = value if isinstance(value, np.ndarray) else np.frombuffer(value, np.uint8)
+        return _Extent(value, array, *byte_bounds(array), order, id(value) in self.private) if array.nbytes else None
+
+
+def _owner(buffer: Any) -> int | None:
+    """The id of the object that owns the memory.
+
+    What another library lends may be lent twice, under two owners. All of that gives None, and goes by its addresses.
+    """
+    while True:
+        if isinstance(buffer, memoryview):
+            buffer = buffer.obj
+        elif isinstance(buffer, np.ndarray | np.generic) and buffer.base is not None:
+            buffer = buffer.base
+        elif type(buffer).__name__ == "DummyArray":  # what NumPy's `as_strided` puts in between
+            buffer = buffer.base
+        else:
+            return id(buffer) if isinstance(buffer, _OWNERS) else None
+
+
+def _overlapping(extents: Iterator[_Extent]) -> Iterator[list[_Extent]]:
+    cluster: list[_Extent] = []
+    reach = 0
+    for extent in sorted(extents, key=attrgetter("low")):
+        if extent.low >= reach:
+            if len(cluster) > 1:
+                yield cluster
+            cluster = []
+        cluster.append(extent)
+        reach = max(reach, extent.high)
+    if len(cluster) > 1:
+        yield cluster
+
+
+def _host(cluster: list[_Extent]) -> _Extent | None:
+    """The buffer that the others are stored as views of, or None if they only interleave."""
+
+    def rank(extent: _Extent) -> tuple[Any, ...]:
+        # Which of them owns the memory is no part of the state. Padding is not stored, so it must hide no view.
+        padding = dtypes.padding_bytes(extent.array.dtype)
+        return extent.value is extent.array, extent.private, padding, extent.array.flags.fnc, extent.order
+
+    if any(_pairs([extent for extent in cluster if extent.private])):
+        public = next(extent.value for extent in cluster if not extent.private)
+        raise RefusedError("is the memory of two frames or series, which a load would tie together; copy it", public)
+    bounds = cluster[0].low, max(extent.high for extent in cluster)
+    hosts = [extent for extent in cluster if (extent.low, extent.high) == bounds and _is_dense(extent.array)]
+    if hosts:
+        return min(hosts, key=rank)
+    if pair := next(_pairs(cluster), None):
+        raise RefusedError(
+            "overlap in memory, and no contiguous array of numbers in the state covers both; "
+            "put the array that they are views of in the state too, or copy one of them",
+            *pair,
+        )
+    return None
+
+
+def _is_dense(array: Array) -> bool:
+    return not array.dtype.hasobject and (array.flags.forc or array.transpose(axis_order(array)).flags.c_contiguous)
+
+
+def axis_order(array: Array) -> tuple[int, ...]:
+    """The axes from the slowest in memory to the fastest. The order in which a sum adds up depends on it."""
+    moving = [axis for axis in range(array.ndim) if array.shape[axis] > 1 and array.strides[axis]]
+    by_stride = iter(sorted(moving, key=lambda axis: -abs(array.strides[axis])))
+    return tuple(next(by_stride) if axis in moving else axis for axis in range(array.ndim))
+
+
+def _pairs(cluster: list[_Extent]) -> Iterator[tuple[Any, Any]]:
+    for first, second in combinations(cluster, 2):
+        if np.shares_memory(first.array, second.array):
+            yield first.value, second.value
