@@ -6,7 +6,7 @@ from itertools import repeat
 from typing import Any
 
 from pagestore.engines.context import Calling, Context, Mode, Step
-from pagestore.engines.evidence import ParamsHistory, archived
+from pagestore.engines.evidence import ParamsHistory, archived, may_be_equal
 from pagestore.engines.policy import CheckpointPolicy
 from pagestore.engines.replay import Replay, Simulation, earliest_checkpoint, nearest_checkpoint
 from pagestore.engines.scenario import Choice, Scenario
@@ -125,7 +125,7 @@ class Driver:
             fork = run.fork(name, scenario.fork_step)
         else:
             fork = run.fork(name, scenario.fork_step, params=run.params, exist_ok=True)
-            if fork.step != scenario.fork_step and archived(fork, _SCENARIO_ARCHIVE) != label:
+            if fork.step != scenario.fork_step and not _is_labelled(fork, label):
                 raise ConflictError(f"run {name!r} exists, and not with these choices; use another name, or delete it")
             state = self.load(fork)
         modes = scenario.modes(_step_in(fork, None))
@@ -191,3 +191,9 @@ def _step_in(run: Run, step: int | None) -> int:
     if step is not None and checked_step(step) > run.step:
         raise NotFoundError(f"run {run.name!r} has no step {step}; its newest is {run.step}")
     return run.step if step is None else checked_step(step)
+
+
+def _is_labelled(fork: Run, label: dict[str, str]) -> bool:
+    """Whether the fork is this very scenario."""
+    found = archived(fork, _SCENARIO_ARCHIVE)
+    return bool(found) and found["name"] == label["name"] and may_be_equal(found["choices"], label["choices"])

@@ -52,7 +52,8 @@ class DraftWriter:
             return draft
         if isinstance(draft, ArrayDraft | ChunksDraft):
             return self._tree(draft, previous)
-        if draft.lasting and draft.id and draft.id == previous and self._is_sound(previous):
+        # The head reaches it, so it is linked to again without a look, unless `verify` has found damage.
+        if draft.lasting and previous and draft.id == previous and not self.forms.transaction.damaged:
             if isinstance(draft, PageDraft):
                 self.forms.baseline.keep(previous, draft.body)
             return previous
@@ -61,12 +62,6 @@ class DraftWriter:
         else:
             draft.id = self._tree(draft, previous)
         return draft.id
-
-    def _is_sound(self, old: PageId) -> bool:
-        """Whether a page that the head reaches can be linked to again, without a look at what lies under it."""
-        if old not in self.forms.old:
-            self.forms.trust([old])
-        return old in self.forms.old and not self.forms.transaction.damaged
 
     def _tree(self, draft: ArrayDraft | BlobDraft | ChunksDraft, previous: PageId | None) -> PageId:
         old = self._old_leaves(previous)

@@ -36,6 +36,10 @@ class _Portable:
         """For values that are exactly of the types str, bytes, list, tuple or dict."""
         return np.fromiter(map(len, values), np.int64, len(values))
 
+    def reference_counts(self, values: list[Any]) -> Array:
+        """How many references there are to each value, the list's own included."""
+        return np.fromiter(map(sys.getrefcount, values), np.int64, len(values)) - 1
+
     def take(self, values: list[Any], positions: Array) -> list[Any]:
         """The values at these positions."""
         return list(map(values.__getitem__, positions.tolist()))
@@ -59,6 +63,9 @@ class _Direct(_Portable):
     def lengths(self, values: list[Any]) -> Array:
         return self._words[_LENGTH_WORD - 1 :].take(self._words[self._items(values)] >> 3)
 
+    def reference_counts(self, values: list[Any]) -> Array:
+        return self._words.take((self._words[self._items(values)] >> 3) - 1)
+
     def take(self, values: list[Any], positions: Array) -> list[Any]:
         taken: list[Any] = self._objects[self._items(values)][positions].tolist()
         return taken
@@ -78,11 +85,13 @@ def _quickest() -> _Portable:
     direct, sample = _Direct(), ["text", "ü∑", b"bytes", [1], (1, 2, 3), {1: 2, 3: 4}, {}]
     readers = "addresses", "type_addresses", "lengths"
     agree = all(np.array_equal(getattr(direct, name)(sample), getattr(portable, name)(sample)) for name in readers)
-    return direct if agree else portable
+    counts = [reader.reference_counts([sample[-1], []]).tolist() for reader in (direct, portable)]
+    return direct if agree and counts == [[2, 1]] * 2 else portable
 
 
 _reader = _quickest()
 addresses, type_addresses, lengths, take = _reader.addresses, _reader.type_addresses, _reader.lengths, _reader.take
+reference_counts = _reader.reference_counts
 
 
 def same_objects(kept: list[Any], values: list[Any], start: int = 0) -> bool:
@@ -183,7 +192,7 @@ class AddressIndex:
         if 2 * (self.size + more) >= len(self._keys):
             used = np.flatnonzero(self._keys)
             keys, numbers = self._keys[used], self._numbers[used]
-            capacity = 1 << (4 * (self.size + more) + 1).bit_length()
+            capacity = 1 << (3 * (self.size + more) + 1).bit_length()
             self._keys, self._numbers = np.zeros(capacity, np.int64), np.full(capacity, -1, np.int32)
             self._numbers[self._claim(keys)] = numbers
         if self._recent:

@@ -1,7 +1,7 @@
 """Operations on whole lists of Python values, each a few passes in C."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import accumulate, repeat
 from operator import iadd
@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pagestore.trees.drafts import Array
-from pagestore.values.addresses import FEW, take, type_addresses
+from pagestore.values.addresses import FEW, addresses, take, type_addresses
 
 Tags: TypeAlias = list[int] | Array
 """For each value of a list, the number of its group. Groups are numbered in order of first appearance."""
 
-_MOST_PASSES = 8
+_MOST_PASSES = 64
 
 
 def types_in(values: list[Any]) -> set[type]:
@@ -24,19 +24,35 @@ def types_in(values: list[Any]) -> set[type]:
 
 def number_types(values: list[Any]) -> tuple[list[type], Tags]:
     """The distinct types, and each value's place among them. The tags are empty if there is only one type."""
-    if len(values) >= FEW:
-        found = type_addresses(values)
-        others = found != found[0]
-        types, tags = [type(values[0])], np.zeros(len(values), np.uint8)
-        while len(types) <= _MOST_PASSES:
-            first = others.argmax()
-            if not others[first]:
-                return types, tags if len(types) > 1 else []
-            same = found == found[first]
-            tags += same.view(np.uint8) * np.uint8(len(types))
-            types.append(type(values[first]))
-            others ^= same
+    if len(values) >= FEW and (found := _number_words(type_addresses(values))):
+        return [type(values[first]) for first in found[0]], found[1]
     return number_keys(list(map(type, values)))
+
+
+def map_distinct(function: Callable[[Any], Any], values: list[Any]) -> list[Any]:
+    """`map`, for a list in which a few objects come again and again."""
+    if len(values) >= FEW and (found := _number_words(addresses(values))):
+        results = [function(values[first]) for first in found[0]]
+        return take(results, np.asarray(found[1])) if len(results) > 1 else results * len(values)
+    by_id = {key: function(value) for key, value in dict(zip(map(id, values), values, strict=True)).items()}
+    return list(map(by_id.__getitem__, map(id, values)))
+
+
+def _number_words(words: Array) -> tuple[list[int], Tags] | None:
+    """Where each distinct word first comes, and the tags. None if there are too many for a pass over each to pay."""
+    others = words != words[0]
+    if not others[first := others.argmax()]:
+        return [0], []
+    firsts, tags = [0], np.zeros(len(words), np.uint8)
+    while others[first]:
+        if len(firsts) > min(_MOST_PASSES, len(words) // 32):
+            return None
+        same = words == words[first]
+        tags += same.view(np.uint8) * np.uint8(len(firsts))
+        firsts.append(int(first))
+        others ^= same
+        first = others.argmax()
+    return firsts, tags
 
 
 def number_flags(flags: list[bool] | Array) -> tuple[list[bool], Tags]:
@@ -75,7 +91,7 @@ def deal(values: list[Any], tags: Tags, count: int, wanted: Sequence[bool] = ())
     return groups
 
 
-def gather(groups: Sequence[list[Any]], tags: list[int]) -> list[Any]:
+def gather(groups: Sequence[Iterable[Any]], tags: list[int]) -> list[Any]:
     """The inverse of `deal`."""
     return list(map(next, map(list(map(iter, groups)).__getitem__, tags)))
 

@@ -4,10 +4,12 @@ import enum
 import importlib
 import struct
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
@@ -15,7 +17,7 @@ import numpy as np
 
 from pagestore.errors import UsageError
 from pagestore.values import hooks, instances, names, stand_ins
-from pagestore.values.bulk import Tags, deal, merge_groups, number_keys, number_types
+from pagestore.values.bulk import Tags, deal, map_distinct, merge_groups, number_keys, number_types
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.names import MissingCodeError
 from pagestore.values.nodes import SCALAR_TYPES, ClassName
@@ -46,6 +48,7 @@ _by_class = {handler.cls: handler for handler in (*_by_name.values(), _ANY_ARRAY
 _by_base: dict[type, Handler] = {}
 _omitted: dict[type, tuple[str, ...]] = {}
 _imported: set[str] = set()
+_adapter: ContextVar[Callable[[type], Handler | None] | None] = ContextVar("adapter", default=None)
 
 
 class Placeholder:
@@ -116,6 +119,20 @@ def register(
     return cls
 
 
+def omitted_from(cls: type) -> tuple[str, ...]:
+    return tuple(name for base in cls.__mro__ for name in _omitted.get(base, ())) if _omitted else ()
+
+
+@contextmanager
+def adapted(adapter: Callable[[type], Handler | None]) -> Iterator[None]:
+    """Within this, a save asks `adapter` about each class that is not in the table, before it derives a handler."""
+    token = _adapter.set(adapter)
+    try:
+        yield
+    finally:
+        _adapter.reset(token)
+
+
 def _adopt(blank: Any, value: Any) -> None:
     if type(blank) is not type(value):
         blank.__class__ = type(value)
@@ -152,7 +169,8 @@ class Table:
         handlers = list(map(self.for_class, types))
         for tag, handler in enumerate(handlers):
             if handler.choose:
-                chosen = set(map(handler.choose, deal(values, tags, len(types))[tag]))
+                group = deal(values, tags, len(types), [each == tag for each in range(len(types))])[tag]
+                chosen = set(_choices(handler.choose, group))
                 if len(chosen) > 1:
                     return number_keys(list(map(self.of, values)))
                 handlers[tag] = chosen.pop()
@@ -199,7 +217,9 @@ class Table:
             return Handler("number", f"numpy.{cls.__name__}", cls, mutable=False, leaf=True)
         if issubclass(cls, type | ModuleType) or cls in (FunctionType, BuiltinFunctionType):
             return replace(SCALAR, choose=self._for_code)
-        omit = tuple(name for base in cls.__mro__ for name in _omitted.get(base, ())) if _omitted else ()
+        if (adapter := _adapter.get()) and (found := adapter(cls)):
+            return found
+        omit = omitted_from(cls)
         name = names.name_of(cls)
         if name is None and cls.__flags__ & _HEAP_TYPE and _built_in_base(cls):
             return self._pickled(cls, omit, f"a {cls.__qualname__}, whose class", cls.__name__)
@@ -238,6 +258,16 @@ class Table:
             "or save with allow_pickle=True"
         )
         return Handler("pickled", names.qualified(cls), cls, partial(_refuse, reason))
+
+
+def _choices(choose: Callable[[Any], Handler], values: list[Any]) -> Iterable[Handler]:
+    if type(values[0]) is np.ndarray:  # An array's handler depends on its dtype alone.
+        values = (
+            list(dict(zip(map(id, map(attrgetter("dtype"), values)), values, strict=True)).values())
+            if len(values) > 1
+            else values
+        )
+    return map_distinct(choose, values) if type(values[0]) is FunctionType else map(choose, values)
 
 
 def _refuse(reason: str, value: Any) -> None:

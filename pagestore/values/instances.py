@@ -5,14 +5,14 @@ import enum
 from collections.abc import Callable
 from functools import partial, reduce
 from itertools import repeat
-from operator import attrgetter, is_, itemgetter, or_
+from operator import attrgetter, itemgetter, or_
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
 
 from pagestore.errors import FormatError, UnsupportedValueError
-from pagestore.values.bulk import exhaust, types_in
+from pagestore.values.bulk import exhaust, map_distinct, types_in
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.names import current_trust, module_of
 
@@ -159,7 +159,7 @@ def attribute_handler(cls: type, name: str, omit: tuple[str, ...] = (), saved: l
         lambda instance, state: from_states([state], [instance]),
         fields=fields,
         passive=True,
-        keeps_state=attributes.only_dict and not gained,
+        keeps_state=attributes.only_dict and not gained and not omit,
         repeatable=True,
         to_states=attributes.of_all,
         from_states=from_states,
@@ -243,13 +243,8 @@ def enum_handler(cls: Any, name: str) -> Handler:
     """Members are stored by name, so they may be renumbered. Combined flags give their unnamed bits, then their names."""
     members = dict(cls.__members__)
 
-    def to_states(values: list[Any]) -> list[Any]:
-        names = list(map(attrgetter("_name_"), values))
-        if all(map(is_, map(members.get, names), values)):
-            return names
-        return [
-            known if members.get(known) is value else _flags(value) for known, value in zip(names, values, strict=True)
-        ]
+    def to_state(member: Any) -> Any:
+        return member._name_ if members.get(member._name_) is member else _flags(member)
 
     def from_states(states: list[Any], _: object = None) -> list[Any]:
         try:
@@ -261,12 +256,12 @@ def enum_handler(cls: Any, name: str) -> Handler:
         "enum",
         name,
         cls,
-        lambda value: to_states([value])[0],
+        to_state,
         lambda state: from_states([state])[0],
         mutable=False,
         leaf=True,
         repeatable=True,
-        to_states=to_states,
+        to_states=partial(map_distinct, to_state),
         from_states=from_states,
     )
 

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -138,9 +138,34 @@ def qualified(code: Any) -> str:
     return f"{module_of(code)}:{'' if isinstance(code, ModuleType) else code.__qualname__}"
 
 
+def _nothing(_: object) -> None:
+    return None
+
+
+_naming: ContextVar[tuple[Callable[[type], str | None], Callable[[str], type | None]]]
+_naming = ContextVar("naming", default=(_nothing, _nothing))
+
+
+@contextmanager
+def naming(
+    name: Callable[[type], str | None] = _nothing, find: Callable[[str], type | None] = _nothing
+) -> Iterator[None]:
+    """Within this, the classes that an engine makes at run time are named, or found, by these functions."""
+    token = _naming.set((name, find))
+    try:
+        yield
+    finally:
+        _naming.reset(token)
+
+
+def given_class(name: str) -> type | None:
+    """The class that the program itself has given this name. A reference to it needs no trust."""
+    return registered_classes.get(name) or _naming.get()[1](name)
+
+
 def find(name: str) -> Any:
     """What is already imported under the name, or None. It runs no code."""
-    if known := registered_classes.get(name) or _UNLISTED.get(name):
+    if known := given_class(name) or _UNLISTED.get(name):
         return known
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
@@ -167,6 +192,8 @@ def name_of(code: Any) -> str | None:
     """The name by which a later process finds a class, function or module, if there is one."""
     if isinstance(code, type) and (given := [name for name, cls in registered_classes.items() if cls is code]):
         return given[-1]
+    if isinstance(code, type) and (made := _naming.get()[0](code)):
+        return made
     name = qualified(code)
     found = find(name)
     return name if found is code or _is_redefinition(found, code, name) else None

@@ -1,4 +1,4 @@
-"""Checkpoints of Mesa models: plain attributes as columns that any reader can load, and a pickle of the rest."""
+"""Checkpoints of Mesa models, with their results as plain columns that any reader can load."""
 
 from pagestore.engines.mesa.attaching import attach
 from pagestore.engines.mesa.checkpoints import load, save

@@ -5,7 +5,7 @@ from typing import Any
 
 import mesa
 
-from pagestore.engines.mesa.checkpoints import load, require_consent, save
+from pagestore.engines.mesa.checkpoints import load, save
 from pagestore.engines.mesa.internals import StepHook, require_model
 from pagestore.engines.policy import CheckpointPolicy
 from pagestore.errors import UsageError
@@ -24,9 +24,9 @@ def attach(
     """The model to go on with: the run's newest if it has one, or else `model`, which may be a function that makes it.
 
     It saves after every step, or as `every_steps` and `every_seconds` say, and when `model.running` turns false.
-    To heed signals too, pass a `policy` inside its `with` block.
+    To heed signals too, pass a `policy` inside its `with` block. The first save fails unless a later load could
+    succeed: the store must trust "mesa", and a model with lambdas needs `allow_pickle=True`.
     """
-    require_consent(allow_pickle)  # Now, rather than after the first crash.
     if policy is None:
         policy = CheckpointPolicy(1 if every_steps is None and every_seconds is None else every_steps, every_seconds)
     elif every_steps is not None or every_seconds is not None:
@@ -38,25 +38,25 @@ def attach(
         chosen = model() if is_factory else model
         require_model(chosen)
         StepHook.require_none_on(chosen)
-        save(run, chosen)
+        save(run, chosen, allow_pickle=allow_pickle)
     else:
-        chosen = load(run, allow_pickle=True)
+        chosen = load(run, allow_pickle=allow_pickle)
         saved, given = type(chosen).__qualname__, type(model).__qualname__
         if not is_factory and saved != given:
             raise UsageError(f"run {run.name!r} holds a {saved}, not a {given}; attach this model to another run")
     policy.saved(chosen.steps)
-    StepHook.install(chosen, _saver(run, chosen, policy))
+    StepHook.install(chosen, _saver(run, chosen, policy, allow_pickle))
     return chosen
 
 
-def _saver(run: Run, model: Any, policy: CheckpointPolicy) -> Callable[[], None]:
+def _saver(run: Run, model: Any, policy: CheckpointPolicy, allow_pickle: bool) -> Callable[[], None]:
     was_running = model.running
 
     def after_step() -> None:
         nonlocal was_running
         finished, was_running = was_running and not model.running, model.running
         if policy.due(model.steps) or finished:
-            save(run, model)
+            save(run, model, allow_pickle=allow_pickle)
             policy.saved(model.steps)
         if policy.stopping:
             policy.raise_if_stopped()

@@ -1,67 +1,89 @@
 """Saves a model to a run and loads it again."""
 
-import sys
 from typing import Any, Literal, overload
 
 import mesa
 
 from pagestore.background import PendingSave
 from pagestore.checkpoint import Checkpoint
-from pagestore.engines.mesa.assembly import assemble
-from pagestore.engines.mesa.disassembly import disassemble
 from pagestore.engines.mesa.internals import require_model
-from pagestore.errors import EnvironmentMismatchError, NotFoundError, UsageError
+from pagestore.engines.mesa.state import model_of, state_of
+from pagestore.errors import EnvironmentMismatchError, FormatError, NotFoundError, UsageError
 from pagestore.run import Run
 
-_VERSIONS = {
-    "Python": f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}",
-    "Mesa": mesa.__version__,
-    "layout": "1",
-}
+_LAYOUT = "2"
 
 
 @overload
 def save(
-    run: Run, model: Any, step: int | None = None, *, meta: Any = None, background: Literal[False] = False
+    run: Run,
+    model: Any,
+    step: int | None = None,
+    *,
+    meta: Any = None,
+    allow_pickle: bool = True,
+    background: Literal[False] = False,
 ) -> Checkpoint: ...
 
 
 @overload
 def save(
-    run: Run, model: Any, step: int | None = None, *, meta: Any = None, background: Literal[True]
+    run: Run,
+    model: Any,
+    step: int | None = None,
+    *,
+    meta: Any = None,
+    allow_pickle: bool = True,
+    background: Literal[True],
 ) -> PendingSave: ...
 
 
 def save(
-    run: Run, model: Any, step: int | None = None, *, meta: Any = None, background: Any = False
+    run: Run,
+    model: Any,
+    step: int | None = None,
+    *,
+    meta: Any = None,
+    allow_pickle: bool = True,
+    background: Any = False,
 ) -> Checkpoint | PendingSave:
-    """Commit a checkpoint of the model, at `model.steps` unless `step` is given. Call it between steps."""
+    """Commit a checkpoint of the model, at `model.steps` unless `step` is given. Call it between steps.
+
+    Only lambdas, closures and local classes are pickled. With `allow_pickle=False` those are an error, and so is any
+    code that the store's `trust=` does not cover. `meta` and `background` are as for `run.save`.
+    """
     require_model(model)
-    # The model's own pickle is bytes to the store, so a bare object is what marks the checkpoint as pickled.
-    state = {"versions": _VERSIONS, **disassemble(model), "pickled": object()}
-    at = model.steps if step is None else step
-    saved: Checkpoint | PendingSave = run.save(state, at, meta=meta, allow_pickle=True, background=background)
+    with state_of(model) as parts:
+        state = {"versions": {"Mesa": mesa.__version__, "layout": _LAYOUT}, **parts}
+        at = model.steps if step is None else step
+        saved: Checkpoint | PendingSave = run.save(
+            state, at, meta=meta, allow_pickle=allow_pickle, background=background
+        )
     return saved
 
 
 def load(run: Run, step: int | None = None, *, allow_pickle: bool = False) -> Any:
-    """The newest model, or the one at `step`. Loading runs code from the store, so it needs `allow_pickle=True`."""
-    require_consent(allow_pickle)
+    """The newest model, or the one at `step`. It needs "mesa" in the store's `trust=`, or else `allow_pickle=True`.
+
+    Raises:
+        EnvironmentMismatchError: It was saved under another version of Mesa.
+        UnsupportedValueError: A class is not defined, or a package is not trusted.
+    """
     checkpoint = run.checkpoint(step)
     what = f"step {checkpoint.step} of run {run.name!r}"
     try:
-        recorded = {name: checkpoint.load(("versions", name), allow_pickle=True) for name in _VERSIONS}
+        version, layout = (checkpoint.load(("versions", name)) for name in ("Mesa", "layout"))
     except NotFoundError:
         raise UsageError(f"{what} is not a Mesa checkpoint; read it with run.load()") from None
-    if differing := [name for name in _VERSIONS if recorded[name] != _VERSIONS[name]]:
-        differences = "; ".join(f"{name} was {recorded[name]} and is {_VERSIONS[name]}" for name in differing)
+    if version != mesa.__version__:
         raise EnvironmentMismatchError(
-            f"{what} was saved under other versions: {differences}. "
+            f"{what} was saved under other versions: Mesa was {version} and is {mesa.__version__}. "
             "Load the model under those, or read its plain parts with run.load(path=...)"
         )
-    return assemble(checkpoint.load(allow_pickle=True))
+    if layout == "1":
+        from pagestore.format1.mesa.assembly import assemble
 
-
-def require_consent(allow_pickle: bool) -> None:
-    if not allow_pickle:
-        raise UsageError("loading a Mesa model runs pickled code; pass allow_pickle=True if you trust the store")
+        return assemble(checkpoint.load(allow_pickle=allow_pickle))
+    if layout != _LAYOUT:
+        raise FormatError(f"{what} has the Mesa layout {layout!r}, which this release does not read")
+    return model_of(checkpoint, allow_pickle)

@@ -1,124 +1,110 @@
-"""Moves a DataCollector's data out into plain, growing tables, and back.
+"""Keeps a DataCollector's agent records as columns, each step's encoded once, and turns them back into rows.
 
-What is moved leaves a mark in the collector's attributes: None for a list of values, and for a step's records a tuple
-that says which columns hold NumPy scalars. What is not plain, or may be shared, stays and is stored with the rest.
+Records that have moved out leave a mark in the collector: a tuple that says which columns hold NumPy scalars. Those
+that are not plain stay where they are, and so do those that something else may hold.
 """
 
-from collections.abc import Callable
-from operator import is_, itemgetter
+from operator import itemgetter
+from sys import getrefcount
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from pagestore.engines.mesa.plain import UNCOUNTED, Plainness, are_owned, from_vector, plainness, to_vector
-from pagestore.values.columns import types_in
+from pagestore.engines.mesa.plain import from_vector, is_plain, to_vector
+from pagestore.values.addresses import same_objects
+from pagestore.values.bulk import types_in
+from pagestore.values.write.placeholders import Sealed
 
-# For each attribute: its name in the state, and how many levels of dicts lead to its lists.
-_PARTS = {
-    "model_vars": ("model", 1),
-    "tables": ("tables", 2),
-    "_agent_records": ("agents", 1),
-    "_agenttype_records": ("agent_types", 2),
-}
-
-Path = tuple[Any, ...]
-Mover = Callable[[Path, list[Any], int], tuple[Any, Any]]
+# For each attribute that holds records, its name in the state. The second has a dict by class at each step.
+_RECORDS = {"_agent_records": "agents", "_agenttype_records": "agent_types"}
+_ONLY_ITS_OWNER = max(map(getrefcount, {0: []}.values()))
 
 
 class _Records(NamedTuple):
     """One step's records. They are immutable, so while a list holds these very rows, its columns are still these."""
 
     rows: list[Any]
-    vectors: list[Any]
-    numpy_scalars: tuple[bool, ...]
+    names: list[str]
+    columns: Sealed
+    mark: tuple[bool, ...]
 
 
-_converted: WeakKeyDictionary[Any, dict[Path, _Records]] = WeakKeyDictionary()
+_converted: WeakKeyDictionary[Any, dict[tuple[Any, ...], _Records]] = WeakKeyDictionary()
 
 
 def move_out(collector: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The plain data, and the attributes that remain."""
+    """The collector's plain data, and the attributes to save in place of those that it has moved out of."""
     known, current = _converted.get(collector, {}), {}
 
-    def move_values(path: Path, holder: list[Any], holders: int) -> tuple[Any, Any]:
-        found = plainness(holder, holders)
-        return holder[0] if found else None, None if found >= Plainness.OWNED else holder[0]
+    def move(records: dict[Any, Any], path: tuple[Any, ...], levels: int, owned: bool) -> tuple[Any, Any]:
+        plain, remaining = {}, dict.fromkeys(records)
+        counts = list(map(getrefcount, records.values()))
+        for (key, rows), references in zip(records.items(), counts, strict=True):
+            remaining[key], is_owned = rows, owned and references <= _ONLY_ITS_OWNER
+            if (
+                type(name := name_of_key(key)) not in (str, int, float) or name in plain
+            ):  # Newer Mesa keeps them by time.
+                continue
+            if levels > 1 and type(rows) is dict:
+                plain[name], remaining[key] = move(rows, (*path, key), levels - 1, is_owned)
+            elif levels == 1 and type(rows) is list:
+                reporters = collector.agenttype_reporters.get(key, ()) if path else collector.agent_reporters
+                if found := _as_columns(rows, ["Step", "AgentID", *reporters], known.get((*path, key))):
+                    current[*path, key], plain[name] = found, found.columns
+                    remaining[key] = found.mark if is_owned else rows
+        return plain, remaining if owned else records
 
-    def move_records(path: Path, holder: list[Any], holders: int) -> tuple[Any, Any]:
-        owned, rows = are_owned(holder, holders), holder[0]
-        reporters = collector.agent_reporters if len(path) == 1 else collector.agenttype_reporters.get(path[1], ())
-        names = ["Step", "AgentID", *reporters]
-        records = known.get(path)
-        if records is None or len(rows) != len(records.rows) or not all(map(is_, rows, records.rows)):
-            records = _to_columns(rows)
-        if records is None or not len(records.vectors) == len(names) == len(set(names)) or not _are_keys(names):
-            return None, rows
-        current[path] = records
-        return dict(zip(names, records.vectors, strict=True)), records.numpy_scalars if owned else rows
-
-    plain, remaining = {}, {}
-    for attribute, (name, levels) in _PARTS.items():
-        if attribute in vars(collector):
-            move = move_records if attribute.endswith("records") else move_values
-            plain[name], remaining[attribute] = _move([vars(collector)[attribute]], 1, (), levels, move)
+    attributes, replaced = vars(collector), {}
+    plain = {
+        "model": _plain_lists(attributes.get("model_vars")),
+        "tables": {
+            name: _plain_lists(table) for name, table in attributes.get("tables", {}).items() if type(name) is str
+        },
+    }
+    for levels, (attribute, name) in enumerate(_RECORDS.items(), 1):
+        if type(attributes.get(attribute)) is dict:
+            owned = max(map(getrefcount, map(attributes.get, [attribute]))) <= _ONLY_ITS_OWNER
+            plain[name], replaced[attribute] = move(attributes[attribute], (), levels, owned)
     _converted[collector] = current
-    return plain, vars(collector) | remaining
-
-
-def _move(holder: list[Any], holders: int, path: Path, levels: int, move: Mover) -> tuple[Any, Any]:
-    """What is plain and what remains of the one value in `holder`."""
-    if levels == 0 and type(holder[0]) is list:
-        return move(path, holder, holders)
-    if levels == 0 or type(holder[0]) is not dict or not _are_keys(names := list(map(_name, holder[0]))):
-        return None, _Kept(holder[0])
-    owned, source = are_owned(holder, holders) and len(set(names)) == len(names), holder[0]
-    plain, remaining = {}, {}
-    for name, key in zip(names, source, strict=True):
-        part, remaining[key] = _move([source[key]], 1 if owned else UNCOUNTED, (*path, key), levels - 1, move)
-        if part is not None:
-            plain[name] = part
-    return plain, remaining if owned else _Kept(source)
-
-
-class _Kept(NamedTuple):
-    """Wraps what stays whole, and might otherwise be taken for marks."""
-
-    value: Any
-
-
-def _to_columns(rows: list[Any]) -> _Records | None:
-    if types_in(rows) != {tuple} or len(set(map(len, rows))) != 1:
-        return None
-    columns = [list(map(itemgetter(index), rows)) for index in range(len(rows[0]))]
-    if not columns or any(plainness(column, UNCOUNTED) is not Plainness.IMMUTABLE for column in columns):
-        return None
-    vectors, numpy_scalars = zip(*map(to_vector, columns), strict=True)
-    return _Records(rows[:], list(vectors), numpy_scalars)
-
-
-def _name(key: Any) -> Any:
-    if isinstance(key, float) and key.is_integer():
-        return int(key)
-    return key.__name__ if isinstance(key, type) else key
-
-
-def _are_keys(names: list[Any]) -> bool:
-    return types_in(names) <= {str, int, float}  # Newer Mesa keeps records by time.
+    return plain, replaced
 
 
 def move_back(collector: Any, plain: dict[str, Any]) -> None:
-    for attribute, (name, _) in _PARTS.items():
+    for attribute, name in _RECORDS.items():
         if name in plain:
-            vars(collector)[attribute] = _restored(vars(collector)[attribute], plain[name])
+            _restore(vars(collector)[attribute], plain[name])
 
 
-def _restored(remaining: Any, plain: Any) -> Any:
-    match remaining:
-        case _Kept(value):
-            return value
-        case None:
-            return plain
-        case tuple():
-            return list(zip(*map(from_vector, plain.values(), remaining), strict=True))
-        case dict():
-            return {key: _restored(part, plain.get(_name(key))) for key, part in remaining.items()}
-    return remaining
+def rows_of(columns: dict[str, Any], mark: tuple[bool, ...]) -> list[tuple[Any, ...]]:
+    return list(zip(*map(from_vector, columns.values(), mark), strict=True))
+
+
+def _restore(remaining: dict[Any, Any], plain: dict[Any, Any]) -> None:
+    for key, part in remaining.items():
+        if type(part) is tuple and name_of_key(key) in plain:
+            remaining[key] = rows_of(plain[name_of_key(key)], part)
+        elif type(part) is dict and name_of_key(key) in plain:
+            _restore(part, plain[name_of_key(key)])
+
+
+def _plain_lists(lists: Any) -> dict[str, list[Any]]:
+    """The state holds these very lists twice, and so stores them once."""
+    items = lists.items() if isinstance(lists, dict) else ()
+    return {name: values for name, values in items if type(name) is str and type(values) is list and is_plain(values)}
+
+
+def _as_columns(rows: list[Any], names: list[Any], known: _Records | None) -> _Records | None:
+    if known and known.names == names and len(rows) == len(known.rows) and same_objects(known.rows, rows):
+        return known
+    if types_in(rows) != {tuple} or set(map(len, rows)) != {len(set(names))} or not is_plain(names, immutable=True):
+        return None
+    columns = [list(map(itemgetter(index), rows)) for index in range(len(rows[0]))]
+    if len(columns) != len(names) or not all(is_plain(column, immutable=True) for column in columns):
+        return None
+    vectors, mark = zip(*map(to_vector, columns), strict=True)
+    return _Records(rows[:], names, Sealed(dict(zip(names, vectors, strict=True))), mark)
+
+
+def name_of_key(key: Any) -> Any:
+    if isinstance(key, float) and key.is_integer():
+        return int(key)
+    return key.__name__ if isinstance(key, type) else key

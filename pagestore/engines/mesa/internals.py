@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import count
 from numbers import Integral
-from operator import attrgetter, getitem
+from operator import getitem
 from pkgutil import resolve_name
 from typing import Any
 
@@ -28,16 +28,11 @@ def _classes(*names: str) -> list[Any]:
 Event = _classes("mesa.time:Event", "mesa.experimental.devs.eventlist:SimulationEvent")[0]
 EventList = _classes("mesa.time:EventList", "mesa.experimental.devs.eventlist:EventList")[0]
 
-# Instances of these are numerous, or hold what is. They become rows of tables, and the pickle refers to them by number.
-_ROW_CLASSES = (
+# Mesa's own pickling hooks on these only work around pickle, and lose state as they do.
+_PLAIN_CLASSES = (
     *(mesa.Model, mesa.Agent, mesa.DataCollector, Cell, CellCollection, DiscreteSpace, Event, EventList),
-    *_classes(
-        "mesa.agent:AgentSet",
-        "mesa.agentset:AbstractAgentSet",
-        "mesa.experimental.data_collection.datarecorders:DatasetStorage",
-    ),
+    *_classes("mesa.agent:AgentSet", "mesa.agentset:AbstractAgentSet"),
 )
-ORDERED_OWNERS = DiscreteSpace, EventList
 _MADE_WITH_A_CLASS = {"__module__", "__doc__", "__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl"}
 
 
@@ -48,19 +43,20 @@ def require_model(model: object) -> None:
         raise UsageError(f"this {type(model).__name__} is not set up; call super().__init__() in its __init__")
 
 
-def is_row_class(cls: type) -> bool:
-    if not any(base in _ROW_CLASSES for base in cls.__mro__):
+def is_only_attributes(cls: type) -> bool:
+    """Whether this is one of Mesa's classes, or a subclass, that is saved as its attributes whatever its hooks say."""
+    if not any(base in _PLAIN_CLASSES for base in cls.__mro__):
         return False
     builds_itself = _overrides(cls, "__new__", "__reduce__", "__reduce_ex__")
     # Mesa's own pickling of a space loses state, and a subclass's methods would build on it.
     in_space = issubclass(cls, Cell | DiscreteSpace)
     if (in_space and (builds_itself or has_own_state(cls))) or (builds_itself and issubclass(cls, mesa.Model)):
-        named = cls.__bases__[0] if reduce_cell_class(cls) else cls
+        named = cls.__bases__[0] if is_cell_class(cls) else cls
         raise UnsupportedValueError(
             f"{named.__qualname__} defines how it is created or pickled, so it cannot be restored exactly; "
             "remove its __new__, __reduce__, __getstate__ and __setstate__"
         )
-    return not builds_itself
+    return not (builds_itself or has_own_state(cls))
 
 
 def has_own_state(cls: type) -> bool:
@@ -79,23 +75,6 @@ def cached_names(cls: type) -> set[str]:
     return {"neighborhood"} if isinstance(cache, cached_property) and cache is vars(Cell)["neighborhood"] else set()
 
 
-def members_in_order(owner: Any) -> list[Any]:
-    """The cells of a space or the events of a list, in an order that changes little from step to step."""
-    if isinstance(owner, DiscreteSpace):
-        return list(owner._cells.values())
-    return sorted(owner._events, key=attrgetter("unique_id"))
-
-
-def spaces_of(model: Any) -> list[Any]:
-    return [value for value in vars(model).values() if isinstance(value, DiscreteSpace)]
-
-
-def occupant_lists(cells: list[Any]) -> list[list[Any]]:
-    """Each cell's list of agents, which every collection of cells holds too."""
-    lists = list(map(attrgetter("_agents"), cells))
-    return list(dict(zip(map(id, lists), lists, strict=True)).values()) if set(map(type, lists)) == {list} else []
-
-
 def layers_of(model: Any) -> dict[str, dict[str, Any]]:
     """The arrays of the property layers, by the model's name for the grid and by their own."""
     found = {}
@@ -109,17 +88,18 @@ def layers_of(model: Any) -> dict[str, dict[str, Any]]:
     return found
 
 
-def reduce_cell_class(cls: type) -> tuple[Any, ...] | None:
+def is_cell_class(cls: type) -> bool:
     """Each grid makes a class of its own to hold its layers, so each loaded grid needs a new one."""
-    if cls.__name__ != "GridCell" or "_mesa_properties" not in vars(cls):
-        return None
-    fixed = {name: vars(cls)[name] for name in ("__module__", "__slots__") if name in vars(cls)}
-    attributes = {name: value for name, value in vars(cls).items() if name not in _MADE_WITH_A_CLASS}
-    return _new_cell_class, (cls.__bases__, fixed), (None, attributes)
+    return cls.__name__ == "GridCell" and "_mesa_properties" in vars(cls)
 
 
-def _new_cell_class(bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
-    cls = type("GridCell", bases, namespace)
+def class_attributes(cls: type) -> dict[str, Any]:
+    return {name: value for name, value in vars(cls).items() if name not in _MADE_WITH_A_CLASS}
+
+
+def new_cell_class(base: type, slotted: bool) -> type:
+    namespace = {"__module__": grid.__name__, "_mesa_properties": set()} | ({"__slots__": ()} if slotted else {})
+    cls = type("GridCell", (base,), namespace)
     copyreg.pickle(cls, grid.pickle_gridcell)
     return cls
 
@@ -161,7 +141,7 @@ class StepHook:
     """Stands in for one method of a model, and calls back after each step, when no event is half done."""
 
     def __init__(self, model: Any, original: Callable[..., None], after_step: Callable[[], None]) -> None:
-        self._model, self._original, self._after_step = model, original, after_step
+        self._model, self.original, self._after_step = model, original, after_step
 
     @staticmethod
     def install(model: Any, after_step: Callable[[], None]) -> None:
@@ -179,12 +159,12 @@ class StepHook:
             raise UsageError("this model is already attached to a run; fork that run, and attach to the fork")
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        self._original(*args, **kwargs)
+        self.original(*args, **kwargs)
         self._after_step()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model gets the original method, and is attached to nothing."""
-        return getitem, ((self._original,), 0)
+        return getitem, ((self.original,), 0)
 
 
 class _EventHook(StepHook):
@@ -192,7 +172,7 @@ class _EventHook(StepHook):
 
     def __call__(self, *args: Any) -> None:
         before = self._model.steps
-        self._original(*args)
+        self.original(*args)
         if self._model.steps != before:
             self._after_step()
 

@@ -1,68 +1,39 @@
-"""Tells which values the store can hold as they are, and which containers nothing else refers to.
+"""The copies of a model's results that any reader can load, with no Mesa and none of the model's code."""
 
-`holders`, throughout the package, counts the references to each value of a column that are accounted for, apart from
-the column's own: one for its owner, and one for each list that the column was dealt from. A container with any more
-may be shared, so it goes to the pickle, which keeps identity. Too low a count is therefore only slower.
-"""
-
-from enum import IntEnum
-from sys import getrefcount
+from enum import Enum
+from itertools import chain, count, repeat
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from pagestore.values.columns import flatten, types_in
+from pagestore.values.bulk import flatten, map_distinct, types_in
+from pagestore.values.instances import Attributes
 from pagestore.values.nodes import SCALAR_TYPES
 
-UNCOUNTED = -(1 << 30)
-MAX_DEPTH = 12
-
-_IN_ONE_LIST = max(map(getrefcount, [object()]))
+_MAX_DEPTH = 12
 _NUMPY_SCALARS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefd")
 _DTYPES: dict[type, Any] = {bool: np.bool_, int: np.int64, float: np.float64}
 
 
-class Plainness(IntEnum):
-    NONE = 0
-    READABLE = 1  # The store can hold a copy, but a container in it may be shared.
-    OWNED = 2
-    IMMUTABLE = 3
-
-
-def are_owned(values: list[Any], holders: int) -> bool:
-    return holders >= 0 and max(map(getrefcount, values)) <= _IN_ONE_LIST + holders
-
-
-def plainness(values: list[Any], holders: int, depth: int = 0) -> Plainness:
+def is_plain(values: list[Any], *, immutable: bool = False, depth: int = 0) -> bool:
+    """Whether they are None, numbers, text, bytes, arrays of those, or tuples, lists and dicts of the same."""
     types = types_in(values)
     others = types - SCALAR_TYPES - _NUMPY_SCALARS
-    if not others:
-        return Plainness.IMMUTABLE
-    if depth > MAX_DEPTH or not others <= {tuple, list, dict, np.ndarray}:
-        return Plainness.NONE
-    found = Plainness.IMMUTABLE
+    if others and (depth > _MAX_DEPTH or not others <= ({tuple} if immutable else {tuple, list, dict, np.ndarray})):
+        return False
     for cls in others:
         group = values if len(types) == 1 else [value for value in values if type(value) is cls]
-        found = min(found, _plainness_of(cls, group, holders + (group is not values), depth + 1))
-        if not found:
-            break
-    return found
-
-
-def _plainness_of(cls: type, values: list[Any], holders: int, depth: int) -> Plainness:
-    if cls is np.ndarray:  # Every array goes to the store, which keeps their identity itself.
-        return Plainness.OWNED if all(map(is_plain_array, values)) else Plainness.NONE
-    owned = are_owned(values, holders)
-    if not owned:
-        values = list(dict(zip(map(id, values), values, strict=True)).values())
-    if cls is dict and plainness(flatten(values), UNCOUNTED, depth) is not Plainness.IMMUTABLE:
-        return Plainness.NONE
-    items = plainness(flatten(map(dict.values, values) if cls is dict else values), 1 if owned else UNCOUNTED, depth)
-    return items if cls is tuple else min(items, Plainness.OWNED if owned else Plainness.READABLE)
-
-
-def is_plain_array(array: Any) -> bool:
-    return array.dtype.kind in "biufcmMSU"
+        if cls is np.ndarray:
+            if any(array.dtype.kind not in "biufcmMSU" for array in group):
+                return False
+            continue
+        if depth > 1:  # Each once, or a cycle would multiply them.
+            group = list(dict(zip(map(id, group), group, strict=True)).values())
+        parts = flatten(map(dict.values, group), flatten(group)) if cls is dict else flatten(group)
+        if not is_plain(parts, immutable=immutable, depth=depth + 1):
+            return False
+    return True
 
 
 def to_vector(values: list[Any]) -> tuple[Any, bool]:
@@ -79,3 +50,43 @@ def to_vector(values: list[Any]) -> tuple[Any, bool]:
 
 def from_vector(vector: Any, numpy_scalars: bool) -> list[Any]:
     return list(vector) if numpy_scalars or isinstance(vector, list) else vector.tolist()
+
+
+def model_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    found = {name: _readable([value]) for name, value in attributes.items()}
+    return {name: values[0] for name, values in found.items() if values}
+
+
+def agent_columns(agents_by_type: dict[type, Any]) -> dict[str, dict[str, Any]]:
+    """By class name, a column for each plain attribute."""
+    tables: dict[str, dict[str, Any]] = {}
+    for cls, agents in agents_by_type.items():
+        candidates = chain([cls.__name__], (f"{cls.__name__} {number}" for number in count(2)))
+        rows = Attributes(cls).of_all(list(agents))
+        columns = {name: _readable(_column(rows, name)) for name in _names_in(rows)}
+        if table := {name: to_vector(column)[0] for name, column in columns.items() if column}:
+            tables[next(name for name in candidates if name not in tables)] = table
+    return tables
+
+
+def _names_in(rows: list[dict[str, Any]]) -> list[str]:
+    # The union is quicker, but only the slow way gives an order that is the same at each save.
+    same = not rows or len(set().union(*rows)) == len(rows[0])
+    return list(rows[0] if rows and same else dict.fromkeys(flatten(rows)))
+
+
+def _column(rows: list[dict[str, Any]], name: str) -> list[Any]:
+    first = rows[0].get(name)
+    if not isinstance(first, Enum) and not is_plain([first]):
+        return []
+    try:
+        return list(map(itemgetter(name), rows))
+    except KeyError:
+        return list(map(dict.get, rows, repeat(name)))
+
+
+def _readable(values: list[Any]) -> list[Any] | None:
+    """The values with members of an enum by name, if that makes them plain."""
+    if any(issubclass(cls, Enum) for cls in types_in(values)):
+        values = map_distinct(lambda value: value._name_ if isinstance(value, Enum) else value, values)
+    return values if is_plain(values) else None

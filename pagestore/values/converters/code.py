@@ -7,10 +7,12 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
+from operator import attrgetter
 from random import Random
 from typing import Any
 
 from pagestore.values import names
+from pagestore.values.bulk import map_distinct
 from pagestore.values.converters import expect
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_handler
@@ -26,15 +28,16 @@ weakly_held: ContextVar[list[Any] | None] = ContextVar("weakly_held", default=No
 
 def _allow(name: str, code: Any) -> None:
     """The module in the name counts, and so does the one that defines what the name leads to."""
-    if name not in names.registered_classes and not names.is_plain_type(code):
+    if not names.given_class(name) and not names.is_plain_type(code):
         current_trust.get().allow_reference(name.partition(":")[0])
         current_trust.get().allow_reference(names.module_of(code))
 
 
 def _name(code: Any) -> str:
-    name = code.name if type(code) is Named else names.name_of(code)
-    with names.FULL_TRUST.applied():
-        found = name and names.find_or_import(name)
+    name, found = code.name if type(code) is Named else names.name_of(code), code
+    if type(code) is Named:
+        with names.FULL_TRUST.applied():
+            found = names.find_or_import(code.name)
     if name is None or found is None:
         raise RefusedError(f"says that it is {name}, and there is no such thing", code)
     _allow(name, found)
@@ -60,6 +63,15 @@ def _method_state(method: Any) -> tuple[Any, Any]:
                 if (member.__func__ if type(member) is classmethod else member) is function and names.name_of(cls):
                     return Named(f"{names.qualified(cls)}.{attribute}"), owner
     return function, owner
+
+
+def _method_states(methods: list[Any]) -> list[Any]:
+    functions = list(map(attrgetter("__func__"), methods))
+    if all(
+        map_distinct(lambda function: type(function) is not types.FunctionType or names.name_of(function), functions)
+    ):
+        return list(zip(functions, map(attrgetter("__self__"), methods), strict=True))
+    return list(map(_method_state, methods))
 
 
 def _builtin_method(state: tuple[Any, str]) -> Any:
@@ -142,20 +154,30 @@ def _blank(
     _add(name, cls, to_state, lambda _: cls(), fill=fill, **options)
 
 
-def _each_once(convert: Callable[[Any], Any]) -> Callable[..., list[Any]]:
+def _codes(stored: list[str], _: object = None) -> list[Any]:
     """Thousands of bound methods may name one function."""
-
-    def convert_all(values: list[Any], _: object = None) -> list[Any]:
-        keys = values if values and type(values[0]) is str else list(map(id, values))
-        results = {key: convert(value) for key, value in dict(zip(keys, values, strict=True)).items()}
-        return list(map(results.__getitem__, keys))
-
-    return convert_all
+    return list(map({name: _code(name) for name in dict.fromkeys(stored)}.__getitem__, stored))
 
 
 _REFERENCE = {"mutable": False, "repeatable": True, "passive": True}
-_add("name", Named, _name, _code, leaf=True, to_states=_each_once(_name), from_states=_each_once(_code), **_REFERENCE)
-_add("method", types.MethodType, _method_state, lambda state: types.MethodType(*state), **_REFERENCE)
+_add(
+    "name",
+    Named,
+    _name,
+    _code,
+    leaf=True,
+    to_states=functools.partial(map_distinct, _name),
+    from_states=_codes,
+    **_REFERENCE,
+)
+_add(
+    "method",
+    types.MethodType,
+    _method_state,
+    lambda state: types.MethodType(*state),
+    to_states=_method_states,
+    **_REFERENCE,
+)
 _add("builtin_method", types.MethodWrapperType, _builtin_method_state, _builtin_method, **_REFERENCE)
 _add(
     "partial",

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from pagestore.values.handlers import USER
-from pagestore.values.names import find, is_own, is_plain_type, package_of, registered_classes
+from pagestore.values.names import find, given_class, is_own, is_plain_type, package_of
 from pagestore.values.read.columns import States
 from pagestore.values.read.source import decoding
 
@@ -39,6 +39,6 @@ def needs_of(root: "StoredRoot") -> Needs:
                 classes.add(column.cls.name.removeprefix(USER))
             if column.kind == "reduced":
                 packages.update(column.cls.fields)
-    modules = {name.partition(":")[0] for name in named - registered_classes.keys() if not is_plain_type(find(name))}
+    modules = {name.partition(":")[0] for name in named if not (given_class(name) or is_plain_type(find(name)))}
     packages.update(package_of(module) for module in modules if not is_own(module))
     return Needs(sorted(classes), sorted(packages))

@@ -1,5 +1,6 @@
 """Lays out columns of dicts, lists, tuples and sets: short ones as columns of their parts, long ones as pages."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from operator import itemgetter
@@ -174,6 +175,10 @@ def _is_record(encoder: "Encoder", first: tuple[Any, ...]) -> bool:
 
 
 def _dicts(encoder: "Encoder", values: list[Any], sizes: Any, uniform: bool, place: Place) -> Node:
+    if len(values) >= FEW:
+        gc.get_referents(
+            *values
+        )  # It fetches scattered dicts into the processor's cache far faster than iterating does.
     keys = flatten(values)
     if len(values) > 1 and keys and type(keys[0]) is str:
         fields = keys[: sizes[0]]

@@ -7,7 +7,7 @@ id that does not change; where that finds no cut, by all the fields of the last 
 
 import zlib
 from contextlib import suppress
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,11 @@ from pagestore.values.write.graph import Graph
 from pagestore.values.write.placeholders import Unread
 
 # In items: the least on a page, the mean distance between candidate cuts, where late cuts start, and the most.
-_FOR_RECORDS, _FOR_SMALL_ITEMS = (512, 1024, 3072, 4096), (2048, 2048, 10240, 16384)
+_FOR_RECORDS, _FOR_SMALL_ITEMS = (1024, 512, 3072, 4096), (2048, 2048, 10240, 16384)
 _SMALL_TEXT, _SMALL_TUPLE = 48, 4
 _ONE_IN_256 = np.uint64(1 << 56)
 _WINDOW, _STRETCH = 24, 256
 _DEPTH, _FIELDS_TRIED = 3, 3
-_BATCH = 4096
 
 
 class Cutter:
@@ -38,29 +37,23 @@ class Cutter:
         self._graph = graph
         self._columns = columns
         self._rows = rows
-        self._first = 0
-        self._hashes: Array = np.zeros(0, np.uint64)  # of the items from `_first` on
 
     def next_cut(self, start: int) -> tuple[int, int]:
         """The end and the mark of the page that begins at `start`. The mark is 0 if the items ran out first."""
         is_small = not self._rows and all(_is_small(column[start]) for column in self._columns)
         least, distance, late, most = _FOR_SMALL_ITEMS if is_small else _FOR_RECORDS
         limit = min(start + most, len(self._columns[0]))
-        cut = self._early_cut(start + least, limit, np.uint64(2**64 // distance))
+        cut = self._early_cut(start + least, limit, distance)
         cut = self._late_cut(start + late, cut[0] if cut else limit) or cut
         return (cut[0], cut[1] | 2) if cut else (limit, int(limit - start == most))
 
-    def _early_cut(self, first: int, limit: int, threshold: np.uint64) -> tuple[int, int] | None:
-        """After the first item whose hash is below the threshold and differs from the one before."""
-        while first <= limit:
-            if not self._first <= first - 2 <= self._first + len(self._hashes) - 2:
-                self._first = first - 2
-                self._hashes = self._hashed(self._first, self._first + _BATCH, whole=len(self._columns) == 2)
-            hashes = self._hashes[first - 2 - self._first : limit - self._first]
-            hits = np.flatnonzero((hashes[1:] < threshold) & (hashes[1:] != hashes[:-1]))
+    def _early_cut(self, first: int, limit: int, distance: int) -> tuple[int, int] | None:
+        """After the first item whose hash is among the lowest in `distance`, and differs from the one before."""
+        for start in range(first, limit + 1, distance):
+            hashes = self._hashed(start - 2, min(start + distance - 1, limit), whole=len(self._columns) == 2)
+            hits = np.flatnonzero((hashes[1:] < np.uint64(2**64 // distance)) & (hashes[1:] != hashes[:-1]))
             if len(hits):
-                return first + int(hits[0]), int(hashes[hits[0] + 1])
-            first += len(hashes) - 1
+                return start + int(hits[0]), int(hashes[hits[0] + 1])
         return None
 
     def _late_cut(self, first: int, limit: int) -> tuple[int, int] | None:
@@ -124,16 +117,21 @@ class Cutter:
             values, sizes = take(values, usable), sizes[usable]
         parts = map(dict.values, values) if handler is DICT else values
         if len(usable):
-            prints[usable] = self._of_all(flatten(parts), sizes, depth) if whole else self._of_first(parts, depth)
+            prints[usable] = (
+                self._of_all(flatten(parts), sizes, depth) if whole else self._of_first(values, handler is DICT, depth)
+            )
         return prints
 
-    def _of_first(self, parts: Any, depth: int) -> Array:
+    def _of_first(self, values: list[Any], are_dicts: bool, depth: int) -> Array:
         """An agent's first field is often its model, so a field that says nothing is passed over."""
-        fields = list(map(iter, parts))
-        prints = self._prints(list(map(next, fields)), depth - 1, False)
-        for _ in range(_FIELDS_TRIED - 1):
-            if len(silent := np.flatnonzero(prints == 0)):
-                prints[silent] = self._prints(list(map(next, take(fields, silent), repeat(None))), depth - 1, False)
+        prints, silent = np.zeros(len(values), np.uint64), np.arange(len(values))
+        for skipped in range(_FIELDS_TRIED):
+            fields = map(iter, map(dict.values, values) if are_dicts else values)
+            fields = map(islice, fields, repeat(skipped), repeat(None)) if skipped else fields
+            prints[silent] = found = self._prints(list(map(next, fields, repeat(None))), depth - 1, False)
+            if not len(still := np.flatnonzero(found == 0)):
+                break
+            values, silent = take(values, still), silent[still]
         return prints
 
     def _of_all(self, fields: list[Any], sizes: Array, depth: int) -> Array:

@@ -5,13 +5,14 @@ instances of its class are entries. Everything else is stored in place. Most sta
 assumes that and checks as it goes, with a `Tree`. Only if that fails does it make a `Survey`, and start again.
 """
 
+import gc
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 
 from pagestore.trees.drafts import Array
-from pagestore.values.addresses import FEW, AddressIndex, addresses, lengths, take
+from pagestore.values.addresses import FEW, AddressIndex, addresses, lengths, reference_counts, take
 from pagestore.values.bulk import Tags, deal, flatten, number_types, types_in
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import ARRAY, DICT, FROZENSET, LIST, SET, Table
@@ -22,6 +23,7 @@ from pagestore.values.write.views import BUFFER_TYPES, Buffers, View
 
 MAX_DEPTH = 32
 _FIRST_CHECK = 4096
+_CACHED_DICTS = 1024  # as many as the processor's cache holds, so that a second pass over them is cheap
 
 
 class NotATreeError(Exception):
@@ -167,7 +169,9 @@ class Survey(Graph):
             handler, group = handlers[tag], groups[tag]
             if not wanted[tag]:
                 continue
-            if handler.mutable or deep:
+            # An instance's dict that only the instance and this list refer to need not be looked up.
+            is_lone = attributes and len(group) >= FEW and group is values and reference_counts(group).max() <= 2
+            if (handler.mutable or deep) and not is_lone:
                 group = self._new(group)
                 if deep:
                     self._deep += group
@@ -181,7 +185,7 @@ class Survey(Graph):
                 states = self.table.states(handler, group)
                 if handler.contents is not None:  # A load copies a container's items, so those cannot be an entry.
                     states = flatten(state if type(state) is tuple else [state] for state in states)
-                self._visit(states, following, attributes=handler.kind in ("object", "dataclass"))
+                self._visit(states, following, attributes=handler.keeps_state)
 
     def _new(self, values: list[Any]) -> list[Any]:
         new, repeats = self._index.add(values)
@@ -194,9 +198,8 @@ class Survey(Graph):
 
     def _add_parts(self, handler: Handler, values: list[Any], following: list[Any], attributes: bool) -> None:
         if handler is DICT:
-            if not attributes and not SCALAR_TYPES.issuperset(types_in(keys := flatten(values))):
-                following += keys
-            flatten(map(dict.values, values), following)
+            for start in range(0, len(values), _CACHED_DICTS):
+                _add_items(values[start : start + _CACHED_DICTS], following, attributes)
         elif handler in (SET, FROZENSET):
             flatten(filter(None, map(self._known_members, values)), following)
         elif handler is LIST and (max(map(len, values)) if len(values) < FEW else lengths(values).max()) > LONG_ITEMS:
@@ -270,6 +273,16 @@ class Survey(Graph):
             inner = self.table.of(part)
             if _needs_parts(inner) or (inner.kind == "container" and self._entry_of[self._index.number(part)] < 0):
                 yield part
+
+
+def _add_items(dicts: list[dict[Any, Any]], following: list[Any], attributes: bool) -> None:
+    if len(dicts) >= FEW and SCALAR_TYPES.issuperset(map(type, dicts[0].values())):
+        # This is the quickest look at all keys and values, but its order is not the same in every process.
+        if SCALAR_TYPES.issuperset(types_in(gc.get_referents(*dicts))):
+            return
+    if not attributes and not SCALAR_TYPES.issuperset(types_in(keys := flatten(dicts))):
+        following += keys
+    flatten(map(dict.values, dicts), following)
 
 
 def takes_all(kind: str, entries: int) -> bool:

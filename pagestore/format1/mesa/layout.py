@@ -1,6 +1,7 @@
 """How a model's objects are laid out: a table for each class, and a tree of columns for each attribute."""
 
 from enum import Enum
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,6 +14,12 @@ class Absent(Enum):
     """Stands for an attribute that only other rows have."""
 
     ABSENT = 0
+
+
+class Kept(NamedTuple):
+    """Wraps collected data that stayed whole, and might otherwise be taken for marks."""
+
+    value: Any
 
 
 class _Node(msgspec.Struct, frozen=True, array_like=True, tag=True):

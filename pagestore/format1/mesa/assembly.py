@@ -1,23 +1,27 @@
-"""Puts a model together again from the state that `disassembly` made."""
+"""Puts a model together from its plain columns, its layout and its pickle."""
 
-import gc
 import pickle
 import sys
-import weakref
-from types import FunctionType, ModuleType
 from typing import Any
 
-import mesa
 import msgspec
 
-from pagestore.engines.mesa import collected, internals
-from pagestore.engines.mesa.columns import ColumnDecoder, stands_alone
-from pagestore.engines.mesa.disassembly import KEPT_ALIVE, slot_names
-from pagestore.engines.mesa.layout import OCCUPANTS, ROW_BITS, WHOLE_STATE, Absent, Layout, Table
-from pagestore.engines.mesa.pickling import ModelUnpickler
+from pagestore.engines.mesa import internals
+from pagestore.engines.mesa.collected import name_of_key, rows_of
 from pagestore.engines.mesa.plain import from_vector
+from pagestore.engines.mesa.state import keep_orphans_alive
 from pagestore.errors import UnsupportedValueError
+from pagestore.format1.mesa.columns import ColumnDecoder, stands_alone
+from pagestore.format1.mesa.layout import OCCUPANTS, ROW_BITS, WHOLE_STATE, Absent, Kept, Layout, Table
+from pagestore.format1.mesa.pickling import ModelUnpickler
+from pagestore.values.instances import Attributes
 
+_COLLECTED = {
+    "model_vars": "model",
+    "tables": "tables",
+    "_agent_records": "agents",
+    "_agenttype_records": "agent_types",
+}
 _MODEL = 1 << ROW_BITS
 
 
@@ -57,15 +61,14 @@ class _Assembly:
                 if not stands_alone(node):
                     _assign(self._objects[number], table, name, decoder.column(node))
             if table.home[:1] == ["collected"]:
-                collected.move_back(self._objects[number][0], self._state["collected"][table.home[1]])
+                _move_back(self._objects[number][0], self._state["collected"][table.home[1]])
         agent_ids = [(self._row(number), agent_id) for number, agent_id in layout.next_agent_ids]
         internals.restore_ids(agent_ids, layout.next_event_id)
         for number, table in reversed(tables):  # As with pickle, the model's own __setstate__ comes last.
             for value in self._objects[number] if table.own_state else ():
                 _set_own_state(value)
         model = self._row(_MODEL)
-        if orphans := _orphans(model, unpickler.weakly_held + decoder.weakly_held):
-            vars(model)[KEPT_ALIVE] = orphans
+        keep_orphans_alive(model, unpickler.weakly_held + decoder.weakly_held)
         vars(unpickler).clear()
         unpickler.memo.clear()
         vars(decoder).clear()
@@ -98,7 +101,7 @@ class _Assembly:
 
 def _assign(objects: list[Any], table: Table, name: str, values: list[Any]) -> None:
     name = sys.intern(name)  # as pickle does, which keeps attribute access fast
-    in_slot = not table.own_state and name in slot_names(type(objects[0]))
+    in_slot = not table.own_state and name in Attributes(type(objects[0])).slots
     for owner, value in zip(objects, values, strict=True):
         if value is Absent.ABSENT:
             continue
@@ -121,16 +124,21 @@ def _set_own_state(value: Any) -> None:
             setattr(value, name, item)
 
 
-def _orphans(model: Any, weakly_held: list[Any]) -> list[Any]:
-    """Targets of weak references that only the saving script kept alive. Without them, events would silently not run.
+def _move_back(collector: Any, plain: dict[str, Any]) -> None:
+    for attribute, name in _COLLECTED.items():
+        if name in plain:
+            vars(collector)[attribute] = _restored(vars(collector)[attribute], plain[name])
 
-    A removed agent is not among them: it was on its way out.
-    """
-    sought = {id(value): value for value in weakly_held if not isinstance(value, mesa.Agent | type)}
-    seen, level = {id(model)}, [model]
-    while level and not sought.keys() <= seen:
-        passable = [value for value in level if not isinstance(value, type | ModuleType | FunctionType | weakref.ref)]
-        found = {id(value): value for value in gc.get_referents(*passable) if id(value) not in seen}
-        seen.update(found)
-        level = list(found.values())
-    return [value for key, value in sought.items() if key not in seen]
+
+def _restored(remaining: Any, plain: Any) -> Any:
+    """What moved out left a mark: None for a list of values, and a tuple for a step's records."""
+    match remaining:
+        case Kept(value):
+            return value
+        case None:
+            return plain
+        case tuple():
+            return rows_of(plain, remaining)
+        case dict():
+            return {key: _restored(part, plain.get(name_of_key(key))) for key, part in remaining.items()}
+    return remaining

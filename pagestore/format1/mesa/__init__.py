@@ -1,0 +1,1 @@
+"""Loads the Mesa models that format 1 stored in a layout of their own."""
