@@ -91,7 +91,7 @@ LONG = list(range(5000))
         (LONG, [-1, *LONG[:4000], *LONG[4001:], -2], [((0,), "added"), ((4000,), "removed"), ((5000,), "added")]),
         (LONG[:512], LONG[:513], [((512,), "added")]),
         (dict.fromkeys(LONG), dict.fromkeys([*LONG[1:], 0]), [((), "order")]),
-        (dict.fromkeys(LONG), dict.fromkeys(LONG[1:]) | {3000: 1}, [((3000,), "type"), ((0,), "removed")]),
+        (dict.fromkeys(LONG), dict.fromkeys(LONG[1:]) | {3000: 1}, [((0,), "removed"), ((3000,), "type")]),
         (Agent(1, 2.0), Agent(1, 3.0), [(("wealth",), "changed")]),
         (Spot(1, 2), Spot(1, 3), [(("y",), "changed")]),
         (Spot(1, 2), (1, 2), [((), "type")]),
@@ -193,8 +193,8 @@ def test_shared_objects_are_matched_when_others_come_and_go():
     (new,) = saved({"all": birds, "nests": {bird: bird.id for bird in birds}, "flying": {birds[4]}})
     assert [(d.path[0], d.kind, d.before) for d in compare(old, new)] == [
         ("all", "removed", "Bird(id=1, age=0)"),
-        ("all", "changed", "0"),
         ("nests", "removed", "1"),
+        ("all", "changed", "0"),
     ]
 
 
@@ -222,12 +222,13 @@ def test_a_view_is_compared_by_its_own_cells():
     assert [(d.path, d.first_cell) for d in compare(*saved(old, new))] == [(("view",), (3,)), (("base",), (5,))]
 
 
-def test_pickles_are_neither_loaded_nor_compared():
-    a, b, c = saved({"t": Trap(1), "n": 1}, {"t": Trap(2), "n": 1}, {"t": Trap(2), "n": 2}, allow_pickle=True)
+def test_no_hook_is_run_and_pickled_code_is_not_compared():
+    states = [{"t": Trap(note), "f": f} for note, f in [(1, lambda: 1), (1, lambda: 2), (2, lambda: 2)]]
+    a, b, c = saved(*states, allow_pickle=True)
     assert a.state_hash != b.state_hash
     assert compare(a, b) == []
-    assert [d.path for d in compare(a, c)] == [("n",)]
-    assert "<pickled>" in str(a.summary())
+    assert [d.path for d in compare(a, c)] == [("t",)]
+    assert "<pickled function>" in str(a.summary())
 
 
 def test_the_engines_classes_are_not_needed(monkeypatch):

@@ -10,6 +10,7 @@ from pagestore.cli.look import facts_of, local_time, sim_time
 from pagestore.inspection import meta_of, params_of
 from pagestore.units import plural
 from pagestore.values.paths import Path, show_path
+from pagestore.values.read.needs import Needs
 
 
 @click.command()
@@ -19,8 +20,11 @@ from pagestore.values.paths import Path, show_path
 @path_option
 @click.option("--depth", type=click.IntRange(0, 64), default=2, show_default=True, help="Levels to open.")
 @click.option("--items", type=click.IntRange(1, 2**62), default=20, show_default=True, help="Parts to list at the top.")
+@click.option("--needs", "list_needs", is_flag=True, help="List the classes and packages that a load needs.")
 @json_option
-def show(location: str, point: str, time: float | None, path: Path, depth: int, items: int, as_json: bool) -> None:
+def show(
+    location: str, point: str, time: float | None, path: Path, depth: int, items: int, list_needs: bool, as_json: bool
+) -> None:
     """Describe a checkpoint and summarise its state.
 
     POINT is RUN, RUN@STEP or @TAG. The engine's code is not needed, and large values are not read whole.
@@ -35,6 +39,8 @@ def show(location: str, point: str, time: float | None, path: Path, depth: int, 
     checkpoint = found.checkpoint(time)
     state = checkpoint.summary(path, depth=depth, items=items)
     params = found.run and params_of(found.run)
+    retention = found.run and found.run.retention and str(found.run.retention)
+    needs = checkpoint.needs() if list_needs else Needs([], [])
     archives = {name: archive.id for name, archive in checkpoint.archives.items()}
     if as_json:
         more = {
@@ -44,8 +50,9 @@ def show(location: str, point: str, time: float | None, path: Path, depth: int, 
             "migrated_from": checkpoint.migrated_from,
             "decisions": len(checkpoint.decisions),
             "archives": archives,
+            "retention": retention or None,
             "state": state,
-        }
+        } | ({"needs": needs._asdict()} if list_needs else {})
         emit_json({"run" if found.run else "tag": found.name} | facts_of(checkpoint) | more)
         return
     later = found.run.view.timeline.journal.end.size - checkpoint.journal_position if found.run else 0
@@ -56,6 +63,9 @@ def show(location: str, point: str, time: float | None, path: Path, depth: int, 
         ("saved", local_time(checkpoint.created)),
         ("id", checkpoint.id),
         ("state hash", checkpoint.state_hash + " (has pickled parts)" * checkpoint.pickled),
+        ("needs", ", ".join(needs.classes) or None),
+        ("needs trust", ", ".join(needs.packages) or None),
+        ("retention", retention),
         ("params", params),
         ("meta", meta_of(checkpoint)),
         ("environment", _environment(checkpoint.environment)),
@@ -106,7 +116,7 @@ def diff(location: str, a: str, b: str, path: Path, limit: int, other_store: str
     if more:
         say(f"(the first {limit:,}; raise --limit or narrow --path for the rest)", err=True)
     if pickled:
-        say("(pickled parts were not compared)", err=True)
+        say("(pickled code was not compared)", err=True)
 
 
 def _as_json(difference: Difference) -> dict[str, object]:

@@ -13,7 +13,7 @@ from pagestore.errors import NotFoundError
 from pagestore.inspect.cells import changed_cells
 from pagestore.inspect.difference import Difference
 from pagestore.inspect.matching import align, token
-from pagestore.inspect.summary import array_title, describe, is_atom, kind_of, part_at
+from pagestore.inspect.summary import array_title, describe, is_atom, is_code, kind_of, part_at
 from pagestore.values.nodes import LONG_ITEMS
 from pagestore.values.paths import Path, show_path
 from pagestore.values.read.source import decoding
@@ -130,7 +130,11 @@ class _Comparison:
             if isinstance(old, Reference) and isinstance(new, Reference):
                 if (old.entry, new.entry) not in self._compared and self._are_partners(old, new):
                     self._compared.add((old.entry, new.entry))
-                    self._entries_to_compare.append((_Pair(path, resolve(old), resolve(new)), self._opaque > 0))
+                    pair = _Pair(path, resolve(old), resolve(new))
+                    if isinstance(pair.old, StoredArray):
+                        yield pair
+                    else:
+                        self._entries_to_compare.append((pair, self._opaque > 0))
                 return
             if len(path) > _MOST_STEPS:  # Only a malformed store has a cycle that is not all references.
                 raise RecursionError
@@ -167,7 +171,7 @@ class _Comparison:
             yield from _items(path, zip(old.fields, *fields, strict=True))
         elif old.kind in ("object", "dataclass"):
             yield _Pair(path, old.state, new.state)
-        else:
+        elif not is_code(old):
             shown = set() if is_atom(old) else old.contents().keys() & new.contents().keys()
             yield from self._states(_Pair(path, old.state, new.state), (), shown, (old, new))
 

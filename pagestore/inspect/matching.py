@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pagestore.inspect.summary import is_code
 from pagestore.values.nodes import LONG_ITEMS
 from pagestore.values.read.stored import (
     Apart,
@@ -42,7 +43,7 @@ def token(value: Any, shared: Callable[[Reference], Hashable] = lambda _: None) 
                 return value.cls, value.length, *[chunk.id for chunk in (*keys, *items)]
             return value.cls, *[token(part, shared) for part in read_chunks([*keys, *items])]
         case Boxed():
-            return "boxed", value.name, token(value.state, shared)
+            return "boxed", value.name, None if is_code(value) else token(value.state, shared)
         case Apart():
             return token(resolve(value), shared)
         case Reference():

@@ -14,7 +14,7 @@ from pagestore.errors import PagestoreError
 from pagestore.trees.arrays import PAGE_BYTES
 from pagestore.units import plural, size
 from pagestore.values.copies import stored_copy
-from pagestore.values.paths import Path, follow, no_such_path, short_name, show_key
+from pagestore.values.paths import Path, contents_of, follow, no_such_path, short_name, show_key
 from pagestore.values.read.stored import (
     Boxed,
     Collection,
@@ -94,11 +94,17 @@ def kind_of(value: Any) -> str:
     return "pickled" if isinstance(value, Opaque) else type(value).__name__
 
 
+def is_code(value: Boxed) -> bool:
+    """Whether it is code by value. Equal code may be stored differently, so it is never compared."""
+    return value.kind == "pickled" and not contents_of(value.kind, value.name)
+
+
 def is_atom(value: Boxed) -> bool:
     """Whether its stored parts would mean nothing to a reader, as for a date or a random generator."""
     converter = value.converter
-    is_code = value.kind == "pickled" and value.name.startswith("builtins:")
-    return value.kind == "enum" or is_code or value.name in _GENERATORS or bool(converter and not converter.mutable)
+    return (
+        value.kind == "enum" or is_code(value) or value.name in _GENERATORS or bool(converter and not converter.mutable)
+    )
 
 
 def array_title(array: StoredArray) -> str:
@@ -221,7 +227,7 @@ def _boxed_words(value: Boxed, width: int) -> Iterator[str]:
     if type(value.state) is str and (value.kind == "enum" or value.name == "python.name"):
         yield f"{name}.{value.state}" if value.kind == "enum" else f"<{value.state}>"
         return
-    if value.name in _GENERATORS or (value.kind == "pickled" and is_atom(value)):
+    if value.name in _GENERATORS or is_code(value):
         yield f"<{'pickled ' * (value.kind == 'pickled')}{name}>"
         return
     if converter and not converter.mutable and not converter.passive:

@@ -206,7 +206,7 @@ class _InPlace(Tree):
         with decoding(), root.trust.applied():
             handlers = [self._loader.handler(table.kind or "", table.cls) for table in root.tables]
         self.tables = list(zip(handlers, map(self._rows_of, range(len(handlers))), strict=True))
-        with FULL_TRUST.applied():
+        with decoding(), FULL_TRUST.applied():
             encoder = Encoder(self, Memo())
             column = encoder.column([state], Place())
             tables = [entries_of(encoder, *table) for table in self.tables]

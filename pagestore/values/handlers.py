@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -48,7 +48,16 @@ _by_class = {handler.cls: handler for handler in (*_by_name.values(), _ANY_ARRAY
 _by_base: dict[type, Handler] = {}
 _omitted: dict[type, tuple[str, ...]] = {}
 _imported: set[str] = set()
-_adapter: ContextVar[Callable[[type], Handler | None] | None] = ContextVar("adapter", default=None)
+_adapter: ContextVar["Adapter | None"] = ContextVar("adapter", default=None)
+
+
+class Adapter(Protocol):
+    """What an engine's adapter knows better than the table. None leaves the choice to the table."""
+
+    def for_instances(self, cls: type) -> Handler | None: ...
+
+    def for_class(self, cls: type) -> Handler | None:
+        """For a class that is itself in the state, and has no name."""
 
 
 class Placeholder:
@@ -124,8 +133,8 @@ def omitted_from(cls: type) -> tuple[str, ...]:
 
 
 @contextmanager
-def adapted(adapter: Callable[[type], Handler | None]) -> Iterator[None]:
-    """Within this, a save asks `adapter` about each class that is not in the table, before it derives a handler."""
+def adapted(adapter: Adapter) -> Iterator[None]:
+    """Within this, a save asks `adapter` before it derives a handler of its own."""
     token = _adapter.set(adapter)
     try:
         yield
@@ -152,6 +161,10 @@ class Table:
         # By the value's id and how often it was met before. The value is kept, so that its id stays its own.
         self._states: dict[tuple[int, int], tuple[Any, Any]] = {}
         self._uses: dict[int, int] = {}
+
+    def close(self) -> None:
+        """The table is on a cycle, and must not keep the state's objects alive until Python's collector comes."""
+        vars(self).clear()
 
     def fresh(self) -> "Table":
         return Table(self.allow_pickle)
@@ -217,7 +230,7 @@ class Table:
             return Handler("number", f"numpy.{cls.__name__}", cls, mutable=False, leaf=True)
         if issubclass(cls, type | ModuleType) or cls in (FunctionType, BuiltinFunctionType):
             return replace(SCALAR, choose=self._for_code)
-        if (adapter := _adapter.get()) and (found := adapter(cls)):
+        if (adapter := _adapter.get()) and (found := adapter.for_instances(cls)):
             return found
         omit = omitted_from(cls)
         name = names.name_of(cls)
@@ -228,7 +241,7 @@ class Table:
         base = _built_in_base(cls)
         if name is None or base is None or hooks.has_hooks(cls, _namedtuple_base(cls) or base):
             if self.allow_pickle and self._code.knows(cls):
-                return self._code.handler(cls, names.qualified(cls))
+                return self._code.handler(cls)
             return hooks.reduced_handler(cls, name or names.qualified(cls), omit)
         if base is object:
             return instances.attribute_handler(cls, name, omit)
@@ -243,7 +256,14 @@ class Table:
             return converter_named("python.builtin_method")
         if names.name_of(code):
             return converter_named("python.name")
-        cls = type(code)
+        if (
+            isinstance(code, type)
+            and self.allow_pickle
+            and (adapter := _adapter.get())
+            and (found := adapter.for_class(code))
+        ):
+            return found
+        cls = type if isinstance(code, type) else type(code)
         if cls not in self._by_value:
             what = "a class that" if isinstance(code, type) else f"a {cls.__name__} that"
             self._by_value[cls] = self._pickled(cls, (), what, "TheClass" if isinstance(code, type) else None)
@@ -251,7 +271,7 @@ class Table:
 
     def _pickled(self, cls: type, omit: tuple[str, ...], what: str, to_register: str | None) -> Handler:
         if self.allow_pickle:
-            return self._code.handler(cls, names.qualified(cls), omit)
+            return self._code.handler(cls, omit)
         call = f"call pagestore.register({to_register}), " if to_register else ""
         reason = (
             f"is {what} cannot be found by its name; define it at the top of a module, {call}"

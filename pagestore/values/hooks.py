@@ -18,7 +18,15 @@ from typing import Any
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.instances import Attributes, allow_hooks, hook_modules, without
-from pagestore.values.names import PYTHON, MissingCodeError, current_trust, is_built_in_error, module_of, package_of
+from pagestore.values.names import (
+    PYTHON,
+    MissingCodeError,
+    current_trust,
+    is_built_in_error,
+    module_of,
+    package_of,
+    qualified,
+)
 
 _SAVING = "__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"
 _GENERATED = "dataclasses", "attr._make"  # Their hooks only copy slots, which needs no call.
@@ -53,6 +61,20 @@ def reduced_handler(cls: type, name: str, omit: tuple[str, ...] = ()) -> Handler
     return Handler("reduced", name, cls, partial(_state, _reduce, omit), _create, _fill, _HEAD, packages)
 
 
+def pickled_handler(cls: type, reduce: Callable[[Any], Any], omit: tuple[str, ...] = ()) -> Handler:
+    """For code by value, and for instances of a class that is."""
+    return Handler("pickled", qualified(cls), cls, partial(_state, reduce, omit), _create, _fill, _HEAD, (PYTHON,))
+
+
+def reduce_to_attributes(attributes: Callable[[Any], dict[str, Any]], value: Any) -> tuple[Any, ...]:
+    """A reduction that passes over the class's own hooks."""
+    return _NEW, (type(value),), attributes(value), None, None, _set_attributes
+
+
+def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    Attributes(type(value)).update(value, attributes)
+
+
 def stored_handler(kind: Any, name: str, fields: list[str]) -> Handler:
     """For a load. The state says what to call, so the class need not be found."""
     if kind == "pickled":
@@ -81,8 +103,8 @@ class CodeByValue:
         """Whether this is a part of code, such as a property. cloudpickle would also turn files into copies."""
         return cls in self._pickler.dispatch_table and cls not in copyreg.dispatch_table and cls is not io.TextIOWrapper
 
-    def handler(self, cls: type, name: str, omit: tuple[str, ...] = ()) -> Handler:
-        return Handler("pickled", name, cls, partial(_state, self._reduce, omit), _create, _fill, _HEAD, (PYTHON,))
+    def handler(self, cls: type, omit: tuple[str, ...] = ()) -> Handler:
+        return pickled_handler(cls, self._reduce, omit)
 
     def _reduce(self, value: Any) -> Any:
         if isinstance(value, type):

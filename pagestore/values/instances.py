@@ -29,6 +29,7 @@ _COPIES: dict[type, Callable[[Any], Any]] = {
     np.ndarray: lambda value: np.ndarray.view(value, np.ndarray),
 }
 _FILLS: dict[type, Callable[[Any, Any], object]] = {dict: dict.update, list: list.extend, set: set.update}
+_HARMLESS_MODULES = {"collections", "random", "datetime"}
 BUILT_IN_BASES = frozenset(_COPIES)
 
 
@@ -124,10 +125,10 @@ def allow_hooks(cls: type, *hooks: str) -> None:
 
 
 def hook_modules(cls: type, *hooks: str) -> set[str]:
-    """The modules that define these methods of the class. Those of the containers that it extends do no harm."""
+    """The modules that define these methods of the class. Those of the plain types that it extends do no harm."""
     definers = [next((base for base in cls.__mro__ if hook in vars(base)), object) for hook in hooks]
     harmless = object, BaseException, np.matrix, np.recarray, *BUILT_IN_BASES
-    return {module_of(base) for base in definers if base not in harmless} - {"collections"}
+    return {module_of(base) for base in definers if base not in harmless} - _HARMLESS_MODULES
 
 
 def field_names(cls: type) -> tuple[str, ...]:

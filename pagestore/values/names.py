@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -95,17 +96,19 @@ def is_own(module: str) -> bool:
     if not isinstance(found, ModuleType) or package_of(module) == "pagestore":
         return False
     if isinstance(file := vars(found).get("__file__"), str):
-        return not _is_library_file(file)
+        return not _is_library_file(file, module.count("."))
     package = package_of(module)
     return is_own(package) if package != module else module not in sys.stdlib_module_names
 
 
 @cache
-def _is_library_file(file: str) -> bool:
-    standard = os.path.dirname(os.path.realpath(os.__file__)) + os.sep
-    return os.path.realpath(file).startswith(standard) or bool(
-        {"site-packages", "dist-packages"} & {*file.split(os.sep)}
-    )
+def _is_library_file(file: str, depth: int) -> bool:
+    """`depth` is how many packages the module is in. An installer leaves a .dist-info beside what it installs."""
+    path = Path(file).resolve()
+    if path.is_relative_to(Path(os.__file__).resolve().parent) or {"site-packages", "dist-packages"} & {*path.parts}:
+        return True
+    top = Path(file).parents[depth + (path.stem == "__init__") :]
+    return bool(top) and any(top[0].glob("*.dist-info"))
 
 
 def is_built_in_error(code: Any) -> bool:

@@ -200,7 +200,10 @@ def _holders(value: Any, handler: Handler) -> Iterator[tuple[Path, Any]]:
     if places := contents_of(handler.kind, handler.name):
         with FULL_TRUST.applied():
             state = handler.to_state(value)
-        yield from ((place, _opened(holder)) for place in places if (holder := part_of(state, place)) is not None)
+        for place in places:
+            holder = _opened(part_of(state, place))
+            if holder is not None and (len(place) < 2 or type(holder) is dict):
+                yield place, holder
 
 
 def _opened(value: Any) -> Any:

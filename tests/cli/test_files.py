@@ -109,11 +109,11 @@ def test_a_state_of_the_engines_own_types_is_edited_without_its_code(tmp_path):
         "from engine import *; print(pagestore.open('s').run('a').save(state(Mood.CALM)).state_hash);"
         "print(pagestore.state_hash(state(Mood.CROSS)))",
     ).split()
-    python("-c", "from engine import *; pagestore.open('s').run('flags').save(Can.READ | Can.WRITE)")
+    save_flags = "from engine import *; print(pagestore.open('s').run('flags').save(Can.READ | Can.WRITE).state_hash)"
+    flags = python("-c", save_flags).strip()
     python("-m", "pagestore", "export", "s", "flags", "flags.json", "--module", "engine")
     (tmp_path / "engine.py").unlink()
-    refused = subprocess.run([sys.executable, "-m", "pagestore", "import", "s", "c", "flags.json"], capture_output=True)
-    assert b"--module" in refused.stderr
+    assert flags in python("-m", "pagestore", "import", "s", "c", "flags.json", "--json")
     python("-m", "pagestore", "export", "s", "a", "state.toml")
     assert before in python("-m", "pagestore", "import", "s", "b", "state.toml", "--json")
     assert after in python("-m", "pagestore", "edit", "s", "a", "fix.toml", "--json")

@@ -4,6 +4,7 @@ import copy
 import enum
 import gc
 import os
+import re
 import signal
 import threading
 import weakref
@@ -11,9 +12,10 @@ from collections import Counter, deque
 
 import numpy as np
 import pytest
+from mesa.examples.basic.schelling.model import Schelling as Example
 
 import pagestore
-from pagestore import EnvironmentMismatchError, PagestoreError, UnsupportedValueError, UsageError
+from pagestore import EnvironmentMismatchError, UnsupportedValueError, UsageError
 from pagestore.engines import CheckpointPolicy
 from tests.engines.test_mesa_examples import python
 
@@ -23,7 +25,7 @@ from mesa.discrete_space import Cell, CellAgent, OrthogonalMooreGrid  # noqa: E4
 from mesa.experimental.continuous_space import ContinuousSpace, ContinuousSpaceAgent  # noqa: E402
 from mesa.experimental.devs import ABMSimulator  # noqa: E402
 
-from pagestore.engines.mesa import attach, checkpoints, internals, load, reseed, save  # noqa: E402
+from pagestore.engines.mesa import attach, internals, load, reseed, save  # noqa: E402
 
 
 class Mood(enum.Enum):
@@ -101,19 +103,24 @@ def test_plain_parts_are_read_without_unpickling(run):
     assert (run.load(path=("layers", "grid", "empty")) == model.grid.empty.data).all()
 
 
-def test_loading_needs_consent(run):
-    assert save(run, Town()).pickled
-    for call in run.load, lambda: load(run), lambda: attach(run, Town()):
-        with pytest.raises(PagestoreError, match="allow_pickle"):
-            call()
+def test_a_model_needs_trust_and_only_its_lambdas_need_pickle(run):
+    with pytest.raises(UnsupportedValueError, match=re.escape("trust=['mesa']")):
+        attach(run, Example())
+    assert not save(run, Example()).pickled
+    with pytest.raises(UnsupportedValueError, match=re.escape("trust=['mesa']")):
+        load(run)
+    with pagestore.open("memory://", trust=["mesa"]) as store:
+        attach(store.run("r"), Example()).step()
+        assert attach(store.run("r"), Example).steps == 1
+        with pytest.raises(UnsupportedValueError, match="allow_pickle"):
+            attach(store.run("lambdas"), Town())
 
 
-@pytest.mark.parametrize("name", ["Python", "Mesa"])
-def test_other_versions_are_refused(run, monkeypatch, name):
+def test_another_version_of_mesa_is_refused(run, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(checkpoints._VERSIONS, name, "0.1")
+        patch.setattr(mesa, "__version__", "0.1")
         save(run, Town())
-    with pytest.raises(EnvironmentMismatchError, match=f"{name} was 0.1"):
+    with pytest.raises(EnvironmentMismatchError, match=r"Mesa was 0\.1"):
         load(run, allow_pickle=True)
     assert run.load(path=("model", "total")) == 0
 
@@ -396,7 +403,7 @@ with pagestore.open(sys.argv[1]) as store:
 
 def test_classes_of_a_script_are_the_scripts_own_after_a_restart(tmp_path):
     assert [python("-c", SCRIPT, tmp_path / "s").strip() for _ in range(2)] == [b"True [1]", b"True [1, 2]"]
-    with pagestore.open(tmp_path / "s") as store, pytest.raises(UnsupportedValueError, match="Wood"):
+    with pagestore.open(tmp_path / "s") as store, pytest.raises(UnsupportedValueError, match="__main__:Wo"):
         load(store.run("wood"), allow_pickle=True)
 
 

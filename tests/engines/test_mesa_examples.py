@@ -12,6 +12,8 @@ import pagestore
 pytest.importorskip("mesa")
 
 from pagestore.engines.mesa import attach, load, reseed, save
+from pagestore.pages.page import checked_id
+from pagestore.trees import writer
 from tools.bench.mesa import MODELS, advance, build, outcome
 
 ROOT = Path(__file__).parents[2]
@@ -20,6 +22,8 @@ SIDES = dict.fromkeys(MODELS, 50) | {"VirusOnNetwork": 16}  # Newer Mesa is slow
 RESUME = """
 import pickle, sys
 import pagestore
+from pagestore.pages.page import checked_id
+from pagestore.trees import writer
 from pagestore.engines.mesa import load
 from tools.bench.mesa import MODELS, advance, outcome
 
@@ -96,14 +100,16 @@ def test_forks_follow_their_seeds(local_store):
     assert all(ours != theirs for ours, theirs in zip(first, other, strict=True))
 
 
-@pytest.mark.parametrize("name", ["Schelling", "WolfSheep"])
-def test_the_pickle_does_not_grow_with_the_model(name, local_store):
-    sizes = []
-    for side in 10, 30:
-        model = build(name, side)
+def test_a_save_does_not_encode_or_read_the_records_of_earlier_steps(local_store, monkeypatch):
+    model, run, hashed = build("BoltzmannWealth", 30), local_store.run("r"), []
+    monkeypatch.setattr(writer, "checked_id", lambda page: hashed.append(len(page.body)) or checked_id(page))
+    totals = []
+    for _ in range(40):
         advance(model)
-        sizes.append(len(save(local_store.run(str(side)), model).load("rest")))
-    assert sizes[1] < sizes[0] * 1.1
+        hashed.clear()
+        save(run, model)
+        totals.append(sum(hashed))
+    assert totals[-1] < totals[1] * 1.1
 
 
 def test_the_documented_example_resumes(tmp_path):

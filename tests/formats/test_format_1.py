@@ -1,4 +1,4 @@
-"""Stores that format 1 wrote keep opening, whole, and equal histories keep their ids."""
+"""Stores that format 1 wrote keep opening, whole."""
 
 import json
 import os
@@ -72,6 +72,11 @@ def test_a_run_goes_on(stored):
     assert_same(history.state(18), run.load(18))
 
 
-def test_the_same_history_gets_the_same_ids_today():
-    with pagestore.open("memory://") as store:
-        assert history.write(store) == IDS
+def test_an_update_gives_the_hash_of_today_and_the_formats_compare_as_equal(stored):
+    run, state = stored[0].run("main").fork("edited", 18), history.state(18)
+    state["agents"][700]["wealth"] = -1
+    assert run.update({("agents", 700, "wealth"): -1}).state_hash == pagestore.state_hash(state)
+    assert [each.path for each in pagestore.compare(run.checkpoint(18), run.checkpoint())] == [
+        ("agents", 700, "wealth")
+    ]
+    assert pagestore.compare(run.checkpoint(18), run.save(history.state(18))) == []

@@ -2,7 +2,7 @@ import enum
 import sys
 from abc import ABC
 from collections import namedtuple
-from dataclasses import dataclass, make_dataclass
+from dataclasses import dataclass, field, make_dataclass
 from types import ModuleType
 from typing import Generic, TypeVar
 
@@ -36,11 +36,26 @@ def test_a_class_whose_fields_changed_is_named_and_the_old_one_can_be_registered
     old = define(make_dataclass("Thing", ["a"]))
     run.save({"thing": old(1), "n": 2})
     define(make_dataclass("Thing", ["a", "b"]))
-    with pytest.raises(UnsupportedValueError, match=r"model:Thing was saved with the fields \['a'\]"):
+    with pytest.raises(UnsupportedValueError, match="model:Thing has gained the field 'b', which has no default"):
         run.load()
     assert run.load(path="n") == 2
     pagestore.register(old, name="model:Thing")
     assert run.load()["thing"] == old(1)
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_a_dataclass_that_has_gained_a_field_with_a_default_loads_with_it(run, define, slots):
+    old = define(make_dataclass("Thing", ["a"]))
+    shared = old(1)
+    run.save([shared, shared, old(shared)])
+    new = define(make_dataclass("Thing", ["a", ("b", int, 5), ("c", list, field(default_factory=list))], slots=slots))
+    first, again, second = run.load()
+    assert (first, second) == (new(1), new(new(1)))
+    assert first is again is second.a
+    assert first.c is not second.c
+    define(make_dataclass("Thing", [("b", int, 5)]))
+    with pytest.raises(UnsupportedValueError, match="no longer has the field 'a'"):
+        run.load()
 
 
 def test_loading_imports_nothing(run, define, tmp_path, monkeypatch):
@@ -118,7 +133,7 @@ def test_a_converter_that_fails_or_is_missing_is_named(run):
         run.load()
 
 
-@pytest.mark.parametrize("arguments", [(list, list, list), (type("Plain", (), {}),), (type("Half", (), {}), vars)])
+@pytest.mark.parametrize("arguments", [(list, list, list), (3,), (type("Half", (), {}), vars)])
 def test_a_registration_that_makes_no_sense_is_refused(arguments):
     with pytest.raises(UsageError):
         pagestore.register(*arguments)

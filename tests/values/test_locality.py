@@ -7,7 +7,7 @@ from tests.values.exact import check_exact
 from tests.values.pages import pages_of
 from tests.values.samples import Agent
 
-ROWS = 40_000
+ROWS = 80_000
 LISTS = {
     "integers": lambda n: n,
     "text": lambda n: f"event {n}",

@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 
 from pagestore import CorruptPageError, FormatError, LimitError, NotFoundError, UnsupportedValueError, UsageError
+from pagestore.format1.nodes import Shared, SharedViews
 from pagestore.pages.page import Page
 from pagestore.pages.reader import PageReader
 from pagestore.records import pack
 from pagestore.values import nodes
-from pagestore.format1.nodes import Shared, SharedViews
-from pagestore.values.read.root import StoredRoot
-from pagestore.values.edit import edited
 from pagestore.values.copies import Scratch
+from pagestore.values.edit import edited
+from pagestore.values.read.root import StoredRoot
 from tests.values.pages import pages_of
 from tests.values.samples import Access, Agent, Pair
 

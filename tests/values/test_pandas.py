@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import pagestore
 from pagestore import UnsupportedValueError, state_hash
+from pagestore.inspect.summary import plain
 from tests.values.exact import assert_same, round_trip
 from tests.values.pages import pages_of
 
@@ -135,9 +137,41 @@ def test_numeric_columns_are_paged_as_arrays():
 def test_what_cannot_be_exact_is_refused_by_path():
     noted = pd.DataFrame({"a": [1]})
     noted.note = 1
-    for value in (noted, type("Mine", (pd.DataFrame,), {})(), pd.DataFrame({"f": [print]})):
+    for value in (noted, pd.DataFrame({"f": [lambda: 0]}), type("Mine", (pd.DataFrame,), {})()):
         with pytest.raises(UnsupportedValueError, match=re.escape("state['frame'] ")):
             state_hash({"frame": value})
+
+
+def test_a_frame_over_an_array_of_the_state_is_still_over_it():
+    cells = np.zeros((2, 2))
+    loaded = round_trip({"cells": cells, "frame": pd.DataFrame(cells, copy=False)})
+    loaded["cells"][0, 1] = 9
+    assert loaded["frame"].iloc[0, 1] == 9
+
+
+def test_updating_a_cell_changes_it(run):
+    run.save({"frame": pd.DataFrame({"x": [1.0, 2.0]})})
+    run.update({("frame", "x", 0): 9.0})
+    assert run.load()["frame"]["x"].tolist() == [9.0, 2.0]
+    with pytest.raises(pagestore.NotFoundError):
+        run.update({("frame", "x", 5): 9.0})
+    (difference,) = pagestore.compare(*run.checkpoints())
+    assert difference.path == ("frame",)
+
+
+@pytest.mark.parametrize("storage", ["python", "pyarrow"])
+def test_text_and_zones_do_not_depend_on_what_pandas_prefers_here(run, storage):
+    def built():
+        return pd.Series(["x", None], dtype="string"), pd.Timestamp("2020-01-01", tz="Europe/Paris")
+
+    if storage == "pyarrow":
+        pytest.importorskip("pyarrow")
+    checkpoint = run.save(built())
+    with pd.option_context("mode.string_storage", storage):
+        assert state_hash(built()) == state_hash(run.load()) == checkpoint.state_hash
+    stored = checkpoint.read_state(lambda root: plain(root.peek()))
+    assert stored[0]["$value"][0][:2] == ["string", None]
+    assert stored[1]["$value"][1] == ["named", "Europe/Paris"]
 
 
 def test_pandas_and_scipy_are_not_imported_for_other_states():

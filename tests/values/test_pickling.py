@@ -48,17 +48,50 @@ def test_pickled_arrays_are_paged():
     assert np.array_equal(loaded, u) and loaded.flags.fnc and loaded.flags.writeable
 
 
-def test_pickling_never_quietly_detaches_a_view_of_the_states_own_array():
+def test_a_view_inside_an_object_or_a_closure_stays_a_view():
     u = np.arange(9.0)
-    loaded = round_trip({"u": u, "v": u[1:], "f": lambda: 0}, allow_pickle=True)
-    assert np.shares_memory(loaded["u"], loaded["v"])
-    for state in ({"u": u, "o": Opaque(u[1:])}, {"u": u, "v": u[1:], "d": defaultdict(lambda: 0)}):
-        with pytest.raises(UnsupportedValueError, match=r"state\['u'\].* share memory"):
-            round_trip(state, allow_pickle=True)
+    tail = u[2:]
+    loaded = round_trip({"u": u, "o": Opaque(u[1:]), "d": defaultdict(lambda: tail)}, allow_pickle=True)
+    assert np.shares_memory(loaded["u"], loaded["o"].content)
+    assert np.shares_memory(loaded["u"], loaded["d"][0])
+
+
+def test_only_the_code_is_pickled_and_what_it_refers_to_keeps_its_identity(run):
+    def counter(log):
+        count = 0
+
+        def up():
+            nonlocal count
+            count += 1
+            log.append(count)
+
+        return up, lambda: count
+
+    model = Opaque([])
+    model.up, model.read = counter(model.content)
+    model.up()
+    run.save(model, allow_pickle=True)
+    assert run.load(path="content") == [1]
+    loaded = run.load(allow_pickle=True)
+    loaded.up()
+    assert (loaded.content, loaded.read(), model.content) == ([1, 2], 2, [1])
+
+
+def test_loading_a_local_class_leaves_the_live_one_alone(run):
+    class Model:
+        beta = 0.1
+
+    model = Model()
+    model.n = 3
+    run.save({"m": model, Model: 1}, allow_pickle=True)
+    Model.beta = 0.9
+    loaded = run.load(allow_pickle=True)
+    assert (Model.beta, type(loaded["m"]), loaded[Model]) == (0.9, Model, 1)
+    assert run.load(path=("m", "n")) == 3
 
 
 def test_what_cannot_be_pickled_is_named(run):
-    with pytest.raises(UnsupportedValueError, match=re.escape("state['g'] cannot be pickled")):
+    with pytest.raises(UnsupportedValueError, match=re.escape("state['g'] is a generator")):
         run.save({"f": lambda: 0, "g": (n for n in ())}, allow_pickle=True)
     assert run.step is None
 

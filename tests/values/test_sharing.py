@@ -1,14 +1,16 @@
 import array
+import ctypes
 import itertools
 import random
 import re
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import pagestore
-from pagestore import LimitError, UnsupportedValueError, state_hash
+from pagestore import UnsupportedValueError, state_hash
 from tests.values.exact import assert_same, check_exact, round_trip
 from tests.values.samples import Agent, Box, Frozen, Pair, Slotted, Vertex, random_graph
 
@@ -38,7 +40,7 @@ def test_one_object_held_twice_in_a_column_is_noticed_and_outside_references_are
     assert apart != state_hash(state) == state_hash(round_trip(state))
 
 
-@pytest.mark.parametrize("wrap", [tuple, lambda items: Frozen(*items), Pair._make])
+@pytest.mark.parametrize("wrap", [tuple, Pair._make])
 def test_an_immutable_held_twice_shares_its_parts_and_its_own_identity_does_not_count(wrap):
     column = [wrap([n, [n]]) for n in range(20)]
     state = {"a": column, "b": column[:]}
@@ -109,11 +111,12 @@ def test_an_immutable_registered_type_may_make_fresh_views_and_its_identity_does
     assert np.shares_memory(loaded, window.cells)
 
 
-def test_a_cycle_through_a_registered_type_is_refused():
-    box = Box([])
-    box.content.append(box)
-    with pytest.raises(UnsupportedValueError, match=r"state\['box'\] is part of a cycle"):
-        state_hash({"box": box})
+def test_a_registered_type_can_be_on_a_cycle():
+    first, second = Box([]), Box([])
+    first.content.append(second)
+    second.content.append(first)
+    loaded = round_trip({"box": first})["box"]
+    assert loaded.content[0].content[0] is loaded is not loaded.content[0]
 
 
 def test_a_cycle_of_immutables_ends_in_an_error():
@@ -121,19 +124,29 @@ def test_a_cycle_of_immutables_ends_in_an_error():
         pass
 
     pagestore.register(Loop, lambda value: [value], lambda _: Loop(), mutable=False)
-    with pytest.raises(LimitError):
+    with pytest.raises(UnsupportedValueError, match="part of a cycle"):
         state_hash(Loop())
 
 
-def test_an_instance_dict_that_is_held_elsewhere_is_refused():
-    agents = [Agent(n) for n in range(20)]
-    outside = vars(agents[3])
-    check_exact(agents)
-    with pytest.raises(UnsupportedValueError, match=re.escape("state[0][3] has a __dict__")):
-        state_hash([agents, outside])
-    agents[4].__dict__ = outside
-    with pytest.raises(UnsupportedValueError, match="__dict__"):
-        state_hash(agents)
+@pytest.mark.parametrize("count", [20, 2000])
+def test_an_instance_dict_that_is_held_elsewhere_is_still_that_instances(count):
+    agents = [Agent(n) for n in range(count)]
+    agents[4].__dict__ = vars(agents[3])
+    loaded, outside = round_trip([agents, vars(agents[7])])
+    assert vars(loaded[7]) is outside
+    assert vars(loaded[3]) is vars(loaded[4])
+
+
+def test_the_dict_of_a_namespace_cannot_be_shared_and_says_so():
+    space = SimpleNamespace(a=1)
+    with pytest.raises(UnsupportedValueError, match=re.escape("state['n'] has a __dict__")):
+        state_hash({"n": space, "d": vars(space)})
+
+
+def test_a_frozen_dataclass_that_is_held_twice_is_one_object():
+    team = Frozen("red")
+    first, second, other = round_trip([team, team, Frozen("red")])
+    assert first is second is not other
 
 
 VIEWS = [
@@ -158,6 +171,24 @@ def test_a_view_stays_a_view(view, rows, own):
         assert np.array_equal(loaded["v"], view(u + 1))
 
 
+@pytest.mark.parametrize("side", [3, 30])
+def test_the_order_of_axes_in_memory_and_the_read_only_flag_are_kept(side):
+    u = np.random.default_rng(0).normal(size=(side, side + 1, side + 2)).transpose(1, 0, 2) * 1.0
+    fixed, view = np.arange(side**3.0), u[1:]
+    fixed.flags.writeable = view.flags.writeable = False
+    loaded = check_exact({"u": u, "fixed": fixed, "view": view, "alone": u * 2})
+    assert loaded["u"].strides == loaded["alone"].strides == u.strides
+    assert loaded["u"].sum() == u.sum()
+    assert [array.flags.writeable for array in loaded.values()] == [True, False, False, True]
+    assert np.shares_memory(loaded["u"], loaded["view"])
+
+
+def test_memory_that_another_library_lends_twice_is_still_shared():
+    memory = (ctypes.c_double * 8)()
+    lent = [np.ctypeslib.as_array(ctypes.cast(memory, ctypes.POINTER(ctypes.c_double)), (8,)) for _ in "ab"]
+    assert np.shares_memory(*round_trip(lent))
+
+
 def test_which_array_owns_the_memory_does_not_count():
     flat, square = np.zeros(4), np.zeros((2, 2))
     assert state_hash([flat, flat.reshape(2, 2)]) == state_hash([square.reshape(4), square])
@@ -166,7 +197,9 @@ def test_which_array_owns_the_memory_does_not_count():
 def test_views_of_records_and_of_other_buffers():
     records = np.array([(1, 2.0)] * 3, [("a", "i4"), ("b", "f8")])
     check_exact([records[["a"]], records["b"], records])
-    assert state_hash([records, records[0]]) == state_hash([records, records.copy()[0]])
+    loaded, record = round_trip([records, records[1]])
+    record["a"] = 5
+    assert loaded["a"].tolist() == [1, 5, 1]
     for buffer in (bytearray(8), array.array("B", bytes(8))):
         view, loaded = round_trip([np.frombuffer(buffer, "u1")[2:], buffer])
         view[0] = 7

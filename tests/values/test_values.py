@@ -5,9 +5,9 @@ import re
 import struct
 import subprocess
 import sys
+import threading
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
-from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PureWindowsPath
@@ -17,8 +17,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-import pagestore
-from pagestore import LimitError, UnsupportedValueError, state_hash
+from pagestore import UnsupportedValueError, state_hash
 from tests.values.exact import assert_same, check_exact, round_trip
 from tests.values.samples import Access, Agent, Box, Colour, Frozen, Pair, Point, Slotted, seeded, trees
 
@@ -156,15 +155,6 @@ def test_the_hash_is_the_same_in_every_process():
     assert len(hashes) == 1
 
 
-@dataclass
-class Dice(random.Random):
-    sides: int
-
-
-class Child(Agent):
-    pass
-
-
 def subclass(base, *arguments):
     return type("Mine", (base,), {})(*arguments)
 
@@ -173,15 +163,11 @@ REFUSED = {
     "lambda": lambda: 0,
     "generator": (n for n in ()),
     "file": sys.__stdin__,
-    "class": Agent,
-    **{f"{base.__name__} subclass": subclass(base) for base in (list, dict, set, tuple, str, int, float, bytes, deque)},
-    "array subclass": np.zeros(2).view(np.recarray),
-    "datetime subclass": subclass(dt.date, 2020, 1, 1),
-    "dataclass subclass": Child(1),
-    "dataclass over C": Dice(6),
-    "code as a factory": defaultdict(lambda: 0),
+    "lock": threading.Lock(),
+    "local class": type("Mine", (), {}),
+    **{f"local {base.__name__} subclass": subclass(base) for base in (object, list, dict, tuple, str, int, deque)},
     "dtype metadata": np.zeros(1, np.dtype(float, metadata={"unit": "m"})),
-    **{f"{type(v).__name__} attribute": with_note(v) for v in (OrderedDict(), Counter(), random.Random(), Point(1, 2))},
+    "Random attribute": with_note(random.Random()),
 }
 
 
@@ -190,7 +176,7 @@ def test_what_cannot_be_exact_is_refused_by_path_and_nothing_is_committed(run, n
     run.save(0)
     agents = [Agent(n, {"x": 1}) for n in range(600)]
     agents[555].data["x"] = REFUSED[name]
-    with pytest.raises(UnsupportedValueError, match=re.escape("state['agents'][555].data['x'] ")):
+    with pytest.raises(UnsupportedValueError, match=re.escape("state['agents'][555]['data']['x'] ")):
         run.save({"agents": agents})
     run.refresh()
     assert (run.step, run.load()) == (0, 0)
@@ -203,8 +189,8 @@ def test_a_key_of_a_subclass_is_refused_even_beside_equal_plain_keys(key):
 
 
 def test_a_fault_inside_a_registered_type_is_located():
-    with pytest.raises(UnsupportedValueError, match=re.escape("state[0] (in its Box)['f']")):
-        state_hash([Box({"f": print})])
+    with pytest.raises(UnsupportedValueError, match=re.escape("state[0]['f'] is a function")):
+        state_hash([Box({"f": lambda: 0})])
 
 
 @pytest.mark.parametrize("dtype", ["i1", "f4", "U1", "O", "M8[s]", "i1,f4"])
@@ -219,12 +205,13 @@ def test_a_uuid_keeps_whether_it_is_safe():
     assert round_trip(uuid.UUID(int=1, is_safe=uuid.SafeUUID.safe)).is_safe is uuid.SafeUUID.safe
 
 
-@pytest.mark.parametrize("wrap", [lambda inner: [1, inner], lambda inner: {"a": inner, "b": 1}, Agent])
-def test_nesting_has_a_limit(wrap):
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda inner: [1, inner], lambda inner: {"a": inner, "b": 1}, Agent, Slotted, Pair, lambda inner: deque([inner])],
+)
+def test_nesting_has_no_limit(wrap):
     state = None
     for depth in range(2000):
         state = wrap(state)
-        if depth == 100:
+        if depth in (14, 15, 30, 31, 32, 33, 100, 1999):
             check_exact(state)
-    with pytest.raises(LimitError, match="nested"):
-        pagestore.state_hash(state)

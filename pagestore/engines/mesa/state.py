@@ -6,11 +6,12 @@ Mesa keeps outside its objects: a class for each grid's cells, and the counters 
 
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from itertools import repeat
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -19,9 +20,11 @@ import mesa
 from pagestore.checkpoint import Checkpoint
 from pagestore.engines.mesa import collected, internals, plain
 from pagestore.values import names
+from pagestore.values.bulk import exhaust
 from pagestore.values.converters.code import weakly_held
 from pagestore.values.handler import Handler, itself
 from pagestore.values.handlers import adapted, add_handler, omitted_from
+from pagestore.values.hooks import pickled_handler, reduce_to_attributes
 from pagestore.values.instances import attribute_handler
 
 KEPT_ALIVE = "_pagestore_kept_alive"  # an attribute that loading may add to a model
@@ -45,59 +48,42 @@ add_handler(
     )
 )
 _HOOK = Handler("converted", "mesa.hook", internals.StepHook, lambda hook: hook.original, itself, **_PASSING)
+_CELL_CLASS_BY_VALUE = pickled_handler(
+    type, lambda cls: (internals.new_cell_class, (cls.__bases__[0], "__slots__" in vars(cls)))
+)
 add_handler(_HOOK)  # A loaded model gets the original method, and is attached to nothing.
 
 
 @contextmanager
 def state_of(model: Any) -> Iterator[dict[str, Any]]:
     """The state to save, within the `with` block."""
-    results, replaced = {}, {}
+    adapter, results = _Adapter(model), {}
     for name, value in vars(model).items():
-        if (
-            isinstance(value, mesa.DataCollector)
-            and internals.is_only_attributes(type(value))
-            and id(value) not in replaced
-        ):
-            results[name], replaced[id(value)] = collected.move_out(value)
-    cell_classes: list[type] = []
-    state = {
-        "model": plain.model_attributes({name: value for name, value in vars(model).items() if name != KEPT_ALIVE}),
-        "agents": plain.agent_columns(
-            {cls: agents for cls, agents in model.agents_by_type.items() if not internals.has_own_state(cls)}
-        ),
-        "layers": internals.layers_of(model),
-        "collected": results,
-        "objects": model,
-        "next_ids": (internals.next_agent_id(model), internals.next_event_id()),
-    }
-    if internals.has_own_state(type(model)):
-        own = model.__getstate__()
-        state["model"] = plain.model_attributes(own) if type(own) is dict else {}
-
-    def edit(value: Any, attributes: dict[str, Any]) -> dict[str, Any]:
-        outside: dict[str, Any] = {}
-        if isinstance(value, mesa.Model):
-            attributes = {name: item for name, item in attributes.items() if name != KEPT_ALIVE}
-            outside = {} if value is model else {"next_id": internals.next_agent_id(value)}
-        elif internals.is_cell_class(cell_class := attributes.get("cell_klass", object)):
-            outside = {"cell_class": internals.class_attributes(cell_class)}
-        return attributes | replaced.get(id(value), {}) | ({_OUTSIDE: _Outside(value, outside)} if outside else {})
-
-    def name_cell_class(cls: type) -> str | None:
-        if not internals.is_cell_class(cls) or (base := names.name_of(cls.__bases__[0])) is None:
-            return None
-        cell_classes.extend([cls] * (cls not in cell_classes))
-        return f"{_CELL_CLASS}{cell_classes.index(cls)}{_SLOTTED * ('__slots__' in vars(cls))} of {base}"
-
-    with names.naming(name=name_cell_class), adapted(lambda cls: _handler(cls, edit)):
-        yield state
+        is_collector = isinstance(value, mesa.DataCollector) and internals.is_only_attributes(type(value))
+        if is_collector and id(value) not in adapter.replaced:
+            results[name], adapter.replaced[id(value)] = collected.move_out(value)
+    own = model.__getstate__() if internals.has_own_state(type(model)) else _without_kept_alive(vars(model))
+    agents = {cls: members for cls, members in model.agents_by_type.items() if not internals.has_own_state(cls)}
+    with names.naming(name=adapter.name), adapted(adapter):
+        yield {
+            "model": plain.model_attributes(own) if type(own) is dict else {},
+            "agents": plain.agent_columns(agents),
+            "layers": internals.layers_of(model),
+            "collected": results,
+            "objects": model,
+            "next_ids": (internals.next_agent_id(model), internals.next_event_id()),
+        }
 
 
 def model_of(checkpoint: Checkpoint, allow_pickle: bool) -> Any:
     @cache
     def cell_class(name: str) -> type | None:
         base = names.find_or_import(name.partition(" of ")[2]) if name.startswith(_CELL_CLASS) else None
-        return internals.new_cell_class(base, _SLOTTED in name) if isinstance(base, type) and issubclass(base, internals.Cell) else None
+        return (
+            internals.new_cell_class(base, _SLOTTED in name)
+            if isinstance(base, type) and issubclass(base, internals.Cell)
+            else None
+        )
 
     held: list[Any] = []
     outside: list[tuple[Any, dict[str, Any]]] = []
@@ -143,23 +129,53 @@ def keep_orphans_alive(model: Any, held: list[Any]) -> None:
         vars(model)[KEPT_ALIVE] = orphans
 
 
-def _handler(cls: type, edit: Callable[[Any, dict[str, Any]], dict[str, Any]]) -> Handler | None:
-    if issubclass(cls, internals.StepHook):
-        return _HOOK
-    if not internals.is_only_attributes(cls) or (name := names.name_of(cls)) is None:
-        return None
-    handler, cached = attribute_handler(cls, name, omitted_from(cls)), internals.cached_names(cls)
+class _Adapter:
+    """How one save treats Mesa's classes."""
 
-    def to_states(values: list[Any]) -> list[Any]:
-        states = handler.states(values)
-        if not cached:
-            return list(map(edit, values, states))
-        states = list(map(dict.copy, states)) if handler.keeps_state else states
-        for attribute in cached:
-            for state in states:
-                state.pop(attribute, None)
-        return states
+    def __init__(self, model: Any) -> None:
+        self.replaced: dict[int, dict[str, Any]] = {}  # by a collector's id, attributes to save in place of its own
+        self._model = model
+        self._cell_classes: dict[type, int] = {}
 
-    if not (cached or issubclass(cls, mesa.Model | mesa.DataCollector | internals.DiscreteSpace)):
-        return handler
-    return replace(handler, to_state=lambda value: to_states([value])[0], to_states=to_states, keeps_state=False)
+    def name(self, cls: type) -> str | None:
+        if not internals.is_cell_class(cls) or (base := names.name_of(cls.__bases__[0])) is None:
+            return None
+        number = self._cell_classes.setdefault(cls, len(self._cell_classes))
+        return f"{_CELL_CLASS}{number}{_SLOTTED * ('__slots__' in vars(cls))} of {base}"
+
+    def for_class(self, cls: type) -> Handler | None:
+        return _CELL_CLASS_BY_VALUE if internals.is_cell_class(cls) else None
+
+    def for_instances(self, cls: type) -> Handler | None:
+        if issubclass(cls, internals.StepHook):
+            return _HOOK
+        if not internals.is_only_attributes(cls):
+            return None
+        name, cached = names.name_of(cls), internals.cached_names(cls)
+        handler = plain_handler = attribute_handler(cls, name or "", omitted_from(cls))
+
+        def to_states(values: list[Any]) -> list[Any]:
+            states = plain_handler.states(values)
+            if not cached:
+                return list(map(self._edited, values, states))
+            states = list(map(dict.copy, states)) if plain_handler.keeps_state else states
+            for attribute in cached:
+                exhaust(map(dict.pop, states, repeat(attribute), repeat(None)))
+            return states
+
+        if cached or issubclass(cls, mesa.Model | mesa.DataCollector | internals.DiscreteSpace):
+            handler = replace(handler, to_state=lambda it: to_states([it])[0], to_states=to_states, keeps_state=False)
+        return handler if name else pickled_handler(cls, partial(reduce_to_attributes, handler.to_state))
+
+    def _edited(self, value: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+        outside: dict[str, Any] = {}
+        if isinstance(value, mesa.Model):
+            attributes = _without_kept_alive(attributes)
+            outside = {} if value is self._model else {"next_id": internals.next_agent_id(value)}
+        elif internals.is_cell_class(cell_class := attributes.get("cell_klass", object)):
+            outside = {"cell_class": internals.class_attributes(cell_class)}
+        return attributes | self.replaced.get(id(value), {}) | ({_OUTSIDE: _Outside(value, outside)} if outside else {})
+
+
+def _without_kept_alive(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: item for name, item in attributes.items() if name != KEPT_ALIVE}

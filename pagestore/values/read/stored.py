@@ -133,13 +133,15 @@ class Boxed(Stored):
                 if isinstance(inner, Collection) and inner.cls is (tuple if type(step) is int else dict):
                     with suppress(LookupError):
                         holder = inner.item(inner.position(step))
-            if holder is not None:
+            if holder is not None and (len(place) < 2 or getattr(resolve(holder), "cls", None) is dict):
                 found[place] = holder
         return found
 
     def contents(self) -> dict[Path, Any]:
         """The holders that people are shown: those with no other holder inside them."""
         holders = self.holders()
+        if (2, 1) not in holders:  # Then this is not pickle's pair of attributes and slots.
+            holders.pop((2, 0), None)
         outer = {place[:-1] for place in holders if place}
         return {place: holder for place, holder in holders.items() if place not in outer}
 

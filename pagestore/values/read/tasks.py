@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from pagestore.errors import UnsupportedValueError
+from pagestore.errors import FormatError
 
 _UNSET: Any = object()
 _CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
@@ -155,7 +155,7 @@ class Tasks:
 def resolved(parts: Iterable[Any]) -> list[Any]:
     values = [part.value if type(part) is Task else part for part in parts]
     if any(value is _UNSET for value in values):
-        raise UnsupportedValueError("a stored value is among its own constructor's arguments, so it cannot be built")
+        raise FormatError("a stored value is among its own constructor's arguments")
     return values
 
 

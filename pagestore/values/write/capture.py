@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -67,6 +68,7 @@ def capture(
         raise LimitError(f"the {name} has a value whose saved form holds another like it, without end") from None
     finally:
         memo.before = None
+        table.close()
     if checking.lacking:
         raise UntrustedError(trust, checking.lacking, name)
     return captured
@@ -74,14 +76,13 @@ def capture(
 
 def _capture(values: list[Any], table: Table, memo: Memo, about: object) -> Capture:
     if not (memo.before and memo.before.had_entries):
-        try:
+        with suppress(NotATreeError):
             tree = Tree(table)
             encoder = Encoder(tree, memo)
             column = encoder.column(values, Place())
             tree.confirm()
             return finish(encoder, column, [], about)
-        except NotATreeError:
-            table.start_pass()
+        table.start_pass()
     graph = Survey(table, values, memo)
     memo.had_entries = bool(graph.tables)
     encoder = Encoder(graph, memo)

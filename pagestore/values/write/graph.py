@@ -6,6 +6,7 @@ assumes that and checks as it goes, with a `Tree`. Only if that fails does it ma
 """
 
 import gc
+import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -43,7 +44,9 @@ class Graph:
         self.orders: dict[int, list[Any]] = {}  # by a set's id
         self.editable = True  # whether a change that leaves the references alone leaves the entries and their order too
         self.ambiguous = False  # whether equal states may come out differently
-        self._order = SetOrder(table, self._number_of)
+        # Through a weak reference: a cycle would keep the state's objects alive until Python's collector came.
+        number_of = weakref.WeakMethod(self._number_of)
+        self._order = SetOrder(table, lambda member: number_of()(member))  # type: ignore[misc]
 
     def entries(self, values: list[Any], handlers: list[Handler]) -> Tags | None:
         """Each value's entry or -1, or None if none is an entry."""
