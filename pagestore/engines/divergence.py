@@ -141,7 +141,7 @@ def _journal_difference(run: Run, other: Run, start: int | None, last: int) -> t
 
 
 def _happenings(run: Run, start: int | None, last: int) -> Iterator[tuple[int, Any, str, str]]:
-    """Each one's step, identity, description and recorded digest. Delivery ids are left out, since every run has its own."""
+    """Each one's step, identity, description and digest. Delivery ids are left out, since every run has its own."""
     for entry in run.journal(start, last + 1):
         notes = notes_of(entry.event)
         if notes is None:

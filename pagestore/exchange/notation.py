@@ -134,8 +134,7 @@ class Writer:
             return {"$dataclass" if handler.kind == "dataclass" else "$instance": handler.name, "fields": part(state)}
         if handler.kind == "pickled":
             raise UnsupportedValueError(f"{show_path(path)} holds pickled code, which is never exported")
-        tree = {_STATE_TAGS[handler.kind]: handler.name, "state": part(state)}
-        return tree | {"hooks": list(handler.fields)} if handler.fields else tree
+        return {_STATE_TAGS[handler.kind]: handler.name, "state": part(state)}
 
     def _array(self, tag: str, array: Array, path: Path, depth: int) -> dict[str, Any]:
         self._cells += array.size
@@ -237,7 +236,7 @@ class Reader:
                 return _handler("enum", given, []).build(part(tree["value"]))
             case "$object" | "$subclass" | "$reduced":
                 kind = next(kind for kind, known in _STATE_TAGS.items() if known == tag)
-                return _handler(kind, given, list(map(str, tree.get("hooks", [])))).build(part(tree["state"]))
+                return _handler(kind, given, []).build(part(tree["state"]))
         fields = part(tree["fields"])
         if tag == "$namedtuple":
             return _handler("namedtuple", given, list(fields)).build(tuple(fields.values()))
@@ -271,8 +270,7 @@ def _check_keys(tag: str, tree: dict[str, Any]) -> None:
         raise ValueError(f"it takes a {expected.__name__}, not {tree[tag]!r:.40}")
     if needed and needed not in tree:
         raise ValueError(f"it needs {needed!r} beside it")
-    optional = {"$array": _ARRAY_KEYS, "$scalar": _ARRAY_KEYS, "$reduced": ("hooks",)}.get(tag, ())
-    if extra := tree.keys() - {tag, needed, *optional}:
+    if extra := tree.keys() - {tag, needed, *(_ARRAY_KEYS if tag in ("$array", "$scalar") else ())}:
         raise ValueError(f"{min(extra)!r} does not belong beside it")
 
 

@@ -55,7 +55,7 @@ class _References(References):
         )
         if min(found, default=0) < 0:
             raise FormatError("a stored value refers to a shared object that is not there")
-        return found  # type: ignore[no-any-return]
+        return found
 
 
 class _Views(Views):

@@ -77,15 +77,25 @@ class _Comparison:
     def __init__(self) -> None:
         self._compared: set[tuple[int, int]] = set()
         self._partners: tuple[dict[int, _Meeting], ...] = {}, {}
-        self._entries_to_compare: deque[tuple[_Pair, bool]] = deque()
-        self._opaque = 0  # how many values that no path leads into are being compared
+        self._waiting: deque[_Pair] = deque()  # of references
+        self._waiting_without_path: deque[_Pair] = deque()
+        self._owner: Path | None = None  # the path of the value being compared, if no path leads into it
 
     def run(self, start: _Pair) -> Iterator[Difference]:
         """Entries wait their turn, nearest first, so paths stay short and a chain can be of any length."""
         yield from self._walk(start)
-        while self._entries_to_compare:
-            pair, is_opaque = self._entries_to_compare.popleft()
-            yield from self._whole(*pair) if is_opaque else self._walk(pair)
+        while self._waiting or self._waiting_without_path:
+            has_path = bool(self._waiting)
+            path, old, new = (self._waiting or self._waiting_without_path).popleft()
+            if has_path:
+                yield from self._walk(_Pair(path, old.target, new.target))
+            elif self._is_first_time(old, new):
+                yield from self._whole(path, old.target, new.target)
+
+    def _is_first_time(self, old: Reference, new: Reference) -> bool:
+        known = len(self._compared)
+        self._compared.add((old.entry, new.entry))
+        return len(self._compared) > known
 
     def _walk(self, start: _Pair) -> Iterator[Difference]:
         stack = [self._values(*start)]
@@ -100,9 +110,9 @@ class _Comparison:
 
     def _whole(self, path: Path, old: Any, new: Any, owners: tuple[Boxed, Boxed] | None = None) -> list[Difference]:
         """Compares parts that have no path of their own, and reports what it finds at their owner's."""
-        self._opaque += 1
+        outer, self._owner = self._owner, path if self._owner is None else self._owner
         found = [replace(difference, path=path) for difference in self._walk(_Pair(path, old, new))]
-        self._opaque -= 1
+        self._owner = outer
         return [_changed(path, *owners)] if found and owners and is_atom(owners[0]) else found
 
     def _tokens(self) -> list[Token]:
@@ -128,13 +138,15 @@ class _Comparison:
         if isinstance(old, Reference) or isinstance(new, Reference):
             yield from self._sharing(path, old, new)
             if isinstance(old, Reference) and isinstance(new, Reference):
-                if (old.entry, new.entry) not in self._compared and self._are_partners(old, new):
-                    self._compared.add((old.entry, new.entry))
-                    pair = _Pair(path, resolve(old), resolve(new))
-                    if isinstance(pair.old, StoredArray):
-                        yield pair
+                if not self._are_partners(old, new):
+                    return
+                if self._owner is not None:
+                    self._waiting_without_path.append(_Pair(self._owner, old, new))
+                elif self._is_first_time(old, new):
+                    if isinstance(old.target, StoredArray):
+                        yield _Pair(path, old.target, new.target)
                     else:
-                        self._entries_to_compare.append((pair, self._opaque > 0))
+                        self._waiting.append(_Pair(path, old, new))
                 return
             if len(path) > _MOST_STEPS:  # Only a malformed store has a cycle that is not all references.
                 raise RecursionError

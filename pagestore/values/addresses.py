@@ -19,7 +19,7 @@ FEW = 96
 """With fewer values than this, NumPy's fixed costs outweigh its speed."""
 
 _WORD = 8
-_TYPE_WORD, _LENGTH_WORD, _ITEMS_WORD = 1, 2, 3
+_COUNT_WORD, _TYPE_WORD, _LENGTH_WORD, _ITEMS_WORD = 0, 1, 2, 3
 _MANY = 1024
 
 
@@ -51,24 +51,31 @@ class _Direct(_Portable):
     def __init__(self) -> None:
         # An array cannot start at address 0, so index n is the word at address 8 * (n + 1).
         layout = {"version": 3, "shape": (1 << 54,), "data": (_WORD, True)}
-        self._words = np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": "=i8"}))
+        self._words: Array = np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": "=i8"}))
         self._objects = np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": "|O"}))
 
     def addresses(self, values: list[Any], start: int = 0, stop: int | None = None) -> Array:
         return self._words[self._items(values)][start:stop].copy()
 
     def type_addresses(self, values: list[Any]) -> Array:
-        return self._words[_TYPE_WORD - 1 :].take(self._words[self._items(values)] >> 3)
+        return self._header(values, _TYPE_WORD)
 
     def lengths(self, values: list[Any]) -> Array:
-        return self._words[_LENGTH_WORD - 1 :].take(self._words[self._items(values)] >> 3)
+        return self._header(values, _LENGTH_WORD)
 
     def reference_counts(self, values: list[Any]) -> Array:
-        return self._words.take((self._words[self._items(values)] >> 3) - 1)
+        return self._header(values, _COUNT_WORD)
 
     def take(self, values: list[Any], positions: Array) -> list[Any]:
         taken: list[Any] = self._objects[self._items(values)][positions].tolist()
         return taken
+
+    def _header(self, values: list[Any], word: int) -> Array:
+        positions = self._words[self._items(values)] >> 3
+        if word != 1:
+            positions += word - 1
+        words: Array = self._words.take(positions)
+        return words
 
     def _items(self, values: list[Any]) -> slice:
         if type(values) is not list:
@@ -102,7 +109,7 @@ def same_objects(kept: list[Any], values: list[Any], start: int = 0) -> bool:
 class AddressIndex:
     """Numbers objects by identity, in the order that they are added. It holds addresses, and keeps nothing alive.
 
-    Large batches go into a hash table in NumPy arrays, and small ones into a dict, since each is far quicker at its size.
+    Large batches go into a hash table in NumPy arrays, and small ones into a dict. Each is far quicker at its size.
     """
 
     def __init__(self) -> None:

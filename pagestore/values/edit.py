@@ -14,7 +14,7 @@ from pagestore.errors import UsageError
 from pagestore.values import nodes, stand_ins
 from pagestore.values.bulk import Tags, types_in
 from pagestore.values.copies import stored_copy
-from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.handler import Handler, RefusedError, hashes_by_identity
 from pagestore.values.handlers import USER, Table
 from pagestore.values.names import FULL_TRUST
 from pagestore.values.paths import NeedsLiveValueError, Path, assign, remove, show_path
@@ -136,7 +136,7 @@ class _PartLoader(_Loader):
         before = self.unsettled
         keys = self._fully(column, rows)
         plain = self.unsettled == before or all(
-            cls.__hash__ is object.__hash__ or cls in nodes.SCALAR_TYPES for cls in types_in(keys)
+            hashes_by_identity(cls) or cls in nodes.SCALAR_TYPES for cls in types_in(keys)
         )
         if not plain:
             raise NeedsWholeStateError  # A key's hash may depend on what it refers to.

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 from pagestore.values.nodes import ClassName, InstanceKind
 
 Kind: TypeAlias = Literal["scalar", "number", "container", "array", "sealed", "converted"] | InstanceKind
-"""The first five have nodes of their own. A value of any other kind is stored as its *state*, which is another value."""
+"""The first five have nodes of their own. A value of any other kind is stored as its *state*: another value."""
 
 
 class RefusedError(Exception):
@@ -17,6 +17,10 @@ class RefusedError(Exception):
         self.reason = reason
         self.can_be_omitted = can_be_omitted  # whether leaving it out is a likely cure
         self.values = values
+
+
+def hashes_by_identity(cls: Any) -> bool:
+    return bool(cls.__hash__ is object.__hash__)
 
 
 def itself(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """Handlers for values that say how they are saved, through pickle's protocol, and for code that has no name.
 
 No pickle is written. What `__reduce__` returns is stored as ordinary values, in the state
-`(function, arguments, attributes, list items, dict items, setter)`, and a load makes the calls that pickle would.
+`(function, arguments, attributes, list items, dict items, setter, packages)`, and a load makes the calls that
+pickle would. The packages are those whose code that calls. They are for listing only: a load checks for itself.
 """
 
 import copyreg
@@ -17,7 +18,7 @@ from typing import Any
 
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.instances import Attributes, allow_hooks, hook_modules, without
+from pagestore.values.instances import Attributes, allow_calls, hook_modules, without
 from pagestore.values.names import (
     PYTHON,
     MissingCodeError,
@@ -34,6 +35,7 @@ _NEW, _NEW_WITH_KEYWORDS = "new", "new with keywords"
 _FUNCTIONS: dict[Any, str] = {vars(copyreg)["__newobj__"]: _NEW, vars(copyreg)["__newobj_ex__"]: _NEW_WITH_KEYWORDS}
 _PROTOCOL = 4  # Under 5, buffers come as `PickleBuffer`s, which are no values.
 _HEAD = 2
+_module_with = vars(pickle)["whichmodule"]
 
 _unfilled_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -56,9 +58,7 @@ def has_hooks(cls: type, base: type) -> bool:
 
 
 def reduced_handler(cls: type, name: str, omit: tuple[str, ...] = ()) -> Handler:
-    modules = hook_modules(cls, "__reduce_ex__", "__reduce__", "__new__", "__setstate__", "__del__")
-    packages = tuple(sorted(set(map(package_of, modules))))
-    return Handler("reduced", name, cls, partial(_state, _reduce, omit), _create, _fill, _HEAD, packages)
+    return Handler("reduced", name, cls, partial(_state, _reduce, omit), _create, _fill, _HEAD)
 
 
 def pickled_handler(cls: type, reduce: Callable[[Any], Any], omit: tuple[str, ...] = ()) -> Handler:
@@ -85,7 +85,8 @@ def stored_handler(kind: Any, name: str, fields: list[str]) -> Handler:
 def require_consent(python: str) -> None:
     if not current_trust.get().everything:
         raise MissingCodeError(
-            "this state holds pickled code, and loading that runs it; pass allow_pickle=True if you trust whoever wrote it"
+            "this state holds pickled code, and loading that runs it; "
+            "pass allow_pickle=True if you trust whoever wrote it"
         )
     if python != PYTHON:
         raise EnvironmentMismatchError(f"this state was pickled by {python}; load it there, not on {PYTHON}")
@@ -144,8 +145,9 @@ def _state(reduce: Callable[[Any], Any], omit: tuple[str, ...], value: Any) -> t
     try:
         reduced = reduce(value)
         if isinstance(reduced, str):
-            return Named(f"{pickle.whichmodule(value, reduced)}:{reduced}"), None, None, None, None, None
-        function, arguments, state, items, pairs, setter = *reduced, *[None] * (6 - len(reduced))
+            return Named(f"{_module_with(value, reduced)}:{reduced}"), None, None, None, None, None, ""
+        padded: list[Any] = [*reduced, *[None] * (6 - len(reduced))]
+        function, arguments, state, items, pairs, setter = padded
         items, pairs = None if items is None else list(items), None if pairs is None else _as_dict(list(pairs))
     except (MemoryError, RecursionError, RefusedError):
         raise
@@ -159,9 +161,9 @@ def _state(reduce: Callable[[Any], Any], omit: tuple[str, ...], value: Any) -> t
         state = tuple(parts) if type(state) is tuple else parts[0]
     function = _FUNCTIONS.get(function, function) if type(function) is FunctionType else function
     saved = function, tuple(arguments), state, items or None, pairs or None, setter
-    _allow_creation(saved)
-    _allow_filling(type(value), saved)
-    return saved
+    modules = _creating_modules(saved) | _filling_modules(type(value), saved)
+    allow_calls(modules)
+    return *saved, " ".join(sorted(set(map(package_of, modules))))
 
 
 def _as_dict(pairs: list[Any]) -> Any:
@@ -172,29 +174,25 @@ def _as_dict(pairs: list[Any]) -> Any:
         return pairs
 
 
-def _allow_creation(head: tuple[Any, ...]) -> None:
+def _creating_modules(head: tuple[Any, ...]) -> set[str]:
     function, arguments = head[:_HEAD]
     if type(function) is str:
-        allow_hooks(arguments[0], "__new__", "__del__")
-    elif not is_built_in_error(function):
-        current_trust.get().allow_call(module_of(function))
+        return hook_modules(arguments[0], "__new__", "__del__")
+    return set() if is_built_in_error(function) else {module_of(function)}
 
 
-def _allow_filling(cls: type, state: tuple[Any, ...]) -> None:
-    _, _, attributes, items, pairs, setter = state
-    if setter is not None:
-        current_trust.get().allow_call(module_of(setter))
-    elif attributes is not None:
-        allow_hooks(cls, "__setstate__")
-    if items or pairs:
-        allow_hooks(cls, *["extend", "append"] * bool(items), *["__setitem__"] * bool(pairs))
+def _filling_modules(cls: type, state: tuple[Any, ...]) -> set[str]:
+    attributes, items, pairs, setter = state[2:6]
+    hooks = ["extend", "append"] * bool(items) + ["__setitem__"] * bool(pairs)
+    hooks += ["__setstate__"] * (setter is None and attributes is not None)
+    return hook_modules(cls, *hooks) | (set() if setter is None else {module_of(setter)})
 
 
 def _create(head: tuple[Any, ...]) -> Any:
     function, arguments = head
     if arguments is None:
         return function
-    _allow_creation(head)
+    allow_calls(_creating_modules(head))
     if type(function) is not str:
         return function(*arguments)
     cls, positional, keywords = (arguments[0], arguments[1:], {}) if function == _NEW else arguments
@@ -204,11 +202,11 @@ def _create(head: tuple[Any, ...]) -> Any:
 
 
 def _fill(value: Any, state: tuple[Any, ...]) -> None:
-    _, arguments, attributes, items, pairs, setter = state
+    _, arguments, attributes, items, pairs, setter, _ = state
     if arguments is None:
         return
     cls = type(value)  # Hooks are looked up here, since a blank instance's `__getattr__` may never return.
-    _allow_filling(cls, state)
+    allow_calls(_filling_modules(cls, state))
     if items and hasattr(cls, "extend"):
         cls.extend(value, items)
     elif items:

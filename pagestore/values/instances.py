@@ -31,6 +31,7 @@ _COPIES: dict[type, Callable[[Any], Any]] = {
 _FILLS: dict[type, Callable[[Any, Any], object]] = {dict: dict.update, list: list.extend, set: set.update}
 _HARMLESS_MODULES = {"collections", "random", "datetime"}
 BUILT_IN_BASES = frozenset(_COPIES)
+_HARMLESS_CLASSES = BUILT_IN_BASES | {object, BaseException, np.matrix, np.recarray}
 
 
 class Attributes:
@@ -119,16 +120,15 @@ def refuse_attributes(*values: Any, own: Callable[[str], bool] = lambda _: False
             )
 
 
-def allow_hooks(cls: type, *hooks: str) -> None:
-    for module in hook_modules(cls, *hooks):
+def allow_calls(modules: set[str]) -> None:
+    for module in modules:
         current_trust.get().allow_call(module)
 
 
 def hook_modules(cls: type, *hooks: str) -> set[str]:
     """The modules that define these methods of the class. Those of the plain types that it extends do no harm."""
-    definers = [next((base for base in cls.__mro__ if hook in vars(base)), object) for hook in hooks]
-    harmless = object, BaseException, np.matrix, np.recarray, *BUILT_IN_BASES
-    return {module_of(base) for base in definers if base not in harmless} - _HARMLESS_MODULES
+    definers = [next(base for base in cls.__mro__ if hook in vars(base) or base is object) for hook in hooks]
+    return {module_of(base) for base in definers if base not in _HARMLESS_CLASSES} - _HARMLESS_MODULES
 
 
 def field_names(cls: type) -> tuple[str, ...]:
@@ -137,7 +137,7 @@ def field_names(cls: type) -> tuple[str, ...]:
 
 def attribute_handler(cls: type, name: str, omit: tuple[str, ...] = (), saved: list[str] | None = None) -> Handler:
     """For an instance that is only its attributes. `saved` are the fields that a stored dataclass had."""
-    allow_hooks(cls, "__del__")
+    allow_calls(hook_modules(cls, "__del__"))
     attributes, fields = Attributes(cls, omit), field_names(cls)
     gained = [] if saved is None else _gained_fields(cls, name, saved)
 
@@ -191,7 +191,7 @@ def changed_class(name: str, fault: str) -> UnsupportedValueError:
 
 def subclass_handler(cls: Any, name: str, base: Any, omit: tuple[str, ...] = ()) -> Handler:
     """For a subclass of a built-in type. Its state is a plain copy and its attributes."""
-    allow_hooks(cls, "__del__", "__array_finalize__")
+    allow_calls(hook_modules(cls, "__del__", "__array_finalize__"))
     attributes = Attributes(cls, omit)
 
     def create(head: tuple[Any, ...]) -> Any:
@@ -217,7 +217,7 @@ def subclass_handler(cls: Any, name: str, base: Any, omit: tuple[str, ...] = ())
 
 def namedtuple_handler(cls: Any, name: str) -> Handler:
     """For the instances that have no attributes besides their fields."""
-    allow_hooks(cls, "__del__")
+    allow_calls(hook_modules(cls, "__del__"))
 
     def from_states(states: list[Any], _: object = None) -> list[Any]:
         if states and (types_in(states), set(map(len, states))) != ({tuple}, {len(cls._fields)}):
@@ -241,11 +241,12 @@ def namedtuple_handler(cls: Any, name: str) -> Handler:
 
 
 def enum_handler(cls: Any, name: str) -> Handler:
-    """Members are stored by name, so they may be renumbered. Combined flags give their unnamed bits, then their names."""
+    """Members are stored by name, so they may be renumbered. Combined flags give their unnamed bits, then names."""
     members = dict(cls.__members__)
 
     def to_state(member: Any) -> Any:
-        return member._name_ if members.get(member._name_) is member else _flags(member)
+        known = member._name_
+        return known if members.get(known) is member else _flags(member)
 
     def from_states(states: list[Any], _: object = None) -> list[Any]:
         try:

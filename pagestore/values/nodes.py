@@ -28,7 +28,7 @@ class ClassName(Record):
     """A class that must already be imported or registered."""
 
     name: str
-    fields: list[str]  # for "reduced", the packages of its hooks; for "pickled", the interpreter
+    fields: list[str]  # of a dataclass or a named tuple; for "pickled", the interpreter
 
 
 class Scalars(Record, tag=0):

@@ -93,7 +93,7 @@ class Paged(Unread):
         self._wanted = [key for path in paths for key in path if type(key) in (str, int)]
         self._load = load
         self._are_rows = rows
-        self._length = column.lengths[0]
+        self._length: int = column.lengths[0]
         if not column.is_long or not nodes.LONG_ITEMS < self._length <= sys.maxsize:
             raise FormatError(f"a paged collection claims to have {self._length} items")
         self._open: dict[int, Any] = {}
@@ -134,11 +134,11 @@ class Paged(Unread):
     def _find(self, key: Any, *, changing: bool = False) -> tuple[Any, Any]:
         """The open page that holds `key`, or would get it, and the key within that page."""
         if self.cls is dict and type(key) in (str, int):
-            while key not in self._page_of_key and (number := next(self._unsearched, None)) is not None:
-                found = set(self._load(self._trees[0].page(number))).intersection(self._wanted)
-                self._page_of_key |= dict.fromkeys(found, number)
+            while key not in self._page_of_key and (searched := next(self._unsearched, None)) is not None:
+                found = set(self._load(self._trees[0].page(searched))).intersection(self._wanted)
+                self._page_of_key |= dict.fromkeys(found, searched)
             return self._page(self._page_of_key.get(key, len(self._trees[0].leaves) - 1)), key
-        if self.cls is not list and (self.cls is not tuple or changing) or isinstance(key, slice):
+        if (self.cls is not list and (self.cls is not tuple or changing)) or isinstance(key, slice):
             raise NeedsWholeStateError
         position = range(self._length)[as_index(key)]
         for number, leaf in enumerate(self._trees[0].leaves):

@@ -12,7 +12,6 @@ from collections import Counter, deque
 
 import numpy as np
 import pytest
-from mesa.examples.basic.schelling.model import Schelling as Example
 
 import pagestore
 from pagestore import EnvironmentMismatchError, UnsupportedValueError, UsageError
@@ -103,15 +102,25 @@ def test_plain_parts_are_read_without_unpickling(run):
     assert (run.load(path=("layers", "grid", "empty")) == model.grid.empty.data).all()
 
 
+class Hamlet(mesa.Model):
+    def __init__(self):
+        super().__init__()
+        self.grid = OrthogonalMooreGrid((3, 3), random=self.random)
+        self.datacollector = mesa.DataCollector({"steps": "steps"})
+
+    def step(self):
+        self.datacollector.collect(self)
+
+
 def test_a_model_needs_trust_and_only_its_lambdas_need_pickle(run):
     with pytest.raises(UnsupportedValueError, match=re.escape("trust=['mesa']")):
-        attach(run, Example())
-    assert not save(run, Example()).pickled
+        attach(run, Hamlet())
+    assert not save(run, Hamlet()).pickled
     with pytest.raises(UnsupportedValueError, match=re.escape("trust=['mesa']")):
         load(run)
     with pagestore.open("memory://", trust=["mesa"]) as store:
-        attach(store.run("r"), Example()).step()
-        assert attach(store.run("r"), Example).steps == 1
+        attach(store.run("r"), Hamlet()).step()
+        assert attach(store.run("r"), Hamlet).steps == 1
         with pytest.raises(UnsupportedValueError, match="allow_pickle"):
             attach(store.run("lambdas"), Town())
 

@@ -167,7 +167,7 @@ class World:
             ways += [{target, *others}, {target: 1}, frozenset({target})]
         if type(target) is Plain:
             ways += [target.act, weakref.WeakKeyDictionary({target: 1}), weakref.ref(target)] * (
-                target is self.things[0]
+                self.weak and target is self.things[0]
             )
             ways += [target.act]
         rng.choice(self.links).append(rng.choice(ways))

@@ -5,6 +5,7 @@ import os
 import pickle
 import platform
 import time
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -30,6 +31,18 @@ def digest(state: Any) -> bytes:
     )
     pickler.fast = True  # Without the memo, equal states give equal bytes.
     pickler.dump(state)
+    return hasher.digest()
+
+
+def graph_digest(state: Any) -> bytes:
+    """Like `digest`, for a state with cycles. It covers what is shared too, apart from text."""
+    hasher = blake3()
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            return zlib.crc32(value.encode()) if type(value) is str else None
+
+    Pickler(SimpleNamespace(write=hasher.update), 5).dump(state)
     return hasher.digest()
 
 

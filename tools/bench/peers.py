@@ -11,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import zstandard
 
@@ -46,6 +47,7 @@ class Peer:
 
 class Pagestore(Peer):
     name = "pagestore"
+    allow_pickle = False
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -53,14 +55,18 @@ class Pagestore(Peer):
         self._run = self._store.run("bench")
 
     def save(self, step: int, state: Any) -> None:
-        self._run.save(state, step=step)
+        self._run.save(state, step=step, allow_pickle=self.allow_pickle)
 
     def load(self, step: int) -> Any:
         with pagestore.open(self.folder) as store:
-            return store.run("bench").load(step=step)
+            return store.run("bench").load(step=step, allow_pickle=self.allow_pickle)
 
     def close(self) -> None:
         self._store.close()
+
+
+class TrustingPagestore(Pagestore):
+    allow_pickle = True
 
 
 class Pickle(Peer):
@@ -105,11 +111,7 @@ class PickleZstd(Pickle):
 class PausedPickleZstd(PickleZstd):
     """Pauses the cycle collector while it loads, as pagestore does."""
 
-    name = "pickle + zstd, collector paused"
-
-    @staticmethod
-    def handles(state: Any) -> bool:
-        return "agents" in state
+    name = "pickle + zstd"
 
     def _load(self, file: Any) -> Any:
         gc.disable()
@@ -117,6 +119,14 @@ class PausedPickleZstd(PickleZstd):
             return super()._load(file)
         finally:
             gc.enable()
+
+
+class PausedCloudpickleZstd(PausedPickleZstd):
+    name = "cloudpickle + zstd"
+
+    def _dump(self, state: Any, file: Any) -> None:
+        with zstandard.ZstdCompressor(level=3, threads=2).stream_writer(file, closefd=False) as stream:
+            cloudpickle.dump(state, stream, 5)
 
 
 def durable_sqlite(path: Path) -> sqlite3.Connection:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tools.bench.measure import print_table
-from tools.bench.peers import Pagestore, PickleZstd
+from tools.bench.peers import Pagestore, PausedPickleZstd
 from tools.bench.states import RATIOS, beside, race
 
 _STEPS = 20
@@ -125,6 +125,6 @@ def run(scale: float, *only: str) -> None:
     def rows() -> Iterator[list[str]]:
         for name in only or SHAPES:
             with tempfile.TemporaryDirectory() as root:
-                yield [name, *beside(*race(SHAPES[name](scale), _STEPS, [Pagestore, PickleZstd], Path(root)))]
+                yield [name, *beside(*race(SHAPES[name](scale), _STEPS, [Pagestore, PausedPickleZstd], Path(root)))]
 
     print_table(["Shape", *RATIOS], rows())

@@ -23,7 +23,7 @@ def is_plain(values: list[Any], *, immutable: bool = False, depth: int = 0) -> b
     if others and (depth > _MAX_DEPTH or not others <= ({tuple} if immutable else {tuple, list, dict, np.ndarray})):
         return False
     for cls in others:
-        group = values if len(types) == 1 else [value for value in values if type(value) is cls]
+        group: list[Any] = values if len(types) == 1 else [value for value in values if type(value) is cls]
         if cls is np.ndarray:
             if any(array.dtype.kind not in "biufcmMSU" for array in group):
                 return False

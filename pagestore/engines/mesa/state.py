@@ -16,6 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import mesa
+from mesa.discrete_space import Cell, DiscreteSpace
 
 from pagestore.checkpoint import Checkpoint
 from pagestore.engines.mesa import collected, internals, plain
@@ -81,7 +82,7 @@ def model_of(checkpoint: Checkpoint, allow_pickle: bool) -> Any:
         base = names.find_or_import(name.partition(" of ")[2]) if name.startswith(_CELL_CLASS) else None
         return (
             internals.new_cell_class(base, _SLOTTED in name)
-            if isinstance(base, type) and issubclass(base, internals.Cell)
+            if isinstance(base, type) and issubclass(base, Cell)
             else None
         )
 
@@ -163,7 +164,7 @@ class _Adapter:
                 exhaust(map(dict.pop, states, repeat(attribute), repeat(None)))
             return states
 
-        if cached or issubclass(cls, mesa.Model | mesa.DataCollector | internals.DiscreteSpace):
+        if cached or issubclass(cls, mesa.Model | mesa.DataCollector | DiscreteSpace):
             handler = replace(handler, to_state=lambda it: to_states([it])[0], to_states=to_states, keeps_state=False)
         return handler if name else pickled_handler(cls, partial(reduce_to_attributes, handler.to_state))
 

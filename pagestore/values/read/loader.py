@@ -19,7 +19,7 @@ from pagestore.trees.reading import fill_arrays, require_room
 from pagestore.values import stand_ins
 from pagestore.values.addresses import same_objects
 from pagestore.values.bulk import exhaust, types_in, unflatten
-from pagestore.values.handler import Handler
+from pagestore.values.handler import Handler, hashes_by_identity
 from pagestore.values.handlers import USER, stored_handler
 from pagestore.values.names import UntrustedError
 from pagestore.values.nodes import SCALAR_TYPES, ClassName
@@ -102,7 +102,7 @@ class Loader:
         values = self.column(items, rows) if keys is not None or cls in (list, tuple) else hashed
         parts = unflatten(values, lengths)
         if hashed_later or (self.tasks.count != waiting and Task in types_in(values)):
-            arguments = repeat(cls), key_rows or repeat(None), parts, blanks or repeat(None), repeat(hashed_later)
+            arguments: Any = repeat(cls), key_rows or repeat(None), parts, blanks or repeat(None), repeat(hashed_later)
             return list(map(self.tasks.container, *arguments))
         contents = parts if key_rows is None else map(zip, key_rows, parts)
         if blanks:
@@ -119,7 +119,7 @@ class Loader:
         if self.unsettled + self.tasks.count == before:
             return values, False
         types = types_in(values) - SCALAR_TYPES
-        return values, any(cls is Task or cls.__hash__ is not object.__hash__ for cls in types)
+        return values, any(cls is Task or not hashes_by_identity(cls) for cls in types)
 
     def from_states(self, column: States, rows: Rows, blanks: Blanks) -> list[Any]:
         handler = self.handler(column.kind, column.cls)

@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from pagestore.values.handlers import USER
+from pagestore.values.instances import hook_modules
 from pagestore.values.names import find, given_class, is_own, is_plain_type, package_of
 from pagestore.values.read.columns import States
 from pagestore.values.read.source import decoding
+from pagestore.values.read.stored import resolve
 
 if TYPE_CHECKING:
     from pagestore.values.read.root import StoredRoot
@@ -35,10 +37,14 @@ def needs_of(root: "StoredRoot") -> Needs:
                 continue
             if column.cls.name == "python.name":
                 named.update(name for name in column.states.peek_all(0, column.count) if type(name) is str)
+            elif column.kind == "reduced":
+                for state in map(resolve, column.states.peek_all(0, column.count)):
+                    packages.update(state.item(6).split())
+                    classes.update([column.cls.name] if state.item(1) is not None else [])
             elif column.kind not in ("converted", "pickled") or column.cls.name.startswith(USER):
                 classes.add(column.cls.name.removeprefix(USER))
-            if column.kind == "reduced":
-                packages.update(column.cls.fields)
+                if isinstance(cls := find(column.cls.name), type):
+                    packages.update(map(package_of, hook_modules(cls, "__del__", "__array_finalize__")))
     modules = {name.partition(":")[0] for name in named if not (given_class(name) or is_plain_type(find(name)))}
     packages.update(package_of(module) for module in modules if not is_own(module))
     return Needs(sorted(classes), sorted(packages))

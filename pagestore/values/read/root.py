@@ -77,7 +77,7 @@ class StoredRoot:
         return Loader(self).load_all()
 
     def load(self, path: Path = (), index: int = 0) -> Any:
-        """The part of a value at `path`. Inside what has no stored parts, such as an array, Python's indexing applies."""
+        """A value's part at `path`. Inside what has no stored parts, such as an array, Python's indexing applies."""
         if not path and self.count == 1:
             return self.load_all()[0]
         with decoding():

@@ -17,7 +17,7 @@ from pagestore.errors import FormatError, PagestoreError
 from pagestore.pages.page import PageId
 from pagestore.trees.drafts import Array
 from pagestore.values import names
-from pagestore.values.handler import Handler
+from pagestore.values.handler import Handler, hashes_by_identity
 from pagestore.values.handlers import USER, converter_named, own_converter
 from pagestore.values.nodes import SCALAR_TYPES
 from pagestore.values.paths import Described, Path, contents_of, no_such_path, short_name, show_key
@@ -62,7 +62,7 @@ class Chunk(NamedTuple):
 class Collection(Stored):
     """A dict, list, tuple, set or frozenset."""
 
-    cls: type
+    cls: Any
     length: int
 
     def key_chunks(self) -> list[Chunk]:
@@ -124,6 +124,9 @@ class Boxed(Stored):
 
     def holders(self) -> dict[Path, Any]:
         """The parts of its state that a path's step is looked up in, by their places there."""
+        if self.name == "numpy.ndarray":  # An array of objects with one axis is indexed as its list of items is.
+            dtype, shape, _, items = read_chunks(resolve(self.state).item_chunks())
+            return {(3,): items} if resolve(shape).length == 1 and resolve(dtype).state == "|O" else {}
         found = {}
         for place in contents_of(self.kind, self.name):
             holder = self.state
@@ -304,4 +307,4 @@ def _equals_its_copy(key: Any, hooks: str) -> bool:
     if key.kind == "converted":
         return key.converter is None or key.converter.leaf or not (key.converter.mutable or key.converter.passive)
     cls = names.find(key.name)
-    return isinstance(cls, type) and cls.__hash__ is not object.__hash__
+    return isinstance(cls, type) and not hashes_by_identity(cls)

@@ -228,8 +228,9 @@ class Survey(Graph):
     def _make_tables(self) -> None:
         is_entry = np.zeros(len(self._objects), bool)
         hosts = [view.host for view in self.views.values()]
-        for numbers in (self._few_repeats, *self._repeats, list(map(self._index.number, hosts + self._deep))):
-            is_entry[numbers] = True
+        is_entry[[*self._few_repeats, *map(self._index.number, hosts + self._deep)]] = True
+        for repeats in self._repeats:
+            is_entry[repeats] = True
         self._entry_of = np.full(len(self._objects) + 1, -1, np.int32)  # The last is for the number -1.
         handlers, tags = self.table.number(self._objects) if is_entry.any() else ([], [])
         tags = np.asarray(tags) if len(tags) else np.zeros(len(self._objects), np.uint8)
@@ -279,10 +280,10 @@ class Survey(Graph):
 
 
 def _add_items(dicts: list[dict[Any, Any]], following: list[Any], attributes: bool) -> None:
-    if len(dicts) >= FEW and SCALAR_TYPES.issuperset(map(type, dicts[0].values())):
-        # This is the quickest look at all keys and values, but its order is not the same in every process.
-        if SCALAR_TYPES.issuperset(types_in(gc.get_referents(*dicts))):
-            return
+    # `get_referents` is the quickest look at all keys and values, but its order is not the same in every process.
+    is_worth_a_look = len(dicts) >= FEW and SCALAR_TYPES.issuperset(map(type, dicts[0].values()))
+    if is_worth_a_look and SCALAR_TYPES.issuperset(types_in(gc.get_referents(*dicts))):
+        return
     if not attributes and not SCALAR_TYPES.issuperset(types_in(keys := flatten(dicts))):
         following += keys
     flatten(map(dict.values, dicts), following)

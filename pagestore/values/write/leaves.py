@@ -156,7 +156,7 @@ def _arrays_of_layout(encoder: "Encoder", key: tuple[Any, ...], values: list[Any
     if layout.writeable and not layout.axes:
         return node
     encoder.as_in_format_1 = False
-    return nodes.Arranged(layout.axes and np.argsort(layout.axes).tolist(), layout.writeable, node)
+    return nodes.Arranged(np.argsort(layout.axes).tolist() if layout.axes else None, layout.writeable, node)
 
 
 def _strides(view: Array) -> list[int]:

@@ -88,8 +88,6 @@ def _owner(buffer: Any) -> int | None:
             buffer = buffer.obj
         elif isinstance(buffer, np.ndarray | np.generic) and buffer.base is not None:
             buffer = buffer.base
-        elif type(buffer).__name__ == "DummyArray":  # what NumPy's `as_strided` puts in between
-            buffer = buffer.base
         else:
             return id(buffer) if isinstance(buffer, _OWNERS) else None
 
