@@ -21,7 +21,7 @@ from pagestore.values.paths import Path, show_path
 
 _DOUBLE = struct.Struct(">d")
 _FLOAT_NAMES = {_DOUBLE.pack(float(name)): name for name in ("nan", "-nan", "inf", "-inf")}
-_STATE_TAGS = {"converted": "$object", "subclass": "$subclass", "reduced": "$reduced"}
+_STATE_TAGS = {"converted": "$object", "subclass": "$subclass", "hooked": "$hooked", "reduced": "$reduced"}
 _CLOCKS: dict[str, Any] = {"$datetime": dt.datetime, "$date": dt.date, "$time": dt.time}
 
 
@@ -234,7 +234,7 @@ class Reader:
                 return self._shared[given]
             case "$enum":
                 return _handler("enum", given, []).build(part(tree["value"]))
-            case "$object" | "$subclass" | "$reduced":
+            case "$object" | "$subclass" | "$hooked" | "$reduced":
                 kind = next(kind for kind, known in _STATE_TAGS.items() if known == tag)
                 return _handler(kind, given, []).build(part(tree["state"]))
         fields = part(tree["fields"])

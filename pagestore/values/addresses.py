@@ -7,6 +7,7 @@ time than pickle takes. Nothing is ever written. An interpreter that fails the s
 """
 
 import sys
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +21,7 @@ FEW = 96
 
 _WORD = 8
 _COUNT_WORD, _TYPE_WORD, _LENGTH_WORD, _ITEMS_WORD = 0, 1, 2, 3
-_MANY = 1024
+_WORTH_A_TABLE, _FEW_PROBES = 2048, 48
 
 
 class _Portable:
@@ -123,7 +124,7 @@ class AddressIndex:
 
     def add(self, values: list[Any]) -> tuple[list[Any], list[int] | Array]:
         """The values that are new, each once, and the numbers of those that were met before."""
-        if len(values) < _MANY:
+        if len(values) < (_FEW_PROBES if len(self._keys) else _WORTH_A_TABLE):
             return self._add_few(values)
         wanted = addresses(values)
         self._make_room(len(wanted))
@@ -153,18 +154,23 @@ class AddressIndex:
         found: int = self._numbers.item(slot)
         return found
 
-    def numbers(self, wanted: Array) -> Array:
-        """The number for each address, or -1."""
+    def numbers(self, values: list[Any]) -> list[int] | Array:
+        """Each value's number, or -1."""
+        if not len(self._keys):
+            return list(map(self._recent.get, map(id, values), repeat(-1)))
+        if len(values) < _FEW_PROBES:
+            return list(map(self.number, values))
         self._make_room(0)
-        numbers: Array = self._numbers[self._slots(wanted)]
+        numbers: Array = self._numbers[self._slots(addresses(values))]
         return numbers
 
-    def _add_few(self, values: list[Any]) -> tuple[list[Any], list[int]]:
-        new, repeats, recent, has_table = [], [], self._recent, len(self._keys)
-        for value in values:
-            number = self.number(value) if has_table else recent.get(id(value), -1)
-            if number < 0:
-                recent[id(value)] = self.size
+    def _add_few(self, values: list[Any]) -> tuple[list[Any], list[int] | Array]:
+        recent, numbers = self._recent, self.numbers(values)
+        if min(numbers) >= 0:
+            return [], numbers
+        new, repeats = [], []
+        for value, number in zip(values, numbers, strict=True):
+            if number < 0 and (number := recent.setdefault(id(value), self.size)) == self.size:
                 self.size += 1
                 new.append(value)
             else:

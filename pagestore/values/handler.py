@@ -8,6 +8,7 @@ from pagestore.values.nodes import ClassName, InstanceKind
 
 Kind: TypeAlias = Literal["scalar", "number", "container", "array", "sealed", "converted"] | InstanceKind
 """The first five have nodes of their own. A value of any other kind is stored as its *state*: another value."""
+HOOKED_KINDS = "hooked", "reduced", "pickled"  # those that a load builds by calling their own code
 
 
 class RefusedError(Exception):

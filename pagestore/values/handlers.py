@@ -18,7 +18,7 @@ import numpy as np
 from pagestore.errors import UsageError
 from pagestore.values import hooks, instances, names, stand_ins
 from pagestore.values.bulk import Tags, deal, map_distinct, merge_groups, number_keys, number_types
-from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.handler import HOOKED_KINDS, Handler, RefusedError
 from pagestore.values.names import MissingCodeError
 from pagestore.values.nodes import SCALAR_TYPES, ClassName
 
@@ -157,6 +157,7 @@ class Table:
 
     def __post_init__(self) -> None:
         self._derived: dict[type, Handler] = {}
+        self._chosen: dict[int, tuple[Any, Handler]] = {}  # for classes and functions, by id
         self._by_value: dict[type, Handler] = {}
         # By the value's id and how often it was met before. The value is kept, so that its id stays its own.
         self._states: dict[tuple[int, int], tuple[Any, Any]] = {}
@@ -179,6 +180,8 @@ class Table:
     def number(self, values: list[Any], typed: tuple[list[type], Tags] | None = None) -> tuple[list[Handler], Tags]:
         """The distinct handlers, and each value's place among them. `typed` is `number_types(values)`, if known."""
         types, tags = typed or number_types(values)
+        if len(values) == 1:
+            return [self.of(values[0])], tags
         handlers = list(map(self.for_class, types))
         for tag, handler in enumerate(handlers):
             if handler.choose:
@@ -239,6 +242,8 @@ class Table:
         if name is not None and issubclass(cls, enum.Enum):
             return instances.enum_handler(cls, name)
         base = _built_in_base(cls)
+        if name and base and hooks.has_hooks(cls, base) and hooks.starts_blank(cls, base):
+            return hooks.hooked_handler(cls, name, base, omit)
         if name is None or base is None or hooks.has_hooks(cls, _namedtuple_base(cls) or base):
             if self.allow_pickle and self._code.knows(cls):
                 return self._code.handler(cls)
@@ -252,6 +257,11 @@ class Table:
         return replace(plain, choose=lambda value: subclass if vars(value) else plain) if cls.__dictoffset__ else plain
 
     def _for_code(self, code: Any) -> Handler:
+        if id(code) not in self._chosen:
+            self._chosen[id(code)] = code, self._choose_for_code(code)
+        return self._chosen[id(code)][1]
+
+    def _choose_for_code(self, code: Any) -> Handler:
         if type(code) is BuiltinFunctionType and not isinstance(code.__self__, ModuleType | None):
             return converter_named("python.builtin_method")
         if names.name_of(code):
@@ -330,7 +340,7 @@ def converter_named(name: str) -> Handler:
 def stored_handler(kind: str, stored: ClassName) -> Handler:
     """The handler that builds what a node describes, under the current trust."""
     try:
-        if stand_ins.wanted.get() and kind in ("reduced", "pickled"):
+        if stand_ins.wanted.get() and kind in HOOKED_KINDS:
             raise MissingCodeError
         handler = _stored_handler(kind, stored.name, stored.fields)
         if stand_ins.wanted.get() and handler.name in _CODE:
@@ -353,7 +363,7 @@ def _stored_handler(kind: str, name: str, fields: list[str]) -> Handler:
     cls = names.find_or_import(name)
     if not isinstance(cls, type):
         raise MissingCodeError(
-            f"this state holds the {'class' if kind in ('object', 'subclass') else kind} {name}, which is not defined; "
+            f"this state holds the {'class' if kind in ('object', 'subclass', 'hooked') else kind} {name}, which is not defined; "
             f"import its module before loading, or call pagestore.register(TheClass, name={name!r})"
         )
     base = _built_in_base(cls)
@@ -362,6 +372,8 @@ def _stored_handler(kind: str, name: str, fields: list[str]) -> Handler:
             return instances.enum_handler(cls, name)
     elif kind in ("object", "dataclass") and base is object:
         return instances.attribute_handler(cls, name, saved=fields if kind == "dataclass" else None)
+    elif kind == "hooked" and base in (object, dict, list):
+        return hooks.hooked_handler(cls, name, base)
     elif kind == "subclass" and base not in (None, object):
         return instances.subclass_handler(cls, name, base)
     elif kind == "namedtuple" and _namedtuple_base(cls):

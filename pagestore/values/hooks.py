@@ -61,6 +61,24 @@ def reduced_handler(cls: type, name: str, omit: tuple[str, ...] = ()) -> Handler
     return Handler("reduced", name, cls, partial(_state, _reduce, omit), _create, _fill, _HEAD)
 
 
+def starts_blank(cls: Any, base: type) -> bool:
+    """Whether the class's hooks only deal with its state, and leave it to pickle to create an empty instance."""
+    is_default = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
+    takes_arguments = hasattr(cls, "__getnewargs__") or hasattr(cls, "__getnewargs_ex__")
+    is_plain = base in (object, dict, list) and cls.__new__ is base.__new__
+    return is_plain and is_default and not takes_arguments and cls not in copyreg.dispatch_table
+
+
+def hooked_handler(cls: type, name: str, base: Any, omit: tuple[str, ...] = ()) -> Handler:
+    """For a class that `starts_blank`. Its state has no function and no arguments."""
+    allow_calls(hook_modules(cls, "__del__"))
+
+    def to_state(value: Any) -> tuple[Any, ...]:
+        return None, (), *_state(_reduce, omit, value)[_HEAD:]
+
+    return Handler("hooked", name, cls, to_state, lambda _: base.__new__(cls), _fill)
+
+
 def pickled_handler(cls: type, reduce: Callable[[Any], Any], omit: tuple[str, ...] = ()) -> Handler:
     """For code by value, and for instances of a class that is."""
     return Handler("pickled", qualified(cls), cls, partial(_state, reduce, omit), _create, _fill, _HEAD, (PYTHON,))

@@ -21,7 +21,9 @@ SequenceKind: TypeAlias = Literal["list", "tuple", "set", "frozenset"]
 SEQUENCE_KINDS: dict[type, SequenceKind] = {list: "list", tuple: "tuple", set: "set", frozenset: "frozenset"}
 SEQUENCE_TYPES: dict[str, type] = {kind: cls for cls, kind in SEQUENCE_KINDS.items()}
 SCALAR_TYPES = frozenset({type(None), bool, int, float, str, bytes})
-InstanceKind: TypeAlias = Literal["object", "dataclass", "namedtuple", "enum", "subclass", "reduced", "pickled"]
+InstanceKind: TypeAlias = Literal[
+    "object", "dataclass", "namedtuple", "enum", "subclass", "hooked", "reduced", "pickled"
+]
 
 
 class ClassName(Record):

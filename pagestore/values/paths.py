@@ -15,7 +15,7 @@ from types import FunctionType
 from typing import Any, TypeAlias
 
 from pagestore.errors import NotFoundError, PagestoreError, UnsupportedValueError, UsageError
-from pagestore.values.handler import Handler
+from pagestore.values.handler import HOOKED_KINDS, Handler
 from pagestore.values.handlers import USER, Placeholder, Table, own_converter
 from pagestore.values.instances import Attributes
 from pagestore.values.names import FULL_TRUST
@@ -86,7 +86,7 @@ def contents_of(kind: str, name: str) -> tuple[Path, ...]:
     """The places in a state where a step is looked up, in order. With none, only the live value can be indexed."""
     if kind in ("object", "dataclass", "namedtuple") or name.startswith(USER):
         return ((),)
-    if kind in ("reduced", "pickled"):
+    if kind in HOOKED_KINDS:
         return () if name in ("builtins:function", "builtins:type", "builtins:code") else _IN_REDUCED
     if kind == "subclass":
         return (0,), (1,)
@@ -220,7 +220,7 @@ def _step(value: Any, key: Any) -> Any:
     for _, holder in _holders(value, handler):
         with suppress(*_NO_SUCH_KEY):
             return _step(holder, key)
-    if handler.kind in ("object", "dataclass", "reduced"):
+    if handler.kind in ("object", "dataclass", "hooked", "reduced"):
         raise KeyError(key)
     if isinstance(value, StandIn):
         raise KeyError(key) if contents_of(handler.kind, handler.name) else NeedsLiveValueError

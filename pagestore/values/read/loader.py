@@ -19,7 +19,7 @@ from pagestore.trees.reading import fill_arrays, require_room
 from pagestore.values import stand_ins
 from pagestore.values.addresses import same_objects
 from pagestore.values.bulk import exhaust, types_in, unflatten
-from pagestore.values.handler import Handler, hashes_by_identity
+from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity
 from pagestore.values.handlers import USER, stored_handler
 from pagestore.values.names import UntrustedError
 from pagestore.values.nodes import SCALAR_TYPES, ClassName
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from pagestore.values.read.root import StoredRoot
 
 _VISITS_BEFORE_WHOLE_TABLE = 64
+_MOST_TABLES_UNDER_WAY = 3
 
 
 class _Entries(dict[int, Any]):
@@ -55,6 +56,9 @@ class Loader:
         self._handlers: dict[tuple[str, ...], Handler] = {}
         self._objects: Any = _Entries(self._reach)
         self._reached: dict[int, list[int]] = defaultdict(list)  # by table, the rows that are yet to be read
+        self._unread: set[int] = set()  # in a whole load, the tables that cannot start blank and are yet to be read
+        self._tables_under_way = 0
+        self._complete: set[int] = set()  # entries that are known to need nothing more
         self._unfilled: list[tuple[PageId, Octets]] = []
         self._read_only: list[Any] = []
         self._claimed = 0
@@ -88,7 +92,13 @@ class Loader:
 
     def entries(self, entries: list[int]) -> list[Any]:
         values = list(map(self._objects.__getitem__, entries))
-        self.unsettled += 1
+        if self._unread and Task in types_in(values):
+            for number in {
+                self.root.locate(entry)[0] for entry, value in zip(entries, values, strict=True) if type(value) is Task
+            }:
+                self._read_table(number)
+            values = list(map(self._objects.__getitem__, entries))
+        self.unsettled += not self._complete.issuperset(entries)
         self.tasks.count += Task in types_in(values)
         return values
 
@@ -198,21 +208,39 @@ class Loader:
             self._objects = []
             for number, table in enumerate(root.tables):
                 self._objects += self._blanks(number, table.size)
-            # What cannot start blank goes first, and arrays before that, so that little has to wait for it.
-            starts = root.table_starts
-            order = sorted(
-                range(len(root.tables)),
-                key=lambda n: (type(self._objects[starts[n]]) is not Task, root.tables[n].kind != "array"),
-            )
-            for number in order:
+            # What cannot start blank is read first, or as soon as it is referred to, so that little has to wait for it.
+            firsts = [self._objects[start] for start in root.table_starts[:-1]]
+            self._unread = {number for number, first in enumerate(firsts) if type(first) is Task}
+            blank = [number for number in range(len(firsts)) if number not in self._unread]
+            for number in sorted(self._unread):
+                self._read_table(number)
+            for number in blank:
                 self._read_rows(number, None)
         return self.column(root.column)
+
+    def _read_table(self, number: int) -> None:
+        """Read a table that cannot start blank, unless that is under way or would recurse too far."""
+        if number not in self._unread or self._tables_under_way >= _MOST_TABLES_UNDER_WAY:
+            return
+        self._unread.remove(number)
+        self._tables_under_way += 1
+        counts = self.unsettled, self.tasks.count
+        self._read_rows(number, None)
+        rows = slice(*self.root.table_starts[number : number + 2])
+        if self.root.tables[number].kind == "array" and self.tasks.count != counts[1]:
+            self._objects[rows] = self.tasks.run_if_possible(self._objects[rows])  # views of hosts in their own table
+            is_complete = Task not in types_in(self._objects[rows])
+        else:
+            is_complete = (self.unsettled, self.tasks.count) == counts
+        if is_complete:
+            self._complete.update(range(rows.start, rows.stop))
+        self._tables_under_way -= 1
 
     def _blanks(self, number: int, count: int) -> list[Any]:
         table = self.root.tables[number]
         handler = None if table.kind is None else self.handler(table.kind, table.cls)
         if handler is None or not handler.starts_blank:
-            return [self.tasks.add(Task(itemgetter(0), ())) for _ in range(count)]
+            return [Task(itemgetter(0), ()) for _ in range(count)]
         if handler.kind in ("object", "dataclass"):
             self.tasks.walkable.add(handler.cls)
             return list(map(object.__new__, repeat(handler.cls, count)))
@@ -241,7 +269,8 @@ class Loader:
                 raise FormatError("a table of shared objects is not of the type that it declares")
             return
         for entry, waiting, value in zip(entries, objects, self.column(table.rows, rows), strict=True):
-            waiting.head, self._objects[entry] = [value], value
+            self.tasks.stand_for(waiting, value)
+            self._objects[entry] = value
 
     def _later(self, handler: Handler, state: Any, blank: Any) -> Any:
         if handler.fill is None:
@@ -278,6 +307,6 @@ def _guarded(handler: Handler, call: Callable[..., Any], *arguments: Any) -> Any
             "ZoneInfoNotFoundError",
             "UnknownTimeZoneError",
         )
-        is_ours = handler.kind not in ("reduced", "pickled") and not handler.name.startswith(USER)
+        is_ours = handler.kind not in HOOKED_KINDS and not handler.name.startswith(USER)
         fault = FormatError if is_ours and not is_missing else UnsupportedValueError
         raise fault(f"a stored {handler.name.removeprefix(USER)} cannot be rebuilt: {error!r}") from error

@@ -37,7 +37,7 @@ def needs_of(root: "StoredRoot") -> Needs:
                 continue
             if column.cls.name == "python.name":
                 named.update(name for name in column.states.peek_all(0, column.count) if type(name) is str)
-            elif column.kind == "reduced":
+            elif column.kind in ("hooked", "reduced"):
                 for state in map(resolve, column.states.peek_all(0, column.count)):
                     packages.update(state.item(6).split())
                     classes.update([column.cls.name] if state.item(1) is not None else [])

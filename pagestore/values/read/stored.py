@@ -17,7 +17,7 @@ from pagestore.errors import FormatError, PagestoreError
 from pagestore.pages.page import PageId
 from pagestore.trees.drafts import Array
 from pagestore.values import names
-from pagestore.values.handler import Handler, hashes_by_identity
+from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity
 from pagestore.values.handlers import USER, converter_named, own_converter
 from pagestore.values.nodes import SCALAR_TYPES
 from pagestore.values.paths import Described, Path, contents_of, no_such_path, short_name, show_key
@@ -302,7 +302,7 @@ def step_for(key: Any, position: int, hooks: str = "") -> Any:
 def _equals_its_copy(key: Any, hooks: str) -> bool:
     if not isinstance(key, Boxed):
         return isinstance(key, Collection | Text)
-    if key.kind in ("reduced", "pickled") or key.name.startswith(USER):
+    if key.kind in HOOKED_KINDS or key.name.startswith(USER):
         return key.name == hooks if key.kind != "converted" else not hooks.startswith("builtins:") and bool(hooks)
     if key.kind == "converted":
         return key.converter is None or key.converter.leaf or not (key.converter.mutable or key.converter.passive)

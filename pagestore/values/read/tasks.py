@@ -10,11 +10,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from pagestore.errors import FormatError
+from pagestore.values.addresses import addresses
+from pagestore.values.bulk import types_in
+from pagestore.values.nodes import SCALAR_TYPES
 
 _UNSET: Any = object()
 _CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 _ARGUMENT_DEPTH = 4
+_MANY_PARTS, _MOST_PARTS = 2048, 1 << 23
 
 
 class Task:
@@ -42,20 +48,39 @@ class Tasks:
         self.count = 0  # rises whenever something is left incomplete
         self.walkable: set[type] = set(_CONTAINERS)  # the classes whose instances may lead to a task
         self._before_each = before_each
-        self._all: list[Task] = []
         self._by_value: dict[int, Task] = {}
-        self._unfinished = 0
+        self._unfinished: dict[Task, None] = {}
 
     def add(self, task: Task, value: Any = _UNSET) -> Any:
         """What to put in the value's place: the value if it exists already, and otherwise the task."""
         self.count += 1
-        self._unfinished += 1
-        self._all.append(task)
+        self._unfinished[task] = None
         if value is _UNSET:
             return task
         task.value, self._by_value[id(value)] = value, task
         self.walkable.add(type(value))
         return value
+
+    def stand_for(self, waiting: Task, value: Any) -> None:
+        """`waiting` has taken the place of an entry, which has now been read as a value or as a task."""
+        waiting.head = [value]
+        if type(value) is not Task:
+            waiting.value, waiting.create = value, None
+
+    def run_if_possible(self, values: list[Any]) -> list[Any]:
+        """The values, with each task that needs only what exists already replaced by its result."""
+
+        def result(value: Any) -> Any:
+            if type(value) is Task and value.value is _UNSET and value.head and not value.forced:
+                value.forced = True
+                if Task not in map(type, map(result, value.head)):
+                    self._unfinished.pop(value, None)
+                    value.started = True
+                    self._create(value)
+                value.forced = False
+            return value.value if type(value) is Task and value.value is not _UNSET else value
+
+        return list(map(result, values))
 
     def container(
         self, cls: Any, keys: Any, items: Sequence[Any], blank: Any = None, hashed_later: bool = False
@@ -77,19 +102,18 @@ class Tasks:
         return self.add(Task(None, (), partial(_fill_dict, len(keys)), [*keys, *items]), value)
 
     def finish(self, roots: list[Any]) -> list[Any]:
-        if self._all:
+        if self._unfinished:
             seen: set[int] = set()
             self._walk(roots, seen)
             # Those that only weak references lead to.
-            self._walk([task for task in self._all if not task.started], seen)
-            roots = resolved(roots)
-            self._all, self._by_value = [], {}
-        return roots
+            self._walk(list(self._unfinished), seen)
+            self._by_value = {}
+        return resolved(roots) if self.count else roots
 
-    def _walk(self, roots: Iterable[Any], seen: set[int]) -> None:
+    def _walk(self, roots: list[Any], seen: set[int]) -> None:
         """Depth first, on a stack of its own, since a chain can be of any length."""
         walkable, by_value, stack = self.walkable, self._by_value, [iter(roots)]
-        while stack and self._unfinished:
+        while stack and (self._unfinished or any(type(root) is Task and root.value is _UNSET for root in roots)):
             for value in stack[-1]:
                 cls = type(value)
                 if cls is Task:
@@ -102,10 +126,34 @@ class Tasks:
                 elif cls in walkable and id(value) not in seen:
                     seen.add(id(value))
                     task = by_value.get(id(value))
-                    stack.append(self._run(task) if task and not task.started else iter(_parts(value)))
-                    break
+                    if task and not task.started:
+                        stack.append(self._run(task))
+                        break
+                    if self._may_lead_to_tasks(parts := _parts(value)):
+                        stack.append(iter(parts))
+                        break
             else:
                 stack.pop()
+
+    def _may_lead_to_tasks(self, parts: list[Any]) -> bool:
+        """A large nest of plain containers is ruled out in bulk, which is far quicker than walking it."""
+        if len(parts) < _MANY_PARTS:
+            return not SCALAR_TYPES.issuperset(map(type, parts))
+        containers = np.array(
+            [key for key, task in self._by_value.items() if type(task.value) in _CONTAINERS], np.int64
+        )
+        for _ in range(_ARGUMENT_DEPTH):
+            types = types_in(parts)
+            if Task not in types and types.isdisjoint(self.walkable):
+                return False
+            if (
+                not types <= SCALAR_TYPES | _CONTAINERS
+                or len(parts) > _MOST_PARTS
+                or np.isin(addresses(parts), containers).any()
+            ):
+                break
+            parts = gc.get_referents(*parts)
+        return True
 
     def _run(self, task: Task) -> Iterator[Any]:
         """Yields the parts to visit, and goes on when each has been."""
@@ -114,7 +162,7 @@ class Tasks:
         self._create(task)
         yield from task.rest
         self._fill(task)
-        self._unfinished -= 1
+        self._unfinished.pop(task, None)
 
     def _force(self, task: Task) -> Iterator[Any]:
         """A cycle has led back to a value from inside its own arguments, so it must be made from them as they are."""
@@ -153,10 +201,13 @@ class Tasks:
 
 
 def resolved(parts: Iterable[Any]) -> list[Any]:
-    values = [part.value if type(part) is Task else part for part in parts]
-    if any(value is _UNSET for value in values):
+    return [_value_of(part) if type(part) is Task else part for part in parts]
+
+
+def _value_of(task: Task) -> Any:
+    if task.value is _UNSET:
         raise FormatError("a stored value is among its own constructor's arguments")
-    return values
+    return task.value
 
 
 def _parts(value: Any) -> list[Any]:

@@ -99,7 +99,7 @@ def entries_of(encoder: Encoder, handler: Handler, rows: Any) -> nodes.Entries:
         node = containers.paged(encoder, list, containers.pieces(encoder, list, [rows], rows=True), place, encode)
     else:
         node = encoder.page.set_apart(
-            encode(rows, place._replace(depth=containers.SEPARATE_DEPTH * (len(rows) > 1))), links_before, place
+            encode(rows, place._replace(depth=containers.SEPARATE_DEPTH - (len(rows) == 1))), links_before, place
         )
     return nodes.Entries(handler.kind, handler.class_name, len(rows), node)
 

@@ -143,10 +143,11 @@ class Survey(Graph):
     def entries(self, values: list[Any], handlers: list[Handler]) -> Tags | None:
         if self._tabled.isdisjoint(handlers):
             return None
+        numbers = self._index.numbers(values)
         if len(values) < FEW:
-            few = list(map(self._entry_of.item, map(self._index.number, values)))
+            few = list(map(self._entry_of.item, numbers))
             return few if max(few) >= 0 else None
-        found: Array = self._entry_of[self._index.numbers(addresses(values))]
+        found: Array = self._entry_of[numbers]
         return found if found.max() >= 0 else None
 
     def _walk(self, level: list[Any]) -> None:
@@ -291,7 +292,7 @@ def _add_items(dicts: list[dict[Any, Any]], following: list[Any], attributes: bo
 
 def takes_all(kind: str, entries: int) -> bool:
     """Whether a table with so many entries takes every instance of its class, so that none moves in and out of it."""
-    return entries > LONG_ITEMS and kind in ("object", "dataclass", "subclass", "reduced")
+    return entries > LONG_ITEMS and kind in ("object", "dataclass", "subclass", "hooked", "reduced")
 
 
 def _needs_parts(handler: Handler) -> bool:
