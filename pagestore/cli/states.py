@@ -7,6 +7,7 @@ import click
 from pagestore import Difference, Environment, compare
 from pagestore.cli.common import emit_json, find_point, json_option, open_store, path_option, say, store_argument
 from pagestore.cli.look import facts_of, local_time, sim_time
+from pagestore.cli.space import footprint_facts, footprint_line
 from pagestore.inspection import meta_of, params_of
 from pagestore.units import plural
 from pagestore.values.paths import Path, show_path
@@ -35,7 +36,8 @@ def show(
       pagestore show runs.pages baseline@40 --path agents.17
       pagestore show runs.pages baseline --time 2.5 --depth 3
     """
-    found = find_point(open_store(location), point)
+    store = open_store(location)
+    found = find_point(store, point)
     checkpoint = found.checkpoint(time)
     state = checkpoint.summary(path, depth=depth, items=items)
     params = found.run and params_of(found.run)
@@ -52,6 +54,7 @@ def show(
             "archives": archives,
             "retention": retention or None,
             "state": state,
+            "store": footprint_facts(store),
         } | ({"needs": needs._asdict()} if list_needs else {})
         emit_json({"run" if found.run else "tag": found.name} | facts_of(checkpoint) | more)
         return
@@ -72,6 +75,7 @@ def show(
         ("migrated from", _environment(checkpoint.migrated_from)),
         ("journal", f"includes {plural(checkpoint.journal_position, 'event')}" + f"; {later:,} later" * bool(later)),
         ("decisions", len(checkpoint.decisions) or None),
+        ("store", footprint_line(store)),
         *(("root", f"{name} {page}") for name, page in archives.items()),
     ]
     say(*(f"{title:<14}{value}" for title, value in lines if value is not None), "", *state.lines())

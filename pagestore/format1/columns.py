@@ -11,6 +11,7 @@ import numpy as np
 from pagestore.errors import FormatError, UnsupportedValueError
 from pagestore.format1.nodes import Pickled, Shared, SharedViews
 from pagestore.records import Record, unpack
+from pagestore.trees.drafts import Array
 from pagestore.trees.reading import fill_arrays, require_room
 from pagestore.values import nodes
 from pagestore.values.hooks import require_consent
@@ -48,14 +49,14 @@ class _References(References):
     """Its node is `Shared`, or the entries themselves."""
 
     @cached_property
-    def entries(self) -> list[int]:
+    def entries(self) -> Array:
         is_listed = isinstance(self.node, list)
         found = (
             self.node if is_listed else list(accumulate(self.source.listed(self.node.entries, self.count, list[int])))
         )
-        if min(found, default=0) < 0:
+        if found and not 0 <= min(found) <= max(found) < self.source.root.table_starts[-1]:
             raise FormatError("a stored value refers to a shared object that is not there")
-        return found
+        return np.array(found, np.int64)
 
 
 class _Views(Views):

@@ -113,34 +113,38 @@ class AddressIndex:
     Large batches go into a hash table in NumPy arrays, and small ones into a dict. Each is far quicker at its size.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, expected: int = 0) -> None:
         self.size = 0
+        self._expected = expected
         self._recent: dict[int, int] = {}
         self._keys = self._numbers = np.zeros(0, np.int64)
-
-    @property
-    def nbytes(self) -> int:
-        return self._keys.nbytes + self._numbers.nbytes + 100 * len(self._recent)
 
     def add(self, values: list[Any]) -> tuple[list[Any], list[int] | Array]:
         """The values that are new, each once, and the numbers of those that were met before."""
         if len(values) < (_FEW_PROBES if len(self._keys) else _WORTH_A_TABLE):
             return self._add_few(values)
         wanted = addresses(values)
-        self._make_room(len(wanted))
-        slots = self._claim(wanted)
-        unknown = np.flatnonzero(self._numbers[slots] < 0)
-        if not len(unknown):
-            return [], self._numbers[slots]
+        self._make_room(0)
+        if self.number(values[0]) < 0 and self.number(values[-1]) < 0:  # Most are new, so looking first is wasted.
+            self._make_room(len(values))
+            slots = self._claim(wanted)
+            numbers = self._numbers[slots]
+            unknown = np.flatnonzero(numbers < 0)
+            slots = slots if len(unknown) == len(slots) else slots[unknown]
+        else:
+            numbers = self._numbers[self._slots(wanted)]
+            unknown = np.flatnonzero(numbers < 0)
+            self._make_room(len(unknown))
+            slots = self._claim(wanted[unknown])
         # Of several writes to one slot the last stays, so going backwards leaves each object's first position.
-        claimed = slots[unknown]
-        self._numbers[claimed[::-1]] = unknown[::-1]
-        firsts = unknown[self._numbers[claimed] == unknown]
-        self._numbers[slots[firsts]] = np.arange(self.size, self.size + len(firsts))
+        self._numbers[slots[::-1]] = unknown[::-1]
+        is_first = self._numbers[slots] == unknown
+        firsts = unknown[is_first]
+        self._numbers[slots[is_first]] = np.arange(self.size, self.size + len(firsts))
         self.size += len(firsts)
         if len(firsts) == len(values):
             return values, []
-        return take(values, firsts), self._numbers[np.delete(slots, firsts)]
+        return take(values, firsts), np.concatenate((numbers[numbers >= 0], self._numbers[slots[~is_first]]))
 
     def number(self, value: object) -> int:
         """The value's number, or -1."""
@@ -161,7 +165,10 @@ class AddressIndex:
         if len(values) < _FEW_PROBES:
             return list(map(self.number, values))
         self._make_room(0)
-        numbers: Array = self._numbers[self._slots(addresses(values))]
+        wanted = addresses(values)
+        if wanted[0] == wanted[-1] and (wanted == wanted[0]).all():  # Every agent refers to the one model.
+            return np.full(len(values), self.number(values[0]))
+        numbers: Array = self._numbers[self._slots(wanted)]
         return numbers
 
     def _add_few(self, values: list[Any]) -> tuple[list[Any], list[int] | Array]:
@@ -205,7 +212,7 @@ class AddressIndex:
         if 2 * (self.size + more) >= len(self._keys):
             used = np.flatnonzero(self._keys)
             keys, numbers = self._keys[used], self._numbers[used]
-            capacity = 1 << (3 * (self.size + more) + 1).bit_length()
+            capacity = 1 << (3 * max(self.size + more, self._expected) + 1).bit_length()
             self._keys, self._numbers = np.zeros(capacity, np.int64), np.full(capacity, -1, np.int32)
             self._numbers[self._claim(keys)] = numbers
         if self._recent:

@@ -1,9 +1,9 @@
 """Operations on whole lists of Python values, each a few passes in C."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import accumulate, repeat
+from itertools import accumulate, count, repeat
 from operator import iadd
 from typing import Any, TypeAlias
 
@@ -24,8 +24,12 @@ def types_in(values: list[Any]) -> set[type]:
 
 def number_types(values: list[Any]) -> tuple[list[type], Tags]:
     """The distinct types, and each value's place among them. The tags are empty if there is only one type."""
-    if len(values) >= FEW and (found := _number_words(type_addresses(values))):
-        return [type(values[first]) for first in found[0]], found[1]
+    if len(values) >= FEW:
+        words = type_addresses(values)
+        if not np.count_nonzero(words != words.item(0)):
+            return [type(values[0])], []
+        if len(values) >= 4 * FEW and (found := _number_words(words)):
+            return [type(values[first]) for first in found[0]], found[1]
     return number_keys(list(map(type, values)))
 
 
@@ -66,10 +70,11 @@ def number_flags(flags: list[bool] | Array) -> tuple[list[bool], Tags]:
 
 def number_keys(keys: Sequence[Hashable]) -> tuple[list[Any], list[int]]:
     """Like `number_types`, for any keys."""
-    distinct = list(dict.fromkeys(keys))
-    if len(distinct) < 2:
-        return distinct, []
-    return distinct, list(map(dict(zip(distinct, range(len(distinct)), strict=True)).__getitem__, keys))
+    if len(keys) < 2 or (keys[0] is keys[-1] and keys.count(keys[0]) == len(keys)):
+        return list(keys[:1]), []
+    numbers: dict[Hashable, int] = defaultdict(count().__next__)
+    tags = list(map(numbers.__getitem__, keys))
+    return list(numbers), tags if len(numbers) > 1 else []
 
 
 def merge_groups(keys: Sequence[Hashable], tags: Tags) -> tuple[list[Any], Tags]:
@@ -80,13 +85,13 @@ def merge_groups(keys: Sequence[Hashable], tags: Tags) -> tuple[list[Any], Tags]
     return distinct, list(map(merged.__getitem__, tags)) if isinstance(tags, list) else np.array(merged)[tags]
 
 
-def deal(values: list[Any], tags: Tags, count: int, wanted: Sequence[bool] = ()) -> list[list[Any]]:
-    """The values of each of `count` groups. Those that are not `wanted` may be left empty."""
+def deal(values: list[Any], tags: Tags, size: int, wanted: Sequence[bool] = ()) -> list[list[Any]]:
+    """The values of each of `size` groups. Those that are not `wanted` may be left empty."""
     if not len(tags):
-        return [values] * count
+        return [values] * size
     if not isinstance(tags, list):
-        return [take(values, np.flatnonzero(tags == tag)) if not wanted or wanted[tag] else [] for tag in range(count)]
-    groups: list[list[Any]] = [[] for _ in range(count)]
+        return [take(values, np.flatnonzero(tags == tag)) if not wanted or wanted[tag] else [] for tag in range(size)]
+    groups: list[list[Any]] = [[] for _ in range(size)]
     exhaust(map(list.append, map(groups.__getitem__, tags), values))
     return groups
 

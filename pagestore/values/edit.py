@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pagestore.errors import UsageError
+from pagestore.trees.drafts import Array
 from pagestore.values import nodes, stand_ins
 from pagestore.values.bulk import Tags, types_in
 from pagestore.values.copies import stored_copy
@@ -122,10 +123,10 @@ class _PartLoader(_Loader):
     def part(self, column: Column) -> list[Any]:
         return self._loading(lambda: self.column(column))
 
-    def entries(self, entries: list[int]) -> list[Any]:
+    def entries(self, entries: Array) -> list[Any]:
         assert self._edit is not None
         self.unsettled += 1
-        return list(map(self._edit.pointer, entries))
+        return list(map(self._edit.pointer, entries.tolist()))
 
     def leave_unread(self, column: Column) -> Any:
         if self._reading_all or self._edit is None:

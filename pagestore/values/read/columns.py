@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 import msgspec
 
 from pagestore.errors import FormatError
+from pagestore.trees.drafts import Array
 from pagestore.trees.reading import read_pages
 from pagestore.trees.tree import Leaf
 from pagestore.values import nodes
@@ -286,10 +287,7 @@ class Table(Column):
             return list(map(loader.tasks.container, repeat(cls), repeat(keys), rows_of_parts, blanks or repeat(None)))
         if keys is None or not columns:
             return counted(list(zip(*columns, strict=True)), count)
-        template = dict.fromkeys(keys)
-        if blanks:
-            exhaust(map(dict.update, blanks, repeat(template)))
-        dicts = blanks or list(map(dict.copy, repeat(template, count)))
+        dicts = blanks or list(map(dict.copy, repeat(dict.fromkeys(keys), count)))
         for key, column in zip(keys, columns, strict=True):
             exhaust(map(setitem, dicts, repeat(key), column))
         return dicts
@@ -333,15 +331,14 @@ class States(Column):
 
 class References(Column):
     @cached_property
-    def entries(self) -> list[int]:
-        found: list[int] = self.source.root.wires(self.source.first_wire + self.node.start, self.count).tolist()
-        return found
+    def entries(self) -> Array:
+        return self.source.root.wires(self.source.first_wire + self.node.start, self.count)
 
     def peek(self, index: int) -> Any:
-        return Reference(self, index, self.entries[index])
+        return Reference(self, index, self.entries.item(index))
 
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
-        return loader.entries(pick(self.entries, rows))
+        return loader.entries(self.entries if rows is None else self.entries[rows]) if self.count else []
 
 
 COLUMNS: dict[type, Callable[[Any, int, Source], Column]] = {

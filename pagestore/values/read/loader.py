@@ -7,7 +7,7 @@ chain makes the load recurse. What must wait for complete parts is left to `task
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
-from itertools import repeat
+from itertools import islice, repeat
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +15,13 @@ import numpy as np
 
 from pagestore.errors import FormatError, PagestoreError, UnsupportedValueError
 from pagestore.pages.page import Octets, PageId
+from pagestore.trees.drafts import Array
 from pagestore.trees.reading import fill_arrays, require_room
 from pagestore.values import stand_ins
-from pagestore.values.addresses import same_objects
+from pagestore.values.addresses import same_objects, take
 from pagestore.values.bulk import exhaust, types_in, unflatten
 from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity
-from pagestore.values.handlers import USER, stored_handler
+from pagestore.values.handlers import DICT, USER, stored_handler
 from pagestore.values.names import UntrustedError
 from pagestore.values.nodes import SCALAR_TYPES, ClassName
 from pagestore.values.read.arrays import view_of
@@ -58,6 +59,7 @@ class Loader:
         self._reached: dict[int, list[int]] = defaultdict(list)  # by table, the rows that are yet to be read
         self._unread: set[int] = set()  # in a whole load, the tables that cannot start blank and are yet to be read
         self._tables_under_way = 0
+        self._has_tasks_for_entries = False
         self._complete: set[int] = set()  # entries that are known to need nothing more
         self._unfilled: list[tuple[PageId, Octets]] = []
         self._read_only: list[Any] = []
@@ -90,31 +92,41 @@ class Loader:
             self._sightings.append(values[index if rows is None else rows.index(index)])
         return values
 
-    def entries(self, entries: list[int]) -> list[Any]:
-        values = list(map(self._objects.__getitem__, entries))
-        if self._unread and Task in types_in(values):
-            for number in {
-                self.root.locate(entry)[0] for entry, value in zip(entries, values, strict=True) if type(value) is Task
-            }:
+    def entries(self, entries: Array) -> list[Any]:
+        values = self._objects_of(entries)
+        has_tasks = self._has_tasks_for_entries and Task in types_in(values)
+        if has_tasks and self._unread:
+            waiting = (entry for entry, value in zip(entries.tolist(), values, strict=True) if type(value) is Task)
+            for number in {self.root.locate(entry)[0] for entry in waiting}:
                 self._read_table(number)
-            values = list(map(self._objects.__getitem__, entries))
-        self.unsettled += not self._complete.issuperset(entries)
-        self.tasks.count += Task in types_in(values)
+            values = self._objects_of(entries)
+            has_tasks = Task in types_in(values)
+        self.unsettled += entries.item(0) not in self._complete or not self._complete.issuperset(entries.tolist())
+        self.tasks.count += has_tasks
         return values
 
     def containers(
         self, cls: Any, lengths: list[int], keys: Column | None, items: Column, rows: Rows, blanks: Blanks
     ) -> list[Any]:
-        waiting, hashed_later, key_rows = self.tasks.count, False, None
+        waiting, hashed_later = self.tasks.count, False
         if keys is not None or cls in (set, frozenset):
             hashed, hashed_later = self.keys(keys or items, rows)
-            key_rows = None if keys is None else unflatten(hashed, lengths)
         values = self.column(items, rows) if keys is not None or cls in (list, tuple) else hashed
-        parts = unflatten(values, lengths)
         if hashed_later or (self.tasks.count != waiting and Task in types_in(values)):
-            arguments: Any = repeat(cls), key_rows or repeat(None), parts, blanks or repeat(None), repeat(hashed_later)
+            key_rows = repeat(None) if keys is None else unflatten(hashed, lengths)
+            arguments: Any = (
+                repeat(cls),
+                key_rows,
+                unflatten(values, lengths),
+                blanks or repeat(None),
+                repeat(hashed_later),
+            )
             return list(map(self.tasks.container, *arguments))
-        contents = parts if key_rows is None else map(zip, key_rows, parts)
+        contents: Any = (
+            unflatten(values, lengths)
+            if keys is None
+            else map(islice, repeat(zip(hashed, values, strict=False)), lengths)
+        )
         if blanks:
             exhaust(map(list.extend if cls is list else cls.update, blanks, contents))
             return blanks
@@ -218,6 +230,11 @@ class Loader:
                 self._read_rows(number, None)
         return self.column(root.column)
 
+    def _objects_of(self, entries: Array) -> list[Any]:
+        if type(self._objects) is list:
+            return take(self._objects, entries)
+        return list(map(self._objects.__getitem__, entries.tolist()))
+
     def _read_table(self, number: int) -> None:
         """Read a table that cannot start blank, unless that is under way or would recurse too far."""
         if number not in self._unread or self._tables_under_way >= _MOST_TABLES_UNDER_WAY:
@@ -240,10 +257,13 @@ class Loader:
         table = self.root.tables[number]
         handler = None if table.kind is None else self.handler(table.kind, table.cls)
         if handler is None or not handler.starts_blank:
+            self._has_tasks_for_entries = True
             return [Task(itemgetter(0), ()) for _ in range(count)]
         if handler.kind in ("object", "dataclass"):
             self.tasks.walkable.add(handler.cls)
             return list(map(object.__new__, repeat(handler.cls, count)))
+        if handler is DICT:
+            return list(map(dict.copy, repeat({}, count)))
         return list(map(handler.from_state, repeat((), count)))
 
     def _reach(self, entry: int) -> Any:
@@ -257,13 +277,13 @@ class Loader:
             number = next(iter(self._reached))
             visits[number] += 1
             if visits[number] == _VISITS_BEFORE_WHOLE_TABLE:  # Along a chain, each visit finds just one more row.
-                self.entries(list(range(*self.root.table_starts[number : number + 2])))
+                self.entries(np.arange(*self.root.table_starts[number : number + 2]))
             self._read_rows(number, sorted(self._reached.pop(number)))
 
     def _read_rows(self, number: int, rows: Rows) -> None:
         table, start = self.root.tables[number], self.root.table_starts[number]
         entries = range(start, start + table.size) if rows is None else [start + row for row in rows]
-        objects = list(map(self._objects.__getitem__, entries))
+        objects = self._objects[start : start + table.size] if rows is None else [self._objects[at] for at in entries]
         if type(objects[0]) is not Task:
             if not same_objects(objects, self.column(table.rows, rows, objects)):
                 raise FormatError("a table of shared objects is not of the type that it declares")

@@ -1,6 +1,5 @@
 """Lays out columns of dicts, lists, tuples and sets: short ones as columns of their parts, long ones as pages."""
 
-import gc
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from operator import itemgetter
@@ -11,13 +10,14 @@ import numpy as np
 from pagestore.trees.drafts import Array, Chunk, ChunksDraft, text_bytes
 from pagestore.trees.tree import Leaf
 from pagestore.values import nodes
-from pagestore.values.addresses import FEW, addresses, lengths
+from pagestore.values.addresses import FEW, lengths
 from pagestore.values.bulk import as_list, flatten, number_flags, number_keys, number_types, types_in
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import DICT, FROZENSET, SCALAR, SET, TUPLE
 from pagestore.values.nodes import LONG_ITEMS, SEQUENCE_KINDS, Node
 from pagestore.values.write.cuts import Cutter
-from pagestore.values.write.leaves import is_plain_text, rows_of
+from pagestore.values.write.fields import fetch, keys_and_values, same_keys
+from pagestore.values.write.leaves import rows_of
 from pagestore.values.write.memo import Encoded
 from pagestore.values.write.page import PageBuilder, Place
 from pagestore.values.write.placeholders import Unread
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 SEPARATE_DEPTH = 4
 _SEPARATE_KEYS = 64
-_MAX_FIELDS, _MAX_SHAPES, _MAX_TUPLE_FIELDS = 256, 32, 16
+_MAX_SHAPES, _MAX_TUPLE_FIELDS = 32, 16
 _LEAF_INLINE_BYTES = 256 << 10
 
 
@@ -175,22 +175,17 @@ def _is_record(encoder: "Encoder", first: tuple[Any, ...]) -> bool:
 
 
 def _dicts(encoder: "Encoder", values: list[Any], sizes: Any, uniform: bool, place: Place) -> Node:
-    if len(values) >= FEW:
-        gc.get_referents(
-            *values
-        )  # It fetches scattered dicts into the processor's cache far faster than iterating does.
-    keys = flatten(values)
+    both = keys_and_values(values, fetch(values)) if len(values) >= FEW else None
+    keys = both[0] if both else flatten(values)
     if len(values) > 1 and keys and type(keys[0]) is str:
-        fields = keys[: sizes[0]]
-        if uniform and _repeats(keys, fields, len(values)):
-            if len(fields) <= _MAX_FIELDS and is_plain_text("".join(fields)):
-                return nodes.Table(fields, _fields(encoder, fields, values, place))
-        elif len(values) >= 8 and types_in(keys) == {str}:
+        if uniform and (fields := same_keys(keys, len(values))):
+            return nodes.Table(fields, _fields(encoder, fields, values, place))
+        if len(values) >= 8 and types_in(keys) == {str}:
             shapes = number_keys(list(map(tuple, values)))
             if 1 < len(shapes[0]) <= min(_MAX_SHAPES, len(values) // 4):
-                return encoder.split(shapes, lambda _, group, at: containers(encoder, DICT, group, at), values, place)
+                return encoder.split(shapes, partial(_of_one_shape, encoder), values, place)
     key_column = encoder.column(keys, Place(place.path + "/keys", place.depth + 1))
-    items, inner = flatten(map(dict.values, values)), place.inside(keys)
+    items, inner = both[1] if both else flatten(map(dict.values, values)), place.inside(keys)
     if len(values) == 1 and len(keys) <= _SEPARATE_KEYS and place.depth < SEPARATE_DEPTH:
         column = _separately(encoder, items, inner)
     else:
@@ -198,13 +193,10 @@ def _dicts(encoder: "Encoder", values: list[Any], sizes: Any, uniform: bool, pla
     return nodes.Dicts(encoder.data(as_list(sizes), place, "lengths"), key_column, column)
 
 
-def _repeats(keys: list[Any], fields: list[Any], times: int) -> bool:
-    """Whether the keys are the same text, again and again. Most often they are the very same objects."""
-    if types_in(fields) != {str}:
-        return False
-    if len(keys) >= FEW and (addresses(keys).reshape(times, -1) == addresses(fields)).all():
-        return True
-    return types_in(keys) == {str} and keys == fields * times
+def _of_one_shape(encoder: "Encoder", keys: tuple[str, ...], values: list[Any], place: Place) -> Node:
+    if len(values) > 1 and (fields := same_keys(list(keys), 1)):
+        return nodes.Table(fields, _fields(encoder, fields, values, place))
+    return containers(encoder, DICT, values, place)
 
 
 def _fields(encoder: "Encoder", names: Iterable[Any], rows: list[Any], place: Place) -> list[Node]:

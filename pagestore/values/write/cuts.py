@@ -19,6 +19,7 @@ from pagestore.values.bulk import deal, flatten, number_types
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import ARRAY, DICT, LIST, SCALAR, TUPLE
 from pagestore.values.nodes import LONG_BYTES, LONG_ITEMS, SCALAR_TYPES
+from pagestore.values.write.fields import fetch
 from pagestore.values.write.graph import Graph
 from pagestore.values.write.placeholders import Unread
 
@@ -105,6 +106,13 @@ class Cutter:
                 return np.array(values, np.float64).view(np.uint64) if is_real else prints
         if not depth or handler is SCALAR or handler.kind == "sealed":
             return prints
+        if not whole and (fields := self._graph.fields(values, _FIELDS_TRIED)):
+            for column in fields.columns:
+                if len(silent := np.flatnonzero(prints == 0)):
+                    prints[silent] = self._prints(
+                        column if len(silent) == len(column) else take(column, silent), depth - 1, False
+                    )
+            return prints
         if handler.kind != "container":
             table = self._graph.table
             states = handler.states(values) if handler.repeatable else list(map(table.state, repeat(handler), values))
@@ -115,6 +123,8 @@ class Cutter:
         usable = np.flatnonzero((sizes > 0) & (sizes <= LONG_ITEMS))
         if len(usable) < len(values):
             values, sizes = take(values, usable), sizes[usable]
+        if handler is DICT:
+            fetch(values)
         parts = map(dict.values, values) if handler is DICT else values
         if len(usable):
             prints[usable] = (

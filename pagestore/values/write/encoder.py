@@ -12,6 +12,7 @@ import numpy as np
 from pagestore.records import pack
 from pagestore.trees.drafts import Array
 from pagestore.values import nodes
+from pagestore.values.addresses import FEW
 from pagestore.values.bulk import Tags, as_list, deal, number_flags, number_types
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import ARRAY, SCALAR, TUPLE
@@ -41,6 +42,8 @@ class Encoder:
         self.table.start_pass()
 
     def column(self, values: list[Any], place: Place) -> Node:
+        if len(values) < 2 * FEW and SCALAR_TYPES.issuperset(types := set(map(type, values))):
+            return leaves.scalars(self, values, list(types), place)
         typed = number_types(values)
         if SCALAR_TYPES.issuperset(typed[0]):
             return leaves.scalars(self, values, typed[0], place)
@@ -77,6 +80,9 @@ class Encoder:
         return self.by_state(handler, values, place)
 
     def by_state(self, handler: Handler, values: list[Any], place: Place) -> Node:
+        if fields := self.graph.fields(values):
+            columns = [self.column(column, place.field(key)) for key, column in zip(*fields, strict=True)]
+            return nodes.Instances(handler.kind, handler.class_name, nodes.Table(fields.keys, columns))  # type: ignore[arg-type]
         states = self.table.states(handler, values)
         if (
             handler.cls is SimpleNamespace

@@ -5,7 +5,6 @@ instances of its class are entries. Everything else is stored in place. Most sta
 assumes that and checks as it goes, with a `Tree`. Only if that fails does it make a `Survey`, and start again.
 """
 
-import gc
 import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -13,18 +12,18 @@ from typing import Any
 import numpy as np
 
 from pagestore.trees.drafts import Array
-from pagestore.values.addresses import FEW, AddressIndex, addresses, lengths, reference_counts, take
+from pagestore.values.addresses import FEW, AddressIndex, addresses, lengths, reference_counts, same_objects, take
 from pagestore.values.bulk import Tags, deal, flatten, number_types, types_in
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import ARRAY, DICT, FROZENSET, LIST, SET, Table
 from pagestore.values.nodes import LONG_ITEMS, SCALAR_TYPES
+from pagestore.values.write.fields import CACHED_DICTS, Fields, fetch, fields_of, keys_and_values
 from pagestore.values.write.memo import Memo
 from pagestore.values.write.ordering import SetOrder, natural_order
 from pagestore.values.write.views import BUFFER_TYPES, Buffers, View
 
 MAX_DEPTH = 32
 _FIRST_CHECK = 4096
-_CACHED_DICTS = 1024  # as many as the processor's cache holds, so that a second pass over them is cheap
 
 
 class NotATreeError(Exception):
@@ -54,6 +53,9 @@ class Graph:
 
     def note(self, handler: Handler, values: list[Any], depth: int) -> None:
         """The encoder is about to store these values themselves."""
+
+    def fields(self, instances: list[Any], most: int | None = None) -> Fields | None:
+        """The first `most` attributes of these instances, if they have been taken apart already."""
 
     def members(self, value: Collection[Any]) -> list[Any]:
         """A set's members, in the order that they are stored."""
@@ -125,14 +127,16 @@ class Survey(Graph):
         self.depth = 0
         self.met: set[Handler] = set()
         self._memo = memo
-        self._index = AddressIndex()
+        self._index = AddressIndex(memo.before.object_count if memo.before else 0)
         self._objects: list[Any] = []  # by their numbers in the index
+        self._taken_apart: list[tuple[int, list[Any], Fields]] = []  # each with its first instance's number
         self._few_repeats: list[int] = []
         self._repeats: list[Array] = []
         self._deep: list[Any] = []
         self._waiting_sets: list[Any] = []
         self._all_met = False
         self._walk(values)
+        memo.object_count = self._index.size
         self.views = self.buffers.views()
         self._make_tables()
         self._tabled = {handler for handler, _ in self.tables}
@@ -149,6 +153,13 @@ class Survey(Graph):
             return few if max(few) >= 0 else None
         found: Array = self._entry_of[numbers]
         return found if found.max() >= 0 else None
+
+    def fields(self, instances: list[Any], most: int | None = None) -> Fields | None:
+        number = self._index.number(instances[0]) if self._taken_apart and len(instances) > 1 else -1
+        for first, batch, fields in self._taken_apart:
+            if 0 <= (start := number - first) < len(batch) and same_objects(instances, batch, start):
+                return Fields(fields.keys, [column[start : start + len(instances)] for column in fields.columns[:most]])
+        return None
 
     def _walk(self, level: list[Any]) -> None:
         while level or self._waiting_sets:
@@ -173,9 +184,7 @@ class Survey(Graph):
             handler, group = handlers[tag], groups[tag]
             if not wanted[tag]:
                 continue
-            # An instance's dict that only the instance and this list refer to need not be looked up.
-            is_lone = attributes and len(group) >= FEW and group is values and reference_counts(group).max() <= 2
-            if (handler.mutable or deep) and not is_lone:
+            if handler.mutable or deep:
                 group = self._new(group)
                 if deep:
                     self._deep += group
@@ -187,9 +196,29 @@ class Survey(Graph):
                 self._add_parts(handler, group, following, attributes)
             elif not handler.leaf and handler is not ARRAY:
                 states = self.table.states(handler, group)
+                if handler.keeps_state and len(group) >= CACHED_DICTS and self._add_fields(group, states, following):
+                    continue
                 if handler.contents is not None:  # A load copies a container's items, so those cannot be an entry.
                     states = flatten(state if type(state) is tuple else [state] for state in states)
                 self._visit(states, following, attributes=handler.keeps_state)
+
+    def _add_fields(self, instances: list[Any], dicts: list[Any], following: list[Any]) -> bool:
+        """Take many like instances apart now, and keep their columns for the encoder. False if they are not alike."""
+        # If only its instance and this list refer to a dict, nothing else in the state can hold it.
+        fields = fields_of(dicts) if reference_counts(dicts).max() <= 2 else None
+        if fields is None:
+            return False
+        self._taken_apart.append((self._index.size - len(instances), instances, fields))
+        found = [set(self.table.number(column)[0]) for column in fields.columns]
+        found = [{handler for handler in handlers if handler.mutable or not handler.leaf} for handlers in found]
+        columns = [column for column, handlers in zip(fields.columns, found, strict=True) if handlers]
+        # The parts of each type must be met in the same order as if the instances had been looked at one by one.
+        names = [handler.name for handlers in found for handler in handlers]
+        if len(set(names)) < len(names):
+            flatten(zip(*columns, strict=True), following)
+        else:  # Of a column that is one object throughout, such as the model, two are enough to show that it is shared.
+            flatten((column[:2] if _is_one_mutable(self.table, column) else column for column in columns), following)
+        return True
 
     def _new(self, values: list[Any]) -> list[Any]:
         new, repeats = self._index.add(values)
@@ -202,8 +231,8 @@ class Survey(Graph):
 
     def _add_parts(self, handler: Handler, values: list[Any], following: list[Any], attributes: bool) -> None:
         if handler is DICT:
-            for start in range(0, len(values), _CACHED_DICTS):
-                _add_items(values[start : start + _CACHED_DICTS], following, attributes)
+            for start in range(0, len(values), CACHED_DICTS):
+                _add_items(values[start : start + CACHED_DICTS], following, attributes)
         elif handler in (SET, FROZENSET):
             flatten(filter(None, map(self._known_members, values)), following)
         elif handler is LIST and (max(map(len, values)) if len(values) < FEW else lengths(values).max()) > LONG_ITEMS:
@@ -280,14 +309,20 @@ class Survey(Graph):
                 yield part
 
 
+def _is_one_mutable(table: Table, values: list[Any]) -> bool:
+    return values[0] is values[-1] and table.of(values[0]).mutable and bool((addresses(values) == id(values[0])).all())
+
+
 def _add_items(dicts: list[dict[Any, Any]], following: list[Any], attributes: bool) -> None:
-    # `get_referents` is the quickest look at all keys and values, but its order is not the same in every process.
-    is_worth_a_look = len(dicts) >= FEW and SCALAR_TYPES.issuperset(map(type, dicts[0].values()))
-    if is_worth_a_look and SCALAR_TYPES.issuperset(types_in(gc.get_referents(*dicts))):
-        return
-    if not attributes and not SCALAR_TYPES.issuperset(types_in(keys := flatten(dicts))):
+    both = None
+    if len(dicts) >= FEW and not attributes and type(next(iter(dicts[0]), None)) is not str:
+        both = keys_and_values(dicts, fetch(dicts))
+    elif len(dicts) >= FEW and SCALAR_TYPES.issuperset(map(type, dicts[0].values())):  # noqa: SIM102
+        if SCALAR_TYPES.issuperset(types_in(fetch(dicts))):  # For this, the order of their parts does not matter.
+            return
+    if not attributes and not SCALAR_TYPES.issuperset(types_in(keys := both[0] if both else flatten(dicts))):
         following += keys
-    flatten(map(dict.values, dicts), following)
+    flatten([both[1]] if both else map(dict.values, dicts), following)
 
 
 def takes_all(kind: str, entries: int) -> bool:

@@ -14,6 +14,7 @@ from pagestore.values.bulk import number_keys
 from pagestore.values.handler import RefusedError
 from pagestore.values.handlers import converter_named
 from pagestore.values.nodes import LONG_BYTES, SCALAR_TYPES, Data, Node
+from pagestore.values.write.fields import is_plain_text
 from pagestore.values.write.page import Place
 from pagestore.values.write.placeholders import Unread
 from pagestore.values.write.views import axis_order
@@ -78,13 +79,6 @@ def arrays(encoder: "Encoder", values: list[Any], place: Place) -> Node:
 
 def rows_of(rows: list[Node]) -> Node:
     return rows[0] if len(rows) == 1 else nodes.Rows(rows)
-
-
-def is_plain_text(text: str) -> bool:
-    try:
-        return len(text.encode()) <= 4 * LONG_BYTES
-    except UnicodeEncodeError:
-        return False
 
 
 def _text_size(values: list[Any], types: list[type]) -> int:

@@ -32,6 +32,7 @@ class Memo:
         self._addresses = self._labels = np.zeros(0, np.int64)
         self.before = before  # the last save's, until this one ends
         self.had_entries = False
+        self.object_count = 0
 
     @property
     def nbytes(self) -> int:

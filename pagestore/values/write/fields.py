@@ -1,0 +1,65 @@
+"""Dicts with the same text keys, taken apart into a column for each key."""
+
+import gc
+from typing import Any, NamedTuple
+
+from pagestore.values.addresses import FEW, addresses, lengths
+from pagestore.values.bulk import flatten, types_in
+from pagestore.values.nodes import LONG_BYTES
+
+MAX_FIELDS = 256
+CACHED_DICTS = 1024
+"""About as many dicts as the processor's cache holds, so that a second pass over them is cheap."""
+_PAIRS_IN_ORDER = gc.get_referents({3: 4, 1: 2}) == [4, 3, 2, 1]
+
+
+class Fields(NamedTuple):
+    keys: list[str]
+    columns: list[list[Any]]
+
+
+def fetch(dicts: list[dict[Any, Any]]) -> list[Any]:
+    """Their values and some of their keys, in no certain order.
+
+    It is several times as fast as iterating over dicts that are scattered in memory, and leaves them in the cache.
+    """
+    return gc.get_referents(*dicts)
+
+
+def keys_and_values(dicts: list[dict[Any, Any]], fetched: list[Any]) -> tuple[list[Any], list[Any]] | None:
+    """Both in order, from what `fetch` gave, if that has every key. It does where no dict has only text keys."""
+    is_whole = _PAIRS_IN_ORDER and len(fetched) == 2 * lengths(dicts).sum()
+    return (fetched[1::2], fetched[::2]) if is_whole else None
+
+
+def same_keys(keys: list[Any], count: int) -> list[str] | None:
+    """The keys of each of `count` dicts of one length, given all of them end to end, if they are the same text."""
+    fields = keys[: len(keys) // count]
+    if types_in(fields) != {str} or len(fields) > MAX_FIELDS or not is_plain_text("".join(fields)):
+        return None
+    if len(keys) >= FEW and (addresses(keys).reshape(count, -1) == addresses(fields)).all():
+        return fields  # Most often they are the very same objects.
+    return fields if types_in(keys) == {str} and keys == fields * count else None
+
+
+def fields_of(dicts: list[dict[str, Any]]) -> Fields | None:
+    """For many dicts, or None if their keys differ."""
+    sizes = lengths(dicts)
+    if sizes.min() != sizes.max():
+        return None
+    found = Fields(list(dicts[0]), [[] for _ in dicts[0]])
+    for start in range(0, len(dicts), CACHED_DICTS):
+        some = dicts[start : start + CACHED_DICTS]
+        if same_keys(flatten(some), len(some)) != found.keys:
+            return None
+        values = flatten(map(dict.values, some))
+        for at, column in enumerate(found.columns):
+            column += values[at :: len(found.keys)]
+    return found
+
+
+def is_plain_text(text: str) -> bool:
+    try:
+        return len(text.encode()) <= 4 * LONG_BYTES
+    except UnicodeEncodeError:
+        return False

@@ -1,0 +1,96 @@
+"""Runs that format 1 wrote load, resume, replay, fork and take new saves."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pagestore
+from pagestore import ReplayError, UnsupportedValueError, compare, state_hash
+from pagestore.engines import Driver, find_divergence
+from tests.formats import runs_of_format_1 as runs
+from tests.values.exact import assert_same
+
+FOLDER = Path(__file__).parent / "format_1_runs"
+needs_its_python = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="it was pickled by Python 3.11")
+
+
+@pytest.fixture
+def unpacked():
+    with pagestore.open("memory://") as store:
+
+        def unpack(name):
+            store.unpack(FOLDER / f"{name}.pack")
+            return store.run(name)
+
+        yield unpack
+
+
+def test_shared_objects_load_whole_and_in_part_and_take_an_update(unpacked):
+    run, state = unpacked("shared"), runs.shared()
+    loaded = run.load()
+    assert state_hash(loaded) == state_hash(state)
+    assert np.shares_memory(loaded["u"], loaded["view"])
+    assert_same(state["ring"], run.load(path="ring"))
+    assert run.load(path=("agents", 5, "friends", 1, "id")) == state["agents"][5].friends[1].id
+    assert compare(run.checkpoint(), run.save(state)) == []
+    fork = run.fork("edited", 0)
+    state["agents"][7].id = -1
+    assert fork.update({("agents", 7, "id"): -1}).state_hash == state_hash(state)
+    assert [each.path for each in compare(*fork.checkpoints())] == [("agents", 7, "id")]
+
+
+@needs_its_python
+def test_a_pickle_needs_consent_and_is_saved_again_as_objects(unpacked):
+    run = unpacked("pickled")
+    assert run.load(path="t") == 0
+    with pytest.raises(UnsupportedValueError, match="allow_pickle=True"):
+        run.load()
+    assert run.load(path=("engine", "cells", 7), allow_pickle=True) == 7
+    run.update({"t": 1}, allow_pickle=True)
+    assert run.load(path=("engine", "cells", 7)) == 7
+    assert run.load(allow_pickle=True)["rule"](4) == 8
+
+
+@needs_its_python
+def test_a_mesa_model_goes_on_as_if_never_stopped(unpacked):
+    if pytest.importorskip("mesa").__version__ != "3.3.1":
+        pytest.skip("it was saved by Mesa 3.3.1")
+    from pagestore.engines import mesa
+
+    run, straight = unpacked("mesa"), runs.schelling()
+    mesa.attach(run, runs.schelling, allow_pickle=True).step()
+    for _ in range(4):
+        straight.step()
+    resumed = mesa.load(run, allow_pickle=True)
+    assert resumed.datacollector.get_agent_vars_dataframe().equals(straight.datacollector.get_agent_vars_dataframe())
+    assert resumed.random.getstate() == straight.random.getstate()
+    assert list(run.series(("model", "happy"))) == [0, 1, 2, 3, 4]
+
+
+def test_a_recording_replays_and_goes_on_with_no_false_divergence(unpacked):
+    run, driver = unpacked("recorded"), Driver(runs.init, runs.step, every_steps=2)
+    driver.record(run, 9)
+    driver.replay(run)
+    assert len(driver.load(run, 3)["log"]) == 603
+    fresh = run.store.run("fresh")
+    driver.record(fresh, 9)
+    assert find_divergence(run, fresh) is None
+
+
+def test_a_real_divergence_from_a_recording_is_still_found(unpacked):
+    def other_step(state, context):
+        state = runs.step(state, context)
+        state["log"][0] = -1
+        return state
+
+    with pytest.raises(ReplayError):
+        Driver(runs.init, other_step, every_steps=2).replay(unpacked("recorded"))
+
+
+def test_the_hashes_of_small_states_still_check_a_replay(unpacked):
+    run = unpacked("small")
+    assert run.load(step=1, apply=runs.count) == {"total": 1}
+    with pytest.raises(ReplayError):
+        run.load(step=1, apply=lambda state, event: state)
