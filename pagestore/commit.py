@@ -36,7 +36,6 @@ from pagestore.trees.cache import Baseline, BaselineReader, SaveCache
 from pagestore.trees.drafts import PageDraft
 from pagestore.trees.writer import DraftWriter
 from pagestore.values.copies import private_copy
-from pagestore.values.edit import edited
 from pagestore.values.names import Trust
 from pagestore.values.paths import as_path
 from pagestore.values.read.root import StoredRoot
@@ -137,6 +136,8 @@ class Commit:
         allow_pickle: bool = False,
     ) -> None:
         """Like `save` of the newest state with these paths set, in order, and then those deleted."""
+        from pagestore.values.edit import edited
+
         self._require_free_step()
         newest = self._view.timeline.checkpoints.newest
         if newest is None:

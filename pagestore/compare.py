@@ -4,6 +4,8 @@ from typing import Any
 
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import UsageError
+from pagestore.history.manifest import FORMAT_2
+from pagestore.history.timeline import flags_of
 from pagestore.inspect.difference import Difference
 from pagestore.values.paths import as_path
 
@@ -19,7 +21,8 @@ def compare(a: Checkpoint, b: Checkpoint, *, path: Any = (), limit: int | None =
     Raises:
         NotFoundError: Neither state has anything at `path`.
     """
-    from pagestore.inspect.diff import differences
+    from pagestore.format1.comparing import AcrossFormats
+    from pagestore.inspect.diff import Comparison, differences
 
     if not (isinstance(a, Checkpoint) and isinstance(b, Checkpoint)):
         raise UsageError("compare takes two checkpoints, such as run.checkpoint(step=40)")
@@ -28,7 +31,8 @@ def compare(a: Checkpoint, b: Checkpoint, *, path: Any = (), limit: int | None =
     keys = as_path(path)
     if a.state_hash == b.state_hash and not keys:
         return []
-    found = a.read_state(lambda old: b.read_state(lambda new: differences(old.peek(), new.peek(), keys, limit)))
+    way = AcrossFormats if (flags_of(a._entry) ^ flags_of(b._entry)) & FORMAT_2 else Comparison
+    found = a.read_state(lambda old: b.read_state(lambda new: differences(old.peek(), new.peek(), keys, limit, way())))
     if not (found or keys) and a.fingerprint.equals(b.fingerprint) is False:
         # The hashes differ, and all that they cover besides values is which objects and memory are shared.
         return [Difference((), "sharing", "equal values", "equal values that share objects or memory differently")]

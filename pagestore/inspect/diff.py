@@ -36,7 +36,7 @@ _MOST_STEPS = 10_000
 _ABSENT = object()
 
 
-class _Pair(NamedTuple):
+class Pair(NamedTuple):
     path: Path
     old: Any
     new: Any
@@ -54,16 +54,16 @@ Token: TypeAlias = Callable[[Any], Hashable]
 _Entry: TypeAlias = tuple[Any, Any, int]
 """A key, its item and its position; or a whole page of each."""
 _Entries: TypeAlias = dict[Hashable, _Entry]
-_Steps: TypeAlias = Iterator[Difference | _Pair]
+Steps: TypeAlias = Iterator[Difference | Pair]
 
 
-def differences(old: Any, new: Any, path: Path, limit: int | None) -> list[Difference]:
+def differences(old: Any, new: Any, path: Path, limit: int | None, comparison: "Comparison") -> list[Difference]:
     """Between the tops of two lazy trees. A shared object is reported once, under its shortest path."""
     with decoding():
-        start = _Pair(path, *(_part_or_absent(side, path) for side in (old, new)))
+        start = Pair(path, *(_part_or_absent(side, path) for side in (old, new)))
         if start.old is _ABSENT and start.new is _ABSENT:
             part_at(new, path)
-        return list(islice(_Comparison().run(start), limit))
+        return list(islice(comparison.run(start), limit))
 
 
 def _part_or_absent(side: Any, path: Path) -> Any:
@@ -73,22 +73,24 @@ def _part_or_absent(side: Any, path: Path) -> Any:
         return _ABSENT
 
 
-class _Comparison:
+class Comparison:
+    """One walk over two lazy trees side by side."""
+
     def __init__(self) -> None:
         self._compared: set[tuple[int, int]] = set()
         self._partners: tuple[dict[int, _Meeting], ...] = {}, {}
-        self._waiting: deque[_Pair] = deque()  # of references
-        self._waiting_without_path: deque[_Pair] = deque()
+        self._waiting: deque[Pair] = deque()  # of references
+        self._waiting_without_path: deque[Pair] = deque()
         self._owner: Path | None = None  # the path of the value being compared, if no path leads into it
 
-    def run(self, start: _Pair) -> Iterator[Difference]:
+    def run(self, start: Pair) -> Iterator[Difference]:
         """Entries wait their turn, nearest first, so paths stay short and a chain can be of any length."""
         yield from self._walk(start)
         while self._waiting or self._waiting_without_path:
             has_path = bool(self._waiting)
             path, old, new = (self._waiting or self._waiting_without_path).popleft()
             if has_path:
-                yield from self._walk(_Pair(path, old.target, new.target))
+                yield from self._walk(Pair(path, old.target, new.target))
             elif self._is_first_time(old, new):
                 yield from self._whole(path, old.target, new.target)
 
@@ -97,8 +99,8 @@ class _Comparison:
         self._compared.add((old.entry, new.entry))
         return len(self._compared) > known
 
-    def _walk(self, start: _Pair) -> Iterator[Difference]:
-        stack = [self._values(*start)]
+    def _walk(self, start: Pair) -> Iterator[Difference]:
+        stack = [self.values(*start)]
         while stack:
             step = next(stack[-1], None)
             if step is None:
@@ -106,12 +108,12 @@ class _Comparison:
             elif isinstance(step, Difference):
                 yield step
             else:
-                stack.append(self._values(*step))
+                stack.append(self.values(*step))
 
     def _whole(self, path: Path, old: Any, new: Any, owners: tuple[Boxed, Boxed] | None = None) -> list[Difference]:
         """Compares parts that have no path of their own, and reports what it finds at their owner's."""
         outer, self._owner = self._owner, path if self._owner is None else self._owner
-        found = [replace(difference, path=path) for difference in self._walk(_Pair(path, old, new))]
+        found = [replace(difference, path=path) for difference in self._walk(Pair(path, old, new))]
         self._owner = outer
         return [_changed(path, *owners)] if found and owners and is_atom(owners[0]) else found
 
@@ -128,7 +130,8 @@ class _Comparison:
 
         return [partial(token, shared=partial(name, side)) for side in (0, 1)]
 
-    def _values(self, path: Path, old: Any, new: Any) -> _Steps:
+    def values(self, path: Path, old: Any, new: Any) -> Steps:
+        """The differences between two nodes themselves, and the pairs of their parts that are yet to be compared."""
         if old is _ABSENT or new is _ABSENT:
             yield _added(path, new) if old is _ABSENT else _removed(path, old)
             return
@@ -141,12 +144,12 @@ class _Comparison:
                 if not self._are_partners(old, new):
                     return
                 if self._owner is not None:
-                    self._waiting_without_path.append(_Pair(self._owner, old, new))
+                    self._waiting_without_path.append(Pair(self._owner, old, new))
                 elif self._is_first_time(old, new):
                     if isinstance(old.target, StoredArray):
-                        yield _Pair(path, old.target, new.target)
+                        yield Pair(path, old.target, new.target)
                     else:
-                        self._waiting.append(_Pair(path, old, new))
+                        self._waiting.append(Pair(path, old, new))
                 return
             if len(path) > _MOST_STEPS:  # Only a malformed store has a cycle that is not all references.
                 raise RecursionError
@@ -167,7 +170,7 @@ class _Comparison:
         """Whether one of them is new here. Comparing objects that both have other partners could pair all with all."""
         return self._partners[0][old.entry].partner == new.entry or self._partners[1][new.entry].partner == old.entry
 
-    def _sharing(self, path: Path, old: Any, new: Any) -> _Steps:
+    def _sharing(self, path: Path, old: Any, new: Any) -> Steps:
         entries = [side.entry if isinstance(side, Reference) else None for side in (old, new)]
         sides = []
         for partners, entry, partner in zip(self._partners, entries, reversed(entries), strict=True):
@@ -177,24 +180,26 @@ class _Comparison:
         if sides[0] != sides[1]:
             yield Difference(path, "sharing", sides[0], sides[1])
 
-    def _boxed(self, path: Path, old: Boxed, new: Boxed) -> _Steps:
-        if old.kind == "namedtuple" and old.fields == new.fields:
+    def _boxed(self, path: Path, old: Boxed, new: Boxed) -> Steps:
+        if old.kind != new.kind and {old.kind, new.kind} != {"object", "dataclass"}:
+            yield Difference(path, "type", describe(old), describe(new))
+        elif old.kind == "namedtuple" and old.fields == new.fields:
             fields = (read_chunks(resolve(side.state).item_chunks()) for side in (old, new))
             yield from _items(path, zip(old.fields, *fields, strict=True))
         elif old.kind in ("object", "dataclass"):
-            yield _Pair(path, old.state, new.state)
+            yield Pair(path, old.state, new.state)
         elif not is_code(old):
             shown = set() if is_atom(old) else old.contents().keys() & new.contents().keys()
-            yield from self._states(_Pair(path, old.state, new.state), (), shown, (old, new))
+            yield from self._states(Pair(path, old.state, new.state), (), shown, (old, new))
 
-    def _states(self, pair: _Pair, place: Path, shown: set[Path], owners: tuple[Boxed, Boxed]) -> _Steps:
+    def _states(self, pair: Pair, place: Path, shown: set[Path], owners: tuple[Boxed, Boxed]) -> Steps:
         """Paths lead into the `shown` places of the two states, and into nothing else."""
         path, old, new = pair.path, resolve(pair.old), resolve(pair.new)
         if place in shown:
             yield pair
         elif any(each[: len(place)] == place for each in shown) and _keys(old) == _keys(new):
             for (key, was), (_, now) in zip(old.items(), new.items(), strict=True):
-                yield from self._states(_Pair(path, was, now), (*place, key), shown, owners)
+                yield from self._states(Pair(path, was, now), (*place, key), shown, owners)
         elif found := self._whole(*pair, owners):
             # A deque's maxlen, or a defaultdict's factory.
             is_setting = bool(shown) and owners[0].kind == "converted"
@@ -203,7 +208,7 @@ class _Comparison:
             )
             yield from [Difference(path, "type", was, now)] if is_setting else found
 
-    def _arrays(self, path: Path, old: StoredArray, new: StoredArray) -> _Steps:
+    def _arrays(self, path: Path, old: StoredArray, new: StoredArray) -> Steps:
         titles, was, now = (array_title(old), array_title(new)), old.cells, new.cells
         if titles[0] != titles[1] or was.dtype != now.dtype or old.axes != new.axes:
             yield Difference(path, "type" if was.shape == now.shape else "shape", *titles)
@@ -211,13 +216,13 @@ class _Comparison:
             return
         if old.view and new.view and old.view[1:] == new.view[1:]:
             hosts = old.view[0], new.view[0]
-            if (hosts[0].entry, hosts[1].entry) in self._compared or not any(_Comparison().run(_Pair(path, *hosts))):
+            if (hosts[0].entry, hosts[1].entry) in self._compared or not any(Comparison().run(Pair(path, *hosts))):
                 return
         if old.read or new.read or was.fortran != now.fortran:
             was, now = Cells.of(old.array()), Cells.of(new.array())
         yield from changed_cells(path, was, now)
 
-    def _dicts(self, path: Path, old: Collection, new: Collection) -> _Steps:
+    def _dicts(self, path: Path, old: Collection, new: Collection) -> Steps:
         sides = [list(zip(side.key_chunks(), side.item_chunks(), strict=True)) for side in (old, new)]
         if old.length == new.length <= LONG_ITEMS:  # Most dicts are records with the same few keys.
             keys, other_keys = (side[0][0].read() for side in sides)
@@ -253,7 +258,7 @@ class _Comparison:
             if entry not in was:
                 yield _added((*path, step_for(key, position)), item)
 
-    def _entries(self, path: Path, old: _Entry, new: _Entry) -> _Steps:
+    def _entries(self, path: Path, old: _Entry, new: _Entry) -> Steps:
         key, item, position = new
         if not isinstance(key, Chunk):
             if isinstance(key, Stored):  # A key may be an object with contents of its own.
@@ -262,7 +267,7 @@ class _Comparison:
         elif item.id is None or item.id != old[1].id:
             yield from _items(path, zip(key.read(), old[1].read(), item.read(), strict=True), position)
 
-    def _sets(self, path: Path, old: Collection, new: Collection) -> _Steps:
+    def _sets(self, path: Path, old: Collection, new: Collection) -> Steps:
         sides = old.item_chunks(), new.item_chunks()
         common = {chunk.id for chunk in sides[0] if chunk.id} & {chunk.id for chunk in sides[1]}
         members = (read_chunks([chunk for chunk in side if chunk.id not in common]) for side in sides)
@@ -274,7 +279,7 @@ class _Comparison:
                 yield from self._whole(path, member, now[entry][0])
         yield from (_added(path, member) for entry, (member, _, _) in now.items() if entry not in was)
 
-    def _lists(self, path: Path, old: Collection, new: Collection) -> _Steps:
+    def _lists(self, path: Path, old: Collection, new: Collection) -> Steps:
         """Items are paired by index if the lengths are equal. Otherwise what was inserted and deleted is found."""
         was, now = old.item_chunks(), new.item_chunks()
         if old.length == new.length <= LONG_ITEMS:
@@ -297,14 +302,14 @@ class _Comparison:
                 yield from _shifted(path, list(before), list(after), *start, self._tokens())
 
 
-def _items(path: Path, triples: Iterable[tuple[Any, Any, Any]], first: int = 0) -> _Steps:
+def _items(path: Path, triples: Iterable[tuple[Any, Any, Any]], first: int = 0) -> Steps:
     for position, (key, old, new) in enumerate(triples, first):
         # Most items are equal scalars. A zero has a sign that `==` does not see.
         if not (type(old) is type(new) and (type(old) in (str, int) or (type(old) is float and old)) and old == new):
-            yield _Pair((*path, step_for(key, position)), old, new)
+            yield Pair((*path, step_for(key, position)), old, new)
 
 
-def _shifted(path: Path, old: list[Any], new: list[Any], old_start: int, new_start: int, tokens: list[Token]) -> _Steps:
+def _shifted(path: Path, old: list[Any], new: list[Any], old_start: int, new_start: int, tokens: list[Token]) -> Steps:
     """A removed item has its old index, and any other its new one."""
     for _, olds, news in align(list(map(tokens[0], old)), list(map(tokens[1], new))):
         for was, now in zip_longest(olds, news):

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import FunctionType, GeneratorType
+from types import FunctionType, GeneratorType, NoneType
 from typing import Any
 
 from pagestore.errors import EnvironmentMismatchError
@@ -24,7 +24,7 @@ from pagestore.values.names import (
     MissingCodeError,
     current_trust,
     is_built_in_error,
-    module_of,
+    module_called_by,
     package_of,
     qualified,
 )
@@ -196,26 +196,29 @@ def _creating_modules(head: tuple[Any, ...]) -> set[str]:
     function, arguments = head[:_HEAD]
     if type(function) is str:
         return hook_modules(arguments[0], "__new__", "__del__")
-    return set() if is_built_in_error(function) else {module_of(function)}
+    return set() if is_built_in_error(function) else {module_called_by(function)}
 
 
 def _filling_modules(cls: type, state: tuple[Any, ...]) -> set[str]:
     attributes, items, pairs, setter = state[2:6]
     hooks = ["extend", "append"] * bool(items) + ["__setitem__"] * bool(pairs)
     hooks += ["__setstate__"] * (setter is None and attributes is not None)
-    return hook_modules(cls, *hooks) | (set() if setter is None else {module_of(setter)})
+    return hook_modules(cls, *hooks) | (set() if setter is None else {module_called_by(setter)})
 
 
 def _create(head: tuple[Any, ...]) -> Any:
     function, arguments = head
     if arguments is None:
         return function
+    _require_types([arguments], tuple)
+    if type(function) is str and not issubclass(type(arguments[0]), type):
+        raise TypeError("it names no class")
     allow_calls(_creating_modules(head))
     if type(function) is not str:
         return function(*arguments)
     cls, positional, keywords = (arguments[0], arguments[1:], {}) if function == _NEW else arguments
-    if not isinstance(cls, type):
-        raise TypeError("it names no class")
+    _require_types([positional], tuple)
+    _require_types([keywords], dict)
     return cls.__new__(cls, *positional, **keywords)
 
 
@@ -223,6 +226,7 @@ def _fill(value: Any, state: tuple[Any, ...]) -> None:
     _, arguments, attributes, items, pairs, setter, _ = state
     if arguments is None:
         return
+    _require_types([items, pairs], list, dict, NoneType)
     cls = type(value)  # Hooks are looked up here, since a blank instance's `__getattr__` may never return.
     allow_calls(_filling_modules(cls, state))
     if items and hasattr(cls, "extend"):
@@ -238,4 +242,11 @@ def _fill(value: Any, state: tuple[Any, ...]) -> None:
         setter(value, attributes)
     else:
         for part in attributes if type(attributes) is tuple else [attributes]:
-            Attributes(cls).update(value, part or {})
+            if part is not None:  # `__getstate__` may give a subclass of dict, even the value itself.
+                Attributes(cls).update(value, dict(dict.items(part)))
+
+
+def _require_types(parts: list[Any], *types: type) -> None:
+    """Indexing or iterating over anything else could call its code."""
+    if not all(type(part) in types for part in parts):
+        raise TypeError("its state is not what __reduce__ gives")

@@ -67,14 +67,20 @@ class Trust:
         if not (self.everything or is_own(module)):
             self.allow_call(module)
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Make this the trust that handlers consult."""
-        token = current_trust.set(self)
-        try:
-            yield
-        finally:
-            current_trust.reset(token)
+    def applied(self) -> "_Applied":
+        """Within a `with` block, make this the trust that handlers consult."""
+        return _Applied(self)
+
+
+class _Applied:
+    def __init__(self, trust: Trust) -> None:
+        self._trust = trust
+
+    def __enter__(self) -> None:
+        self._token = current_trust.set(self._trust)
+
+    def __exit__(self, *_: object) -> None:
+        current_trust.reset(self._token)
 
 
 NO_TRUST, FULL_TRUST = Trust(), Trust(everything=True)
@@ -112,7 +118,7 @@ def _is_library_file(file: str, depth: int) -> bool:
 
 
 def is_built_in_error(code: Any) -> bool:
-    return isinstance(code, type) and issubclass(code, BaseException) and code.__module__ == "builtins"
+    return issubclass(type(code), type) and issubclass(code, BaseException) and code.__module__ == "builtins"
 
 
 def is_plain_type(code: Any) -> bool:
@@ -135,6 +141,15 @@ def module_of(code: Any) -> str:
         module = getattr(code, "__module__", None) or (owner if isinstance(owner, type) else type(code)).__module__
     # multiprocessing runs the main script under this other name in its workers.
     return "__main__" if module == "__mp_main__" else str(module)
+
+
+def module_called_by(function: Any) -> str:
+    """The module whose code runs when this is called. An instance could claim any `__module__`, so its class counts."""
+    cls = type(function)
+    if cls is MethodType:
+        return module_called_by(function.__func__)
+    is_code = issubclass(cls, type) or cls in (types.FunctionType, types.BuiltinFunctionType)
+    return module_of(function if is_code or cls.__name__ == "cython_function_or_method" else cls)
 
 
 def qualified(code: Any) -> str:

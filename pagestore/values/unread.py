@@ -12,13 +12,15 @@ from msgspec.structs import replace
 from pagestore.errors import FormatError
 from pagestore.records import pack
 from pagestore.values import dtypes, nodes
+from pagestore.values.bulk import types_in
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import ARRAY, SCALAR, Placeholder, converter_named
-from pagestore.values.paths import Path
+from pagestore.values.paths import Described, Path
 from pagestore.values.read.columns import Column, Containers, Pages
 from pagestore.values.read.loader import Loader
 from pagestore.values.read.search import likely_first
 from pagestore.values.read.source import decoding
+from pagestore.values.stand_ins import StandIn
 from pagestore.values.write import containers
 from pagestore.values.write.containers import Carried, Piece
 from pagestore.values.write.cuts import Cutter
@@ -90,7 +92,7 @@ class Paged(Unread):
         self.cls, self.handler = column.cls, converter_named(column.cls.__name__)
         self._column = column
         self._trees: list[Pages] = list(column.parts())  # type: ignore[arg-type]
-        self._wanted = [key for path in paths for key in path if type(key) in (str, int)]
+        self._wanted = [key for path in paths for key in path if _is_hashable(key)]
         self._load = load
         self._are_rows = rows
         self._length: int = column.lengths[0]
@@ -133,9 +135,14 @@ class Paged(Unread):
 
     def _find(self, key: Any, *, changing: bool = False) -> tuple[Any, Any]:
         """The open page that holds `key`, or would get it, and the key within that page."""
-        if self.cls is dict and type(key) in (str, int):
+        if self.cls is dict and type(key) is not Described:
             while key not in self._page_of_key and (searched := next(self._unsearched, None)) is not None:
-                found = set(self._load(self._trees[0].page(searched))).intersection(self._wanted)
+                keys = self._load(self._trees[0].page(searched))
+                if type(key) not in (str, int) and any(
+                    issubclass(cls, Placeholder | StandIn) for cls in types_in(keys)
+                ):
+                    raise NeedsWholeStateError  # One of those may be the key.
+                found = set(keys).intersection(self._wanted)
                 self._page_of_key |= dict.fromkeys(found, searched)
             return self._page(self._page_of_key.get(key, len(self._trees[0].leaves) - 1)), key
         if (self.cls is not list and (self.cls is not tuple or changing)) or isinstance(key, slice):
@@ -179,3 +186,11 @@ class Paged(Unread):
             columns = [column[start:] for column in columns]
         if columns[0]:
             yield Piece(columns, 0)
+
+
+def _is_hashable(key: object) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True

@@ -49,6 +49,7 @@ def test_a_pickle_needs_consent_and_is_saved_again_as_objects(unpacked):
         run.load()
     assert run.load(path=("engine", "cells", 7), allow_pickle=True) == 7
     run.update({"t": 1}, allow_pickle=True)
+    assert [each.path for each in compare(*run.checkpoints())] == [("t",)]
     assert run.load(path=("engine", "cells", 7)) == 7
     assert run.load(allow_pickle=True)["rule"](4) == 8
 

@@ -28,6 +28,7 @@ from pagestore.cli.common import parse_path
 from pagestore.values import addresses
 from pagestore.values.paths import show_path
 from tests.values import zoo
+from tests.values.samples import Point
 from tests.values.zoo import Health, Plain, World, picture
 
 ROOT = Path(__file__).parents[2]
@@ -282,6 +283,30 @@ def test_a_list_inside_a_tuple_is_looked_at_again(run):
     run.save(items)
     items[5][1].append(1)
     assert run.save(items).load() == items
+
+
+@pytest.mark.parametrize("depth", [10, 13, 14, 15, 16, 28, 29, 30, 31])
+def test_what_the_last_save_left_does_not_change_the_hash(run, depth):
+    log, shared = [((n,), n) for n in range(3000)], []
+    for levels in (0, depth, depth):
+        state = [functools.reduce(lambda inner, _: [inner], range(levels), log), shared, shared]
+        assert run.save(state).state_hash == state_hash(state)
+
+
+def test_an_attribute_that_is_set_on_a_named_tuple_is_noticed(run):
+    points = [Point(n, n) for n in range(3000)]
+    run.save(points)
+    points[5].note = 1
+    assert run.save(points).load()[5].note == 1
+
+
+def test_what_is_kept_between_saves_counts_against_the_cache():
+    with pagestore.open("memory://", cache_bytes=100_000) as store:
+        log = [(n, str(n)) for n in range(30_000)]
+        before = sys.getrefcount(log[0])
+        store.run("r").save(log)
+        after = sys.getrefcount(log[0])
+        assert after == before
 
 
 class Logger(Plain):

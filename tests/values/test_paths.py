@@ -75,6 +75,11 @@ def test_a_path_that_is_not_there(run, path):
         run.load(path=path)
 
 
+def test_a_series_of_a_mistyped_run_is_not_found(run):
+    with pytest.raises(NotFoundError, match="there is no run 'r'"):
+        run.series("x")
+
+
 def test_a_path_reads_only_its_own_pages(run, reads):
     agents = {n: {"id": n, "notes": f"{n:0100}"} for n in range(30_000)}
     checkpoint = run.save({"agents": agents, "u": np.arange(1e6), "v": np.arange(1e5), "log": list(agents), "t": 1})

@@ -1,10 +1,13 @@
 """Whom a load trusts. The stores here name things that they should not, and nothing may run."""
 
+import dataclasses
 import fractions
 import os
 import re
 import subprocess
 import sys
+import weakref
+from collections import defaultdict, deque
 from types import ModuleType
 
 import numpy as np
@@ -12,6 +15,8 @@ import pytest
 
 import pagestore
 from pagestore import UnsupportedValueError
+from pagestore.values import handlers
+from pagestore.values.handlers import Table
 from pagestore.values.hooks import Named
 
 LIBRARY = """
@@ -191,3 +196,30 @@ def test_events_decisions_effects_and_parameters_follow_the_stores_trust(library
             assert read(store.run("r")) is value
         with pagestore.open(tmp_path / "s") as store, pytest.raises(UnsupportedValueError, match="trust="):
             read(store.run("r"))
+
+
+def test_code_cannot_be_smuggled_into_a_call(opened, own, library):
+    class Claiming:
+        def __call__(self):
+            own.function()
+
+    pagestore.register(Claiming)
+    claiming, dying = Claiming(), library.Plain()
+    claiming.__module__ = "library"
+    for state in (Forged(claiming, ()), weakref.ref(dying, own.function)):
+        with pytest.raises(UnsupportedValueError, match="trust="):
+            opened(state, ["library"]).load()
+    assert own.calls == []
+    del state
+
+
+def test_a_converter_does_not_index_an_object_that_was_put_in_its_state(opened, own, monkeypatch):
+    trap = defaultdict(own.function)
+    for cls, value in (fractions.Fraction, fractions.Fraction(1, 2)), (deque, deque()):
+        forging = dataclasses.replace(Table().for_class(cls), to_state=lambda _: trap)
+        with monkeypatch.context() as patch:
+            patch.setitem(handlers._by_class, cls, forging)
+            run = opened(value)
+        with pytest.raises(pagestore.FormatError):
+            run.load()
+    assert own.calls == []

@@ -146,6 +146,15 @@ def test_a_change_that_cannot_be_made_commits_nothing(run, changes, delete, erro
     assert run.step == 0
 
 
+def test_a_long_dict_with_other_keys_than_text_is_searched_and_not_read(run, reads):
+    state = {"cells": {(n, n + 1): f"{n:0200}" for n in range(30_000)}}
+    run.save(state)
+    reads.clear()
+    assert run.load(path=("cells", (17_000, 17_001))).endswith("17000")
+    check_update(run, state, {("cells", (17_000, 17_001)): "changed", ("cells", (0, 0)): "new"})
+    assert 0 < sum(reads.values()) < 1_500_000
+
+
 def test_update_reads_only_keys_and_the_pages_that_change(run, reads):
     run.save({"agents": {n: f"{n:0200}" for n in range(30_000)}, "u": np.arange(1e6)})
     reads.clear()

@@ -109,6 +109,8 @@ def _weak_state(reference: Any) -> tuple[Any, ...]:
     if type(reference) is weakref.WeakMethod:  # It wraps the callback that it was given.
         cells = dict(zip(callback.__code__.co_freevars, callback.__closure__, strict=True)) if callback else {}
         callback = cells["callback"].cell_contents if cells else None
+    if target is not None and callback is not None:
+        current_trust.get().allow_call(names.module_called_by(callback))
     return (None, None) if target is None else (target, callback)
 
 
@@ -116,6 +118,8 @@ def _weak(cls: Any, state: tuple[Any, ...]) -> Any:
     target, callback = state
     if target is None:  # It dies at once, as the saved one had.
         return cls(types.MethodType(_weak, set()) if cls is weakref.WeakMethod else set())
+    if callback is not None:  # It is called when the target dies, which may be as soon as the load ends.
+        current_trust.get().allow_call(names.module_called_by(callback))
     _held(*((target.__self__, target.__func__) if cls is weakref.WeakMethod else [target]))
     return cls(target, callback)
 
@@ -128,7 +132,7 @@ def _proxy_state(proxy: Any) -> tuple[Any, ...]:
 
 
 def _fill_weak(weak_part: Callable[[Any], Any], blank: Any, state: Any) -> None:
-    _held(*weak_part(state))
+    _held(*weak_part(expect(state, set if weak_part is iter else dict)))
     blank.update(state)
 
 

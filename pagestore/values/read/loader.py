@@ -20,7 +20,7 @@ from pagestore.trees.reading import fill_arrays, require_room
 from pagestore.values import stand_ins
 from pagestore.values.addresses import same_objects, take
 from pagestore.values.bulk import exhaust, types_in, unflatten
-from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity
+from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity, itself
 from pagestore.values.handlers import DICT, USER, stored_handler
 from pagestore.values.names import UntrustedError
 from pagestore.values.nodes import SCALAR_TYPES, ClassName
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 _VISITS_BEFORE_WHOLE_TABLE = 64
 _MOST_TABLES_UNDER_WAY = 3
+_PLAIN_STATES = {tuple, dict, set, np.ndarray, Task}
+_ANY_STATE = "numpy.Generator", "numpy.StringDType", "python.mappingproxy"  # They only hold on to it.
 
 
 class _Entries(dict[int, Any]):
@@ -64,11 +66,20 @@ class Loader:
         self._unfilled: list[tuple[PageId, Octets]] = []
         self._read_only: list[Any] = []
         self._claimed = 0
+        self._foreign = 0  # rises with each column of values that may have code of their own
         self._watched: tuple[Column | None, int] = None, 0
         self._sightings: list[Any] = []
 
     def load_all(self) -> list[Any]:
         return self._loading(self._all)
+
+    def load_rows(self, column: Column, rows: list[int]) -> list[Any]:
+        def some() -> list[Any]:
+            values = self.column(column, rows)
+            self._read_reached()
+            return values
+
+        return self._loading(some)
 
     def load_one(self, column: Column, index: int) -> Any:
         """A part that leads back to an object on its path is built twice, and the one inside that object is right."""
@@ -94,6 +105,7 @@ class Loader:
 
     def entries(self, entries: Array) -> list[Any]:
         values = self._objects_of(entries)
+        self._foreign += 1
         has_tasks = self._has_tasks_for_entries and Task in types_in(values)
         if has_tasks and self._unread:
             waiting = (entry for entry, value in zip(entries.tolist(), values, strict=True) if type(value) is Task)
@@ -145,8 +157,10 @@ class Loader:
 
     def from_states(self, column: States, rows: Rows, blanks: Blanks) -> list[Any]:
         handler = self.handler(column.kind, column.cls)
-        unsettled, waiting = self.unsettled, self.tasks.count
+        unsettled, waiting, foreign = self.unsettled, self.tasks.count, self._foreign
         states = self.states(handler, column.states, rows)
+        _require_plain(handler, states, self._foreign != foreign)
+        self._foreign += not handler.leaf or handler.name == "python.name"
         has_references, has_tasks = self.unsettled != unsettled, self.tasks.count != waiting
         if stand_ins.wanted.get() and (has_references or has_tasks) and not (handler.passive or handler.fill):
             handler = stand_ins.stand_in_handler(column.kind, handler.name, handler.fields, handler)
@@ -314,6 +328,20 @@ class Loader:
         if self._unfilled:
             arrays, self._unfilled = self._unfilled, []
             fill_arrays(self.root.reader, arrays)
+
+
+def _require_plain(handler: Handler, states: list[Any], has_foreign_parts: bool) -> None:
+    """Our own converters index and unpack their states, which must not run the code of an object put there."""
+    if (
+        handler.kind in ("object", "dataclass")
+        or handler.name.startswith(USER)
+        or handler.name in _ANY_STATE
+        or handler.from_state is itself
+    ):
+        return
+    plain = not has_foreign_parts or (not handler.leaf and types_in(states) <= _PLAIN_STATES)
+    if not plain and not issubclass(handler.cls, stand_ins.StandIn):
+        raise FormatError(f"a stored {handler.name} has an object where plain data belongs")
 
 
 def _guarded(handler: Handler, call: Callable[..., Any], *arguments: Any) -> Any:

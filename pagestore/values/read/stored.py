@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pagestore.errors import FormatError, PagestoreError
+from pagestore.errors import FormatError, PagestoreError, UnsupportedValueError
 from pagestore.pages.page import PageId
 from pagestore.trees.drafts import Array
 from pagestore.values import names
@@ -274,6 +274,13 @@ def _steps(keys: Chunk, first: int, wanted: Any) -> list[Any]:
         return [Described(show_key(step_for(key, first + at))) for at, key in enumerate(found)]
     if SCALAR_TYPES.issuperset(map(type, found)):
         return found
+    if keys.id or not keys.column.source.root.has_entries:
+        from pagestore.values.read.loader import Loader
+
+        with suppress(UnsupportedValueError):  # Then those keys that can be built are built one by one.
+            return Loader(keys.column.source.root).load_rows(
+                keys.column, list(range(keys.start, keys.start + keys.size))
+            )
     # Hooks run only for a caller who has such a key in hand.
     hooks = names.qualified(type(wanted))
     return [step_for(key, first + at, hooks) for at, key in enumerate(found)]

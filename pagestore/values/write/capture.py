@@ -3,11 +3,10 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 from blake3 import blake3
 
 from pagestore.cycle_collector import paused_cycle_collector
@@ -56,7 +55,7 @@ def capture(
     It raises unless a load under `trust` could rebuild them.
     """
     table, memo = Table(allow_pickle), memo or Memo()
-    checking = FULL_TRUST if allow_pickle else replace(trust, lacking=set())
+    checking = FULL_TRUST if allow_pickle else Trust(trust.packages, trust.everything, set())
     try:
         with checking.applied(), paused_cycle_collector():
             try:
@@ -96,7 +95,9 @@ def entries_of(encoder: Encoder, handler: Handler, rows: Any) -> nodes.Entries:
     if isinstance(rows, Unread):
         node = rows.encode(encoder, place, encode)
     elif len(rows) > nodes.LONG_ITEMS:
-        node = containers.paged(encoder, list, containers.pieces(encoder, list, [rows], rows=True), place, encode)
+        node = containers.paged(
+            encoder, list, containers.pieces(encoder, list, [rows], place, rows=True), place, encode
+        )
     else:
         node = encoder.page.set_apart(
             encode(rows, place._replace(depth=containers.SEPARATE_DEPTH - (len(rows) == 1))), links_before, place
@@ -109,7 +110,7 @@ def finish(
 ) -> Capture:
     graph = encoder.graph
     record: list[Any] = [column, None, None, about]
-    wires = encoder.wires() if tables else np.zeros(0)
+    wires = encoder.wires()
     if tables:
         is_large = len(wires) > _INLINE_WIRES
         record.append(

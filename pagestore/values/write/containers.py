@@ -17,6 +17,7 @@ from pagestore.values.handlers import DICT, FROZENSET, SCALAR, SET, TUPLE
 from pagestore.values.nodes import LONG_ITEMS, SEQUENCE_KINDS, Node
 from pagestore.values.write.cuts import Cutter
 from pagestore.values.write.fields import fetch, keys_and_values, same_keys
+from pagestore.values.write.graph import SHALLOW
 from pagestore.values.write.leaves import rows_of
 from pagestore.values.write.memo import Encoded
 from pagestore.values.write.page import PageBuilder, Place
@@ -77,19 +78,21 @@ def long(encoder: "Encoder", value: Any, place: Place) -> Node:
     if cls is dict:
         columns = [list(value), list(value.values())]
     else:
-        columns = [value if cls is list else list(value) if cls is tuple else _members(encoder, value)]
+        columns = [list(value) if cls in (list, tuple) else _members(encoder, value)]
     if cls is not dict and encoder.graph.tables and (entries := _all_entries(encoder, columns[0])) is not None:
         # The pages would hold nothing but how many references each has.
         return nodes.Sequences(
             SEQUENCE_KINDS[cls], encoder.data([len(value)], place, "lengths"), encoder.references(entries)
         )
-    return paged(encoder, cls, pieces(encoder, cls, columns), place)
+    return paged(encoder, cls, pieces(encoder, cls, columns, place), place)
 
 
-def pieces(encoder: "Encoder", cls: type, columns: list[list[Any]], rows: bool = False) -> Iterator[Piece | Encoded]:
+def pieces(
+    encoder: "Encoder", cls: type, columns: list[list[Any]], place: Place, rows: bool = False
+) -> Iterator[Piece | Encoded]:
     """The collection, cut up. With `rows`, its items are the entries of a table, and not references to them."""
     cutter, start = Cutter(encoder.graph, columns, rows=rows), 0
-    remembers = not rows and all(handler.mutable for handler, _ in encoder.graph.tables)
+    remembers = not rows and place.depth < SHALLOW and all(handler.mutable for handler, _ in encoder.graph.tables)
     while start < len(columns[0]):
         if remembers and (known := encoder.memo.page(cls, columns, start)):
             yield known

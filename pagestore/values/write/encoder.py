@@ -18,7 +18,7 @@ from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import ARRAY, SCALAR, TUPLE
 from pagestore.values.nodes import SCALAR_TYPES, Data, Node
 from pagestore.values.write import containers, leaves
-from pagestore.values.write.graph import Graph, Tree
+from pagestore.values.write.graph import SHALLOW, Graph, Tree
 from pagestore.values.write.memo import Memo
 from pagestore.values.write.page import PageBuilder, Place
 from pagestore.values.write.placeholders import Sealed
@@ -26,6 +26,7 @@ from pagestore.values.write.placeholders import Sealed
 Encode: TypeAlias = Callable[[Any, list[Any], Place], Node]
 
 _SEALED_INLINE_BYTES = 1 << 20
+_NO_WIRES = np.zeros(0, "<i4")
 
 
 class Encoder:
@@ -67,7 +68,7 @@ class Encoder:
         if handler is SCALAR:
             return leaves.scalars(self, values, number_types(values)[0], place)
         self.graph.note(handler, values, place.depth)
-        self.changeable += handler is not TUPLE and handler.kind not in ("number", "enum", "namedtuple", "sealed")
+        self.changeable += handler.mutable or place.depth >= SHALLOW or not _is_constant(handler)
         self.met.add(handler)
         if handler.kind == "container":
             return containers.containers(self, handler, values, place)
@@ -80,7 +81,7 @@ class Encoder:
         return self.by_state(handler, values, place)
 
     def by_state(self, handler: Handler, values: list[Any], place: Place) -> Node:
-        if fields := self.graph.fields(values):
+        if handler.keeps_state and (fields := self.graph.fields(values)):
             columns = [self.column(column, place.field(key)) for key, column in zip(*fields, strict=True)]
             return nodes.Instances(handler.kind, handler.class_name, nodes.Table(fields.keys, columns))  # type: ignore[arg-type]
         states = self.table.states(handler, values)
@@ -119,7 +120,7 @@ class Encoder:
 
     def wires(self) -> Array:
         """The entry of each reference so far."""
-        return np.concatenate(self._wires, dtype="<i4", casting="unsafe") if self._wires else np.zeros(0, "<i4")
+        return np.concatenate(self._wires, dtype="<i4", casting="unsafe") if self._wires else _NO_WIRES
 
     def _sealed(self, sealed: Sealed, place: Place) -> Node:
         if sealed.draft is None:
@@ -128,3 +129,10 @@ class Encoder:
             sealed.draft = inner.page.finish(inner.column([sealed.value], Place(depth=containers.SEPARATE_DEPTH)))
             sealed.draft.lasting = True
         return nodes.Elsewhere(self.page.link(sealed.draft, place, "page"))
+
+
+def _is_constant(handler: Handler) -> bool:
+    """Whether its values can never change, unless their parts do, and can be kept alive with no effect."""
+    if handler.kind == "namedtuple":
+        return not (handler.cls.__dictoffset__ or hasattr(handler.cls, "__del__"))
+    return handler is TUPLE or handler.kind in ("number", "enum", "sealed")

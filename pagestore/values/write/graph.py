@@ -7,6 +7,7 @@ assumes that and checks as it goes, with a `Tree`. Only if that fails does it ma
 
 import weakref
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from pagestore.values.write.ordering import SetOrder, natural_order
 from pagestore.values.write.views import BUFFER_TYPES, Buffers, View
 
 MAX_DEPTH = 32
+SHALLOW = MAX_DEPTH // 2
+"""Above this depth, a value that is itself less deep than this cannot become an entry for lying too deep."""
 _FIRST_CHECK = 4096
 
 
@@ -43,9 +46,12 @@ class Graph:
         self.orders: dict[int, list[Any]] = {}  # by a set's id
         self.editable = True  # whether a change that leaves the references alone leaves the entries and their order too
         self.ambiguous = False  # whether equal states may come out differently
+
+    @cached_property
+    def _order(self) -> SetOrder:
         # Through a weak reference: a cycle would keep the state's objects alive until Python's collector came.
-        number_of = weakref.WeakMethod(self._number_of)
-        self._order = SetOrder(table, lambda member: number_of()(member))  # type: ignore[misc]
+        graph = weakref.proxy(self)
+        return SetOrder(self.table, lambda member: graph._number_of(member))
 
     def entries(self, values: list[Any], handlers: list[Handler]) -> Tags | None:
         """Each value's entry or -1, or None if none is an entry."""
@@ -124,8 +130,8 @@ class Survey(Graph):
 
     def __init__(self, table: Table, values: list[Any], memo: Memo) -> None:
         super().__init__(table)
-        self.depth = 0
-        self.met: set[Handler] = set()
+        self._level = 0
+        self._depth = 0  # the last level that had an object with identity
         self._memo = memo
         self._index = AddressIndex(memo.before.object_count if memo.before else 0)
         self._objects: list[Any] = []  # by their numbers in the index
@@ -140,7 +146,7 @@ class Survey(Graph):
         self.views = self.buffers.views()
         self._make_tables()
         self._tabled = {handler for handler, _ in self.tables}
-        self.editable = self.depth < MAX_DEPTH // 2 and not self._order.by_content
+        self.editable = self._depth < SHALLOW and not (self._deep or self._order.by_content)
         self.ambiguous = self._order.ambiguous
         self._require_buildable()
 
@@ -167,9 +173,10 @@ class Survey(Graph):
                 sets, self._waiting_sets, self._all_met = self._waiting_sets, [], True
                 self.orders.update((id(value), self._order.sorted(value)) for value in sets)
                 level, self._all_met = flatten(self.orders[id(value)] for value in sets), False
+                self._level = self._depth + 1
             following: list[Any] = []
-            self._visit(level, following, deep=self.depth >= MAX_DEPTH)
-            level, self.depth = following, self.depth + 1
+            self._visit(level, following, deep=self._level >= MAX_DEPTH)
+            level, self._level = following, self._level + 1
 
     def _visit(self, values: list[Any], following: list[Any], *, deep: bool = False, attributes: bool = False) -> None:
         """Meet the values, and add their parts to `following`. A value's state is on its own level."""
@@ -190,7 +197,7 @@ class Survey(Graph):
                     self._deep += group
                 if not group:
                     continue
-            self.met.add(handler)
+                self._depth = self._level
             self.note_buffers(handler, group)
             if handler.kind == "container":
                 self._add_parts(handler, group, following, attributes)
@@ -237,7 +244,8 @@ class Survey(Graph):
             flatten(filter(None, map(self._known_members, values)), following)
         elif handler is LIST and (max(map(len, values)) if len(values) < FEW else lengths(values).max()) > LONG_ITEMS:
             for value in values:
-                following += value[self._memo.known_items(value) :] if len(value) > LONG_ITEMS else value
+                is_remembered = len(value) > LONG_ITEMS and self._level < SHALLOW
+                following += value[self._memo.known_items(value[:]) :] if is_remembered else value
         else:
             flatten(values, following)
 

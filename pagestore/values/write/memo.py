@@ -13,6 +13,7 @@ from pagestore.trees.drafts import Array, BlobDraft, PageDraft
 from pagestore.values.addresses import addresses, same_objects
 
 _BYTES_FOR_AN_ITEM = 16
+_NOTHING = np.zeros(0, np.int64)
 
 
 @dataclass(slots=True)
@@ -29,7 +30,7 @@ class Memo:
     def __init__(self, before: "Memo | None" = None) -> None:
         self._pages: dict[tuple[type, int], Encoded] = {}
         self._texts: dict[bytes, tuple[list[Any], BlobDraft]] = {}
-        self._addresses = self._labels = np.zeros(0, np.int64)
+        self._addresses = self._labels = _NOTHING
         self.before = before  # the last save's, until this one ends
         self.had_entries = False
         self.object_count = 0
