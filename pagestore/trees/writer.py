@@ -1,10 +1,14 @@
 """Gives a draft its ids and stores its new pages, walking the previous save's pages beside it to find their bases."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
 
 from pagestore.errors import DamageError, FormatError
+from pagestore.pages import chains
 from pagestore.pages.backend import Transaction
 from pagestore.pages.page import Buffer, Page, PageId, checked_id
 from pagestore.pages.workers import parallel_map
@@ -17,14 +21,25 @@ from pagestore.trees.tree import Leaf, build_tree, read_leaves
 
 # Below this size a delta saves too little to pay for the second read.
 _MIN_DELTA_BYTES = 512
+_FAIR_SHARE = 8
 _QUEUE_BYTES = 16 << 20
 _WORTH_A_THREAD = 24 << 10  # for the average page; on smaller ones threads just take turns at the GIL
+
+
+class _Job(NamedTuple):
+    id: PageId
+    page: Page
+    width: int
+    previous: PageId | None
+    position: int
+    second_base: PageId | None
 
 
 class DraftWriter:
     def __init__(self, transaction: Transaction, baseline: Baseline | None = None) -> None:
         self.forms = FormWriter(transaction, baseline or Baseline({}, 0))
-        self._queue: list[tuple[PageId, Page, int, PageId | None, int]] = []
+        self._queue: list[_Job] = []
+        self._second_base: PageId | None = None  # for the leaf that is being written
         self._queue_bytes = 0
 
     def write(self, draft: Draft, previous: PageId | None = None) -> PageId:
@@ -73,18 +88,16 @@ class DraftWriter:
         self.forms.trust(leaf.id for leaf in old if leaf.id not in carried)
         if isinstance(draft, ArrayDraft):
             leaves = ArrayWriter(self.forms, draft, old).write(parallel=draft.array.nbytes > PAGE_BYTES)
-        elif isinstance(draft, BlobDraft):
-            matcher = _Matcher(old)
-            leaves = [
-                Leaf(self._page(Page(body), draft.width, matcher.match(mark), index), len(body), mark)
-                for index, (body, mark) in enumerate(cut_blob(draft.pieces(), draft.width))
-            ]
         else:
-            matcher = _Matcher(old)
-            leaves = [
-                Leaf(self._write(page, matcher.match(mark), index), size, mark)
-                for index, (page, size, mark) in enumerate(draft.chunks)
-            ]
+            matcher, leaves = _Matcher(old), []
+            for index, (content, size, mark) in enumerate(_leaves_of(draft)):
+                previous, self._second_base = matcher.match(mark, size)
+                if isinstance(content, Page):
+                    leaf_id = self._page(content, getattr(draft, "width", 0), previous, index)
+                else:
+                    leaf_id = self._write(content, previous, index)
+                leaves.append(Leaf(leaf_id, size, mark))
+            self._second_base = None
         return build_tree(leaves, lambda node: self._page(node, 0, None, 0))
 
     def _children(self, draft: PageDraft, previous: PageId | None) -> tuple[PageId, ...]:
@@ -117,7 +130,7 @@ class DraftWriter:
         if not self.forms.needs(new_id):
             self.forms.baseline.keep(new_id, page.body)
         elif large:
-            self._queue.append((new_id, page, width, previous, position))
+            self._queue.append(_Job(new_id, page, width, previous, position, None if page.links else self._second_base))
             self._queue_bytes += len(page.body)
             if self._queue_bytes > _QUEUE_BYTES:
                 self._drain()
@@ -130,15 +143,26 @@ class DraftWriter:
         if not self._queue:
             return
         forms, queue = self.forms, self._queue
-        forms.reader.source.prefetch([old for *_, old, _ in queue if old and not forms.baseline.get(old)])
+        forms.reader.source.prefetch(
+            [old for job in queue for old in (job.previous, job.second_base) if old and not forms.baseline.get(old)]
+        )
         if self._queue_bytes > _WORTH_A_THREAD * max(len(queue), 8):
-            parallel_map(lambda job: forms.put_after(*job), queue)
+            parallel_map(self._put, queue)
         else:
             for job in queue:
-                forms.put_after(*job)
-        for new_id, page, _, previous, _ in queue:
-            self._supersede(previous, new_id, page)
+                self._put(job)
+        for job in queue:
+            self._supersede(job.previous, job.id, job.page)
         self._queue, self._queue_bytes = [], 0
+
+    def _put(self, job: _Job) -> None:
+        """A page whose cuts have moved has parts of two old ones, and would be stored whole if only one were its base."""
+        forms = self.forms
+        if job.second_base:
+            bases = [base for base in map(forms.base, (job.previous, job.second_base)) if base]
+            if len(bases) == 2 and (form := chains.dictionary_form(job.id, job.page, job.width, bases, 0)):
+                return forms.put(job.id, job.page, job.width, form)
+        return forms.put_after(job.id, job.page, job.width, job.previous, job.position)
 
     def _supersede(self, previous: PageId | None, new_id: PageId, page: Page) -> None:
         if previous is not None:
@@ -146,22 +170,39 @@ class DraftWriter:
         self.forms.baseline.keep(new_id, page.body)
 
 
+def _leaves_of(draft: BlobDraft | ChunksDraft) -> Iterator[tuple[Page | PageDraft | PageId, int, int]]:
+    if isinstance(draft, ChunksDraft):
+        return iter(draft.chunks)
+    return ((Page(body), len(body), mark) for body, mark in cut_blob(draft.pieces(), draft.width))
+
+
 class _Matcher:
-    """Pairs new leaves with old ones: by mark, or else the one after the last pair."""
+    """Finds the old leaves that each new one overlaps: by its mark, or else by how far it is from the last match."""
 
     def __init__(self, old: Sequence[Leaf]) -> None:
         self._old = old
         self._by_mark = {leaf.mark: index for index, leaf in reversed(list(enumerate(old)))}
-        self._next = 0
+        self._ends = list(accumulate(leaf.size for leaf in old))
+        self._at = 0  # where in the old sequence the next leaf starts
 
-    def match(self, mark: int) -> PageId | None:
+    def match(self, mark: int, size: int) -> tuple[PageId | None, PageId | None]:
+        """The old leaf with most of it, and another if that has a fair share too."""
         if not self._old:
-            return None
-        index = min(self._next, len(self._old) - 1)
-        if self._old[index].mark != mark:
-            index = self._by_mark.get(mark, index)
-        self._next = index + 1
-        return self._old[index].id
+            return None, None
+        following = min(bisect_right(self._ends, self._at), len(self._old) - 1)
+        index = following if self._old[following].mark == mark else self._by_mark.get(mark)
+        start = self._at if index is None or not mark else self._ends[index] - size
+        self._at = start + size
+        shares = []
+        for number in range(min(bisect_right(self._ends, start), len(self._old) - 1), len(self._old)):
+            leaf_start = self._ends[number] - self._old[number].size
+            if shares and leaf_start >= self._at:
+                break
+            shares.append((min(self._ends[number], self._at) - max(leaf_start, start), self._old[number].id))
+        if index is not None and mark:
+            self._at = self._ends[index]
+        (_, first), *others = sorted(shares, reverse=True)
+        return first, others[0][1] if others and others[0][0] * _FAIR_SHARE > size else None
 
 
 def draft_id(draft: Draft, store: Callable[[Page], PageId] = checked_id) -> PageId:

@@ -63,6 +63,11 @@ class Handler:
         return ClassName(self.name, list(self.fields))
 
     @property
+    def is_attributes(self) -> bool:
+        """Whether a state is just a dict of attributes."""
+        return self.kind in ("object", "dataclass")
+
+    @property
     def starts_blank(self) -> bool:
         """Whether a value can be created before any of its parts."""
         return self.fill is not None and not self.head

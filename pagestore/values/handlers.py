@@ -363,7 +363,7 @@ def _stored_handler(kind: str, name: str, fields: list[str]) -> Handler:
     cls = names.find_or_import(name)
     if not isinstance(cls, type):
         raise MissingCodeError(
-            f"this state holds the {'class' if kind in ('object', 'subclass', 'hooked') else kind} {name}, which is not defined; "
+            f"this state holds the class {name}, which is not defined; "
             f"import its module before loading, or call pagestore.register(TheClass, name={name!r})"
         )
     base = _built_in_base(cls)

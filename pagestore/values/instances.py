@@ -3,9 +3,10 @@
 import dataclasses
 import enum
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, reduce
 from itertools import repeat
-from operator import attrgetter, itemgetter, or_
+from operator import itemgetter, or_, setitem
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
@@ -65,16 +66,17 @@ class Attributes:
         return without(found, self._omit)
 
     def of_all(self, instances: list[Any]) -> list[dict[str, Any]]:
-        cls = self._cls
-        if self._direct and not self._omit:
-            if self.only_dict:
-                return list(map(vars, instances))
-            unmasked = all(getattr(cls, name) is slot for name, slot in self.slots.items())
-            if len(self.slots) > 1 and not self._dict and unmasked and not hasattr(cls, "__getattr__"):
-                try:
-                    return list(map(dict, map(zip, repeat(self.slots), map(attrgetter(*self.slots), instances))))
-                except AttributeError:
-                    pass
+        if not self._omit and self._dict and self.only_dict:
+            return list(map(vars if self._direct else self._dict.__get__, instances))
+        if not self._omit and self.slots:
+            with suppress(AttributeError):  # Then a slot is empty.
+                columns = [list(map(slot.__get__, instances)) for slot in self.slots.values()]
+                found = list(map(dict.copy, repeat(dict.fromkeys(self.slots), len(instances))))
+                for name, column in zip(self.slots, columns, strict=True):
+                    exhaust(map(setitem, found, repeat(name), column))
+                if self._dict:
+                    exhaust(map(dict.update, found, map(self._dict.__get__, instances)))
+                return found
         return list(map(self.of, instances))
 
     def set_all(self, instances: list[Any], attributes: list[dict[str, Any]]) -> None:
@@ -83,9 +85,12 @@ class Attributes:
             raise FormatError(f"the attributes of a stored {self._cls.__qualname__} are not a dict")
         if self._dict and self.only_dict:
             exhaust(map(self._dict.__set__, instances, attributes))
-        elif attributes and all(map(self.slots.keys().__eq__, map(dict.keys, attributes))):
+        elif all(map(self.slots.keys().__le__, map(dict.keys, attributes))):
             for name, slot in self.slots.items():
                 exhaust(map(slot.__set__, instances, map(itemgetter(name), attributes)))
+            for instance, found in zip(instances, attributes, strict=True):
+                if len(found) > len(self.slots):
+                    self.update(instance, {name: found[name] for name in found if name not in self.slots})
         else:
             exhaust(map(self.update, instances, attributes))
 

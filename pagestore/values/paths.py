@@ -182,7 +182,7 @@ def _place_for(owner: Any, key: Any, verb: str) -> tuple[Any, Any]:
     if not holders:
         return owner, _live_key(owner, key)
     place, holder = next(iter(holders.items()))
-    if handler.kind in ("object", "dataclass") or place[:1] == (2,) or not isinstance(owner, StandIn):
+    if handler.is_attributes or place[:1] == (2,) or not isinstance(owner, StandIn):
         raise KeyError(key)
     return holder, _live_key(holder, key)
 

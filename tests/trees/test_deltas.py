@@ -142,3 +142,15 @@ def test_a_page_that_vanished_is_stored_again_and_stops_the_collector_until_then
     assert stored_pages(local_store) == before
     assert np.array_equal(run.save(array).load(), array)
     assert local_store.gc().deleted_pages == 2
+
+
+def test_a_page_whose_cut_has_gone_is_a_delta_on_both_of_its_parts():
+    rng = np.random.default_rng(0)
+    items = rng.random(40_000).tolist()
+    with pagestore.open("memory://") as store:
+        run = store.run("r")
+        sizes = run.save(items).read_state(lambda root: [chunk.size for chunk in root.peek().item_chunks()])
+        before = store.usage().stored_bytes
+        items[sizes[0] - 1] = 0.5
+        assert run.save(items).load() == items
+        assert store.usage().stored_bytes - before < 3000

@@ -171,7 +171,7 @@ class Loader:
             if handler.passive:
                 self.tasks.walkable.add(handler.cls)
             # A dict that is an entry may not have been filled yet.
-            copies_entry = handler.kind in ("object", "dataclass") and not all(states)
+            copies_entry = handler.is_attributes and not all(states)
             if not handler.keeps_state and (has_tasks or copies_entry or not handler.passive):
                 return list(map(partial(self._later, handler), states, blanks or repeat(None)))
         if not handler.passive:
@@ -273,7 +273,7 @@ class Loader:
         if handler is None or not handler.starts_blank:
             self._has_tasks_for_entries = True
             return [Task(itemgetter(0), ()) for _ in range(count)]
-        if handler.kind in ("object", "dataclass"):
+        if handler.is_attributes:
             self.tasks.walkable.add(handler.cls)
             return list(map(object.__new__, repeat(handler.cls, count)))
         if handler is DICT:
@@ -333,7 +333,7 @@ class Loader:
 def _require_plain(handler: Handler, states: list[Any], has_foreign_parts: bool) -> None:
     """Our own converters index and unpack their states, which must not run the code of an object put there."""
     if (
-        handler.kind in ("object", "dataclass")
+        handler.is_attributes
         or handler.name.startswith(USER)
         or handler.name in _ANY_STATE
         or handler.from_state is itself

@@ -25,6 +25,7 @@ from pagestore.values.write.placeholders import Unread
 
 # In items: the least on a page, the mean distance between candidate cuts, where late cuts start, and the most.
 _FOR_RECORDS, _FOR_SMALL_ITEMS = (1024, 512, 3072, 4096), (2048, 2048, 10240, 16384)
+_FOR_ENTRIES = 2048, 1024, 7168, 8192
 _SMALL_TEXT, _SMALL_TUPLE = 48, 4
 _ONE_IN_256 = np.uint64(1 << 56)
 _WINDOW, _STRETCH = 24, 256
@@ -42,7 +43,7 @@ class Cutter:
     def next_cut(self, start: int) -> tuple[int, int]:
         """The end and the mark of the page that begins at `start`. The mark is 0 if the items ran out first."""
         is_small = not self._rows and all(_is_small(column[start]) for column in self._columns)
-        least, distance, late, most = _FOR_SMALL_ITEMS if is_small else _FOR_RECORDS
+        least, distance, late, most = _FOR_SMALL_ITEMS if is_small else _FOR_ENTRIES if self._rows else _FOR_RECORDS
         limit = min(start + most, len(self._columns[0]))
         cut = self._early_cut(start + least, limit, distance)
         cut = self._late_cut(start + late, cut[0] if cut else limit) or cut

@@ -81,7 +81,7 @@ class Encoder:
         return self.by_state(handler, values, place)
 
     def by_state(self, handler: Handler, values: list[Any], place: Place) -> Node:
-        if handler.keeps_state and (fields := self.graph.fields(values)):
+        if handler.is_attributes and (fields := self.graph.fields(values)):
             columns = [self.column(column, place.field(key)) for key, column in zip(*fields, strict=True)]
             return nodes.Instances(handler.kind, handler.class_name, nodes.Table(fields.keys, columns))  # type: ignore[arg-type]
         states = self.table.states(handler, values)

@@ -27,6 +27,7 @@ MAX_DEPTH = 32
 SHALLOW = MAX_DEPTH // 2
 """Above this depth, a value that is itself less deep than this cannot become an entry for lying too deep."""
 _FIRST_CHECK = 4096
+_WORTH_KEEPING = 256
 
 
 class NotATreeError(Exception):
@@ -203,16 +204,20 @@ class Survey(Graph):
                 self._add_parts(handler, group, following, attributes)
             elif not handler.leaf and handler is not ARRAY:
                 states = self.table.states(handler, group)
-                if handler.keeps_state and len(group) >= CACHED_DICTS and self._add_fields(group, states, following):
+                if (
+                    handler.is_attributes
+                    and len(group) >= _WORTH_KEEPING
+                    and self._add_fields(group, states, following)
+                ):
                     continue
                 if handler.contents is not None:  # A load copies a container's items, so those cannot be an entry.
                     states = flatten(state if type(state) is tuple else [state] for state in states)
-                self._visit(states, following, attributes=handler.keeps_state)
+                self._visit(states, following, attributes=handler.is_attributes)
 
     def _add_fields(self, instances: list[Any], dicts: list[Any], following: list[Any]) -> bool:
         """Take many like instances apart now, and keep their columns for the encoder. False if they are not alike."""
         # If only its instance and this list refer to a dict, nothing else in the state can hold it.
-        fields = fields_of(dicts) if reference_counts(dicts).max() <= 2 else None
+        fields = fields_of(dicts) if types_in(dicts) == {dict} and reference_counts(dicts).max() <= 2 else None
         if fields is None:
             return False
         self._taken_apart.append((self._index.size - len(instances), instances, fields))
