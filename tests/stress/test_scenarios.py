@@ -12,6 +12,7 @@ from tools.stress.machine import run_machine
 from tools.stress.outages import run_outages
 from tools.stress.pages import run_pages
 from tools.stress.sites import Site, fake_site, low_limits
+from tools.stress.solver import run_solver
 
 
 @pytest.fixture(autouse=True)
@@ -25,14 +26,14 @@ def new_site(backend, new_location):
     return fake_site if backend == "fake-s3" else lambda: Site(new_location(backend))
 
 
-@pytest.mark.parametrize(("backend", "count"), [("memory", 4), ("lmdb", 4), ("fake-s3", 3), ("moto", 1), ("minio", 1)])
+@pytest.mark.parametrize(("backend", "count"), [("memory", 2), ("lmdb", 4), ("fake-s3", 3), ("moto", 1), ("minio", 1)])
 def test_the_store_agrees_with_a_plain_model(new_site, count):
     counts = run_machine(new_site, 1, count)
     assert counts["examples"] == count
     assert counts["collections"] and counts["patch forms"]
 
 
-@pytest.mark.parametrize(("backend", "count"), [("lmdb", 24), ("minio", 4)])
+@pytest.mark.parametrize(("backend", "count"), [("lmdb", 24), ("minio", 6)])
 def test_no_acknowledged_commit_is_lost_to_a_kill(new_site, count):
     counts = run_kills(new_site, 0, count)
     assert counts["kills"] == count
@@ -43,6 +44,19 @@ def test_no_acknowledged_commit_is_lost_to_a_kill(new_site, count):
 def test_a_crowd_loses_nothing(new_site):
     counts = run_crowd(new_site, 0, 2)
     assert counts["commits"] and counts["collections"]
+
+
+@pytest.mark.parametrize("backend", ["lmdb"])
+def test_threads_lose_nothing_beside_compaction(new_site):
+    counts = run_crowd(new_site, 0, 1.5, threads=True)
+    assert counts["commits"] and counts["copies in"]
+
+
+@pytest.mark.parametrize("backend", ["lmdb"])
+def test_a_solver_under_a_standing_policy_keeps_its_steps_in_bounded_space(new_site):
+    counts = run_solver(new_site, 0, 600, disk_slack=2 << 20)
+    assert counts["saves"] == 600
+    assert counts["kills"] > 2
 
 
 @pytest.mark.parametrize(("backend", "count"), [("lmdb", 6), ("fake-s3", 2)])

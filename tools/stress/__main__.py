@@ -14,8 +14,11 @@ from tools.stress.fuzz import run_fuzz
 from tools.stress.kills import run_kills
 from tools.stress.machine import run_machine
 from tools.stress.outages import run_outages
+from tools.stress.overlaps import run_overlaps
 from tools.stress.pages import run_pages
+from tools.stress.repeats import run_repeats
 from tools.stress.sites import BACKENDS, NewSite, low_limits, sites
+from tools.stress.solver import run_solver
 
 
 class Scenario(NamedTuple):
@@ -23,12 +26,16 @@ class Scenario(NamedTuple):
     backends: tuple[str, ...]  # The first is the default.
     count: int | None  # None for every case
     about: str
+    real_limits: bool = False
 
 
 SCENARIOS = {
     "model": Scenario(run_machine, ("lmdb", *BACKENDS), 100, "sequences of calls, against a plain model"),
-    "kills": Scenario(run_kills, ("lmdb", "minio"), 200, "kill -9s of writers and collectors"),
-    "crowd": Scenario(run_crowd, ("lmdb", "minio"), 30, "seconds of 8 writers, 2 readers and 2 collectors"),
+    "repeats": Scenario(run_repeats, ("lmdb", *BACKENDS), 64, "runs whose parts repeat each other"),
+    "overlaps": Scenario(run_overlaps, ("lmdb", *BACKENDS), 112, "saves, copies and collections inside each other"),
+    "solver": Scenario(run_solver, ("lmdb", "minio"), 20_000, "saves under a standing policy, with kills", True),
+    "kills": Scenario(run_kills, ("lmdb", "minio"), 200, "kill -9s of writers, copiers and collectors"),
+    "crowd": Scenario(run_crowd, ("lmdb", "minio"), 30, "seconds of writers, readers, copiers and collectors"),
     "threads": Scenario(partial(run_crowd, threads=True), ("lmdb", "minio"), 30, "seconds of the same, as threads"),
     "pages": Scenario(run_pages, ("lmdb", "memory", "fake-s3"), None, "pages or packs, deleted and corrupted"),
     "disk": Scenario(run_disk, ("lmdb",), 50, "stores that reach a limit on file size"),
@@ -50,6 +57,7 @@ def main(name: str, backend: str | None, seed: int, count: int | None, real_limi
     scenario = SCENARIOS[name]
     if backend not in (None, *scenario.backends):
         raise click.UsageError(f"{name} runs on {', '.join(sorted(set(scenario.backends)))}")
+    real_limits = real_limits or scenario.real_limits
     with sites(backend or scenario.backends[0]) as new_site, nullcontext() if real_limits else low_limits():
         counts = scenario.run(new_site, seed, count or scenario.count)
     for what, number in sorted(counts.items()):

@@ -1,4 +1,4 @@
-"""Eight writers, two readers and two collectors on one store at once."""
+"""Eight writers, and two each of readers, copiers and collectors, on one store at once."""
 
 import random
 import time
@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from pagestore import ConflictError, NotFoundError
+from pagestore import ConflictError, NotFoundError, Store
 from tools.stress.children import PATIENCE_SECONDS, Report, children
+from tools.stress.guests import Guest, two_parties
 from tools.stress.model import require_equal
-from tools.stress.sites import NewSite, Site, require_sound
-from tools.stress.steps import check_step, check_steps, commit_step
+from tools.stress.ranks import require_ranked
+from tools.stress.sites import NewSite, Site, commits_in_one_batch, form_kinds, require_sound
+from tools.stress.steps import check_step, check_steps, commit_step, itinerary, prune_somehow
 
 _RUNS = (*"abcdef", "shared", "shared")
 _UNDER_A_POLICY = ("e", "f")
+_WITH_LONG_HISTORIES = ("a", "b", "c")
 
 
 def _turns(until: float) -> Iterator[None]:
@@ -26,18 +29,21 @@ def _turns(until: float) -> Iterator[None]:
 def _write(report: Report, site: Site, seed: int, until: float, name: str) -> None:
     chance, counts, acknowledged = random.Random(seed), Counter[str](), []
     with site.open() as store:
-        run = store.run(name)
+        run, places = store.run(name), itinerary(seed)
+        tidiness = 0.1 if name in _WITH_LONG_HISTORIES else 1
         if name in _UNDER_A_POLICY:
             run.set_retention(keep_last=2, drop_journal=True)
         for _ in _turns(until):
             try:
-                acknowledged.append(commit_step(run))
+                acknowledged.append(commit_step(run, places))
                 counts["commits"] += 1
-                if chance.random() < 0.3:
-                    run.prune(keep_last=chance.randint(1, 4), drop_journal=chance.random() < 0.5)
+                if name != "shared" and chance.random() < 0.2:  # Soon, as a prune would take the evidence away.
+                    require_ranked(store, f"run/{name}")
+                if chance.random() < 0.3 * tidiness:
+                    prune_somehow(run, chance)
                 if name != "shared" and chance.random() < 0.1:
                     counts["deliveries"] += run.outbox.deliver(lambda effect: None)
-                if name != "shared" and chance.random() < 0.1:  # The steps that follow reuse pages that are garbage.
+                if name != "shared" and chance.random() < 0.1 * tidiness:  # The next steps reuse garbage.
                     run.rewind(step := chance.choice(run.checkpoints()).step)
                     del acknowledged[step:]  # It starts at step 1.
                     counts["rewinds"] += 1
@@ -67,9 +73,32 @@ def _read(report: Report, site: Site, seed: int, until: float) -> None:
                     check_step(kept)
                 store.delete_run(fork.name)
                 counts["forks"] += 1
+            if chance.random() < 0.1:
+                counts["copies out"] += _copy_out(store, run.name)
             if chance.random() < 0.05:
                 require_sound(store)
                 counts["verifications"] += 1
+    report((counts, []))
+
+
+def _copy_out(store: Store, name: str) -> bool:
+    with Site("memory://").open() as target:
+        try:
+            store.copy_to(target, [name])
+        except NotFoundError:  # It was rewound, and collected, meanwhile.
+            return False
+        check_steps(target.run(name))
+        require_sound(target)
+    return True
+
+
+def _bring_in(report: Report, site: Site, seed: int, until: float, guests: list[Guest]) -> None:
+    chance, counts = random.Random(seed), Counter[str]()
+    with site.open() as store:
+        for _ in _turns(until):
+            name = chance.choice(guests).bring_in(store, chance)
+            check_steps(store.run(name, create=False))
+            counts["copies in"] += 1
     report((counts, []))
 
 
@@ -98,11 +127,16 @@ def run_crowd(new_site: NewSite, seed: int, seconds: float, *, threads: bool = F
     site, chance = new_site(), random.Random(seed)
     with site.open() as store:
         acknowledged = {name: [commit_step(store.run(name))] for name in dict.fromkeys(_RUNS)}
-    until, patience = time.monotonic() + seconds, seconds + PATIENCE_SECONDS
-    roles = [*((_write, name) for name in _RUNS), *[(_read,), (_collect, threads or site.is_s3)] * 2]
-    jobs = [(work, site, chance.getrandbits(32), until, *rest) for work, *rest in roles]
-    with children() as start:
-        workers = [start(_as_threads, jobs)] if threads else [start(*job) for job in jobs]
+    # Threads share their limits, so there the seed settles the size of batches for all.
+    with two_parties(chance) as parties, children() as start, commits_in_one_batch(threads and seed % 2 == 0):
+        until, patience = time.monotonic() + seconds, seconds + PATIENCE_SECONDS
+        roles = [*((_write, name) for name in _RUNS), *[(_read,), (_collect, threads or site.is_s3)] * 2]
+        roles += [(_bring_in, guests) for guests in parties]
+        jobs = [(work, site, chance.getrandbits(32), until, *rest) for work, *rest in roles]
+        workers = [start(_as_threads, jobs)] if threads else []
+        for job in () if threads else jobs:
+            with commits_in_one_batch(chance.random() < 0.6):
+                workers.append(start(*job))
         results = [result for worker in workers for result in worker.finish(seconds=patience)]
     for name, (_, steps) in zip(_RUNS, results, strict=False):
         acknowledged[name] += steps
@@ -112,5 +146,6 @@ def run_crowd(new_site: NewSite, seed: int, seconds: float, *, threads: bool = F
             require_equal(f"the acknowledged steps of {name!r}", sorted(steps), list(range(run.step + 1)))
             check_steps(run)
         require_sound(store)
+        forms = form_kinds(store)
         site.require_nothing_left(store)
-    return sum((counts for counts, _ in results), Counter())
+    return sum((counts for counts, _ in results), forms)

@@ -1,4 +1,4 @@
-"""`kill -9` of writers and collectors at random moments: no acknowledged commit is lost, and nothing stays locked."""
+"""`kill -9` of writers, copiers and collectors: no acknowledged commit is lost, and nothing stays locked."""
 
 import itertools
 import random
@@ -8,27 +8,36 @@ from contextlib import suppress
 
 from pagestore import NotFoundError
 from tools.stress.children import Report, children
-from tools.stress.sites import NewSite, Site, require_sound
-from tools.stress.steps import check_steps, commit_step
+from tools.stress.guests import Guest, two_parties
+from tools.stress.ranks import require_ranked
+from tools.stress.sites import NewSite, Site, commits_in_one_batch, form_kinds, require_sound
+from tools.stress.steps import Itinerary, check_steps, commit_step, itinerary, prune_somehow
 
-_RUNS = ("a", "b")
+_RUNS = {"a": 0.4, "b": 0.04}  # with the share of commits that a prune follows
 _ROUNDS_PER_VERIFY = 10
 
 
-def _write(report: Report, site: Site, name: str, seed: int) -> None:
+def _write(report: Report, site: Site, name: str, seed: int, places: Itinerary) -> None:
     chance, store = random.Random(seed), site.open()
     run = store.run(name)
     report(run.step)
     while True:
-        report(commit_step(run))
-        if chance.random() < 0.4:
-            run.prune(keep_last=chance.randint(1, 3), drop_journal=chance.random() < 0.5)
+        report(commit_step(run, places))
+        if chance.random() < _RUNS[name]:
+            prune_somehow(run, chance)
         if chance.random() < 0.3:
             run.outbox.deliver(lambda effect: None)
         if chance.random() < 0.2:
             with suppress(NotFoundError):
                 store.delete_run(f"{name}-fork")
             run.fork(f"{name}-fork")
+
+
+def _bring_in(report: Report, site: Site, seed: int, guests: list[Guest]) -> None:
+    chance, store = random.Random(seed), site.open()
+    report(None)
+    while True:
+        report(chance.choice(guests).bring_in(store, chance))
 
 
 def _collect(report: Report, site: Site, compact: bool) -> None:
@@ -39,14 +48,21 @@ def _collect(report: Report, site: Site, compact: bool) -> None:
 
 
 def run_kills(new_site: NewSite, seed: int, count: int) -> Counter[str]:
-    site, chance, counts = new_site(), random.Random(seed), Counter[str]()
+    chance = random.Random(seed)
+    with two_parties(chance) as parties:
+        return _kill(new_site(), chance, count, parties)
+
+
+def _kill(site: Site, chance: random.Random, count: int, parties: list[list[Guest]]) -> Counter[str]:
+    counts, places = Counter[str](), {name: itinerary(chance.random()) for name in _RUNS}
     window = 0.25 if site.is_s3 else 0.03  # seconds: about two commits, or one collection
     site.open().close()
     steps: dict[str, int | None] = dict.fromkeys(_RUNS)
     while counts["kills"] < count:
-        with children() as start:
-            writers = {name: start(_write, site, name, chance.getrandbits(32)) for name in _RUNS}
-            living = [*writers.values(), start(_collect, site, site.is_s3 and chance.random() < 0.5)]
+        with children() as start, commits_in_one_batch(chance.random() < 0.6):
+            writers = {name: start(_write, site, name, chance.getrandbits(32), places[name]) for name in _RUNS}
+            copiers = [start(_bring_in, site, chance.getrandbits(32), guests) for guests in parties]
+            living = [*writers.values(), *copiers, start(_collect, site, site.is_s3 and chance.random() < 0.5)]
             for child in living:
                 child.listen()
             chance.shuffle(living)
@@ -69,11 +85,14 @@ def run_kills(new_site: NewSite, seed: int, count: int) -> Counter[str]:
                 following = 0 if acknowledged is None else acknowledged + 1
                 assert steps[name] in (acknowledged, following), f"{name} is at {steps[name]}, not {acknowledged}"
                 counts.update(acknowledged=len(writer.heard) - 1, landed_unacknowledged=steps[name] == following)
+            counts["copies in"] += sum(len(copier.heard) - 1 for copier in copiers)
             for name in store.runs():
+                require_ranked(store, f"run/{name}")
                 check_steps(store.run(name))
             if counts["rounds"] % _ROUNDS_PER_VERIFY == 0:
                 require_sound(store)
     with site.open(create=False) as store:
         require_sound(store)
+        counts += form_kinds(store)
         site.require_nothing_left(store)
     return counts

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pagestore import Checkpoint, NotFoundError, ReplayError, Run
-from tools.stress.states import Event, State, apply, fingerprint, first_state
+from tools.stress.states import Event, State, apply, fingerprint
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Model:
         return self.commits[-1].position if self.commits else 0
 
     def state(self) -> State:
-        return pickle.loads(self.commits[-1].pickled_state) if self.commits else first_state()
+        return pickle.loads(self.commits[-1].pickled_state)
 
     def journal(self) -> list[tuple[int, int, Event]]:
         return [

@@ -7,33 +7,17 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from pagestore import CorruptPageError, DamageError, MissingPageError, PagestoreError, Store
-from pagestore.backends.local.slabs import NUMBER_BYTES
-from pagestore.backends.local.table import LARGE, PAGE, SLAB
 from tests import damage
 from tools.stress import specimen
+from tools.stress.harms import PACK_HARMS, corrupt_header
 from tools.stress.model import require_equal
 from tools.stress.sites import NewSite, Site, require_sound
 from tools.stress.states import apply, fingerprint, first_state
 
-
-def _corrupt_header(store: Store, page_id: str) -> None:
-    key = bytes.fromhex(page_id)
-    with store.backend._database.write() as table:
-        place = bytes(table.get(PAGE + key))
-        name = SLAB + place[:NUMBER_BYTES]
-        for holder in (name, LARGE + key):
-            if (value := table.get(holder)) is not None:
-                entry = bytearray(value)
-                slot = int.from_bytes(place[NUMBER_BYTES:], "little")
-                start = int.from_bytes(entry[4 + 4 * slot : 8 + 4 * slot], "little") if holder == name else 0
-                entry[start + 12] ^= 1
-                table.put(holder, bytes(entry))
-
-
 _HARMS = {
     damage.delete_page: MissingPageError,
     damage.corrupt_page: CorruptPageError,
-    _corrupt_header: CorruptPageError,
+    corrupt_header: CorruptPageError,
 }
 
 
@@ -98,7 +82,7 @@ def run_pages(new_site: NewSite, seed: int, count: int | None) -> Counter[str]:
         victims = sorted(site.bucket.packs() if site.bucket else damage.stored_pages(store))
         counts["in the store"] = len(victims)
         for victim in random.Random(seed).sample(victims, min(count or len(victims), len(victims))):
-            for harm in _PACK_HARMS if site.bucket else _HARMS:
+            for harm in PACK_HARMS if site.bucket else _HARMS:
                 try:
                     counts["failed reads"] += (_harm_pack if site.bucket else _harm_page)(
                         site, store, expected, victim, harm
@@ -115,23 +99,6 @@ def _harm_page(site: Site, store: Store, expected: dict[str, Any], page_id: str,
     with _restored_afterwards(store):
         harm(store, page_id)
         return _check_harmed(store, expected, _HARMS[harm], page_id)
-
-
-def _delete_pack(objects: dict[str, bytes], key: str) -> None:
-    del objects[key]
-
-
-def _cut_pack(objects: dict[str, bytes], key: str) -> None:
-    objects[key] = objects[key][: len(objects[key]) // 2]
-
-
-def _corrupt_pack(objects: dict[str, bytes], key: str) -> None:
-    body = bytearray(objects[key])
-    body[len(body) // 3] ^= 0xFF
-    objects[key] = bytes(body)
-
-
-_PACK_HARMS = (_delete_pack, _cut_pack, _corrupt_pack)
 
 
 def _harm_pack(site: Site, store: Store, expected: dict[str, Any], key: str, harm: Any) -> int:

@@ -4,8 +4,9 @@ import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -14,10 +15,13 @@ from pagestore.pages.form import DICTIONARY, LANES, PATCH, RAW, ZSTD, Header
 from pagestore.pages.graph import Walk
 from tests import damage, servers
 from tests.backends.s3 import fake
+from tools.stress.ranks import require_ranked
 
 BACKENDS = ("memory", "lmdb", "fake-s3", "moto", "minio")
 
 _CODECS = {RAW: "raw", ZSTD: "zstd", LANES: "lanes", PATCH: "patch", DICTIONARY: "dictionary"}
+_DEEP_RANK = 48
+_LOCAL_BATCH = "backends.local.transaction._BATCH_BYTES"
 _LOW_LIMITS = {
     "trees.arrays.PAGE_BYTES": 16 << 10,
     "trees.writer.PAGE_BYTES": 16 << 10,
@@ -25,7 +29,8 @@ _LOW_LIMITS = {
     "history.segments._PER_SEGMENT": 3,
     "history.key_index._IN_HEAD": 3,
     "history.key_index._PER_PAGE": 8,
-    "backends.local.transaction._BATCH_BYTES": 24 << 10,
+    "pages.bulk._BATCH_BYTES": 96 << 10,
+    _LOCAL_BATCH: 24 << 10,
     "backends.local.collector._SCANNED_PER_BATCH": 32,
     "backends.local.collector._SLABS_PER_BATCH": 2,
     "backends.local.collector._REENCODED_PER_BATCH": 2,
@@ -44,6 +49,11 @@ def low_limits() -> Iterator[None]:
         for name, value in _LOW_LIMITS.items():
             stack.enter_context(mock.patch(f"pagestore.{name}", value))
         yield
+
+
+def commits_in_one_batch(wanted: bool) -> AbstractContextManager[object]:
+    """Under the low limits a local commit stores its pages at once, which hides the faults of those that wait."""
+    return mock.patch(f"pagestore.{_LOCAL_BATCH}", 12 << 20) if wanted else nullcontext()
 
 
 @dataclass(frozen=True)
@@ -78,15 +88,27 @@ class Site:
             kind, _, name = head.partition("/")
             (store.delete_run if kind == "run" else store.delete_tag)(name)
             store.gc()
-        left = self._packs() if self.is_s3 else damage.stored_pages(store)
+        left = self._objects("packs/") if self.is_s3 else damage.stored_pages(store)
         assert not left, f"an empty store still holds {sorted(left)[:3]}, of {len(left)}"
 
-    def _packs(self) -> list[str]:
+    def real_bytes(self) -> int:
+        """What the filesystem or the bucket says that the store takes."""
+        if self.is_s3:
+            return sum(self._objects("").values())
+        total = 0
+        for path in Path(self.location).iterdir():
+            with suppress(FileNotFoundError):  # A compaction has just renamed it.
+                total += path.stat().st_blocks * 512
+        return total
+
+    def _objects(self, folder: str) -> dict[str, int]:
+        prefix = f"{self.location.rpartition('/')[2]}/{folder}"
         if self.bucket:
-            return list(self.bucket.packs())
-        prefix = self.location.rpartition("/")[2] + "/packs/"
-        reply = servers.s3_client(None).list_objects_v2(Bucket=servers.BUCKET, Prefix=prefix)
-        return [item["Key"] for item in reply.get("Contents", ())]
+            return {key: len(body) for key, body in self.bucket.objects.items() if key.startswith(prefix)}
+        replies = (
+            servers.s3_client(None).get_paginator("list_objects_v2").paginate(Bucket=servers.BUCKET, Prefix=prefix)
+        )
+        return {item["Key"]: item["Size"] for reply in replies for item in reply.get("Contents", ())}
 
 
 NewSite = Callable[[], Site]
@@ -126,6 +148,8 @@ def form_kinds(store: pagestore.Store) -> Counter[str]:
     headers = reached_headers(store)
     kinds = Counter(f"{_CODECS[header.codec]} forms" for header in headers.values())
     for header in headers.values():
+        if header.rank >= _DEEP_RANK:
+            kinds["deep forms"] += 1
         if len(header.bases) == 2:
             kinds["two-base forms"] += 1
         elif header.bases and 0 < headers[header.bases[0]].age < header.age - 1:
@@ -136,3 +160,5 @@ def form_kinds(store: pagestore.Store) -> Counter[str]:
 def require_sound(store: pagestore.Store) -> None:
     report = store.verify()
     assert report.ok, f"verify found {report.faults[:2]} {report.problems[:2]}"
+    for head in store.backend.heads():
+        require_ranked(store, head.name)

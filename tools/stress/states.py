@@ -1,39 +1,42 @@
 """States whose changes call for every kind of delta, and a fingerprint that owes nothing to pagestore."""
 
 import hashlib
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from pagestore.trees import arrays
+from tools.stress.courses import Course, noise
 
 State = dict[str, Any]
-Event = tuple[str, int]
+Event = tuple[str, Any]
 
 CHANGES = ("count", "poke", "grow", "shift", "cut", "flip", "hire", "fire", "pay", "write", "scramble")
-
-
-@cache
-def _noise(seed: int, size: int) -> np.ndarray:
-    return np.random.default_rng(seed).random(size)
 
 
 def first_state() -> State:
     page = arrays.PAGE_BYTES // 8
     return {
         "count": 0,
-        "field": _noise(1, max(page * 5 // 4, 4200)).copy(),
-        "rows": _noise(2, page * 7 // 2).copy(),
-        "swing": _noise(3, 4200).copy(),
+        "field": noise(1, max(page * 5 // 4, 4200)).copy(),
+        "rows": noise(2, page * 7 // 2).copy(),
+        "swing": noise(3, 4200).copy(),
         "agents": {number: number * 7919 % 1009 / 7 for number in range(700)},
-        "text": _noise(4, 2200).tobytes().hex(),
+        "text": noise(4, 2200).tobytes().hex(),
     }
+
+
+def following(course: Course, step: int) -> Event:
+    return "follow", (*course, step)
 
 
 def apply(state: State, event: Event) -> State:
     """The reducer. It changes the state in place, as simulations do."""
     change, seed = event
+    if change == "follow":
+        *course, step = seed
+        state["repeats"] = Course(*course).parts(step)
+        return state
     generator, rows, agents = np.random.default_rng(seed), state["rows"], state["agents"]
     page = arrays.PAGE_BYTES // 8
     match change:
@@ -76,7 +79,10 @@ def state_at(step: int) -> State:
 def fingerprint(state: State) -> str:
     hasher = hashlib.sha256()
     for name, value in state.items():
-        is_array = isinstance(value, np.ndarray)
-        hasher.update(repr((name, value.dtype, value.shape) if is_array else (name, value)).encode())
-        hasher.update(value.tobytes() if is_array else b"")
+        if name == "repeats":
+            value = fingerprint(value)
+        for item in value if isinstance(value, list) else [value]:
+            is_array = isinstance(item, np.ndarray)
+            hasher.update(repr((name, item.dtype.str, item.shape) if is_array else (name, item)).encode())
+            hasher.update(item.tobytes() if is_array else b"")
     return hasher.hexdigest()

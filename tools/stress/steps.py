@@ -1,14 +1,34 @@
-"""Commits whose whole content follows from their step, so that any process can check any run."""
+"""Commits whose whole content follows from their step and their course, so that any process can check any run."""
+
+from collections.abc import Callable
+from functools import reduce
+from random import Random
 
 from pagestore import Checkpoint, Run
+from tools.stress.courses import Course
 from tools.stress.model import require_equal
-from tools.stress.states import fingerprint, state_at
+from tools.stress.states import apply, fingerprint, following, state_at
+
+Itinerary = Callable[[int], tuple[Course, int]]  # from a step to its course, and how far along that it is
+
+_STEPS_PER_COURSE = 36
 
 
-def commit_step(run: Run, author: object = None) -> int:
-    """Commit the next step, with every part that a commit can have."""
+def itinerary(seed: object) -> Itinerary:
+    """One course after another, each long enough for deep chains and skip-backs."""
+
+    def place_at(step: int) -> tuple[Course, int]:
+        leg, along = divmod(step, _STEPS_PER_COURSE)
+        return Course.chosen(Random(f"{seed}-{leg}")), along
+
+    return place_at
+
+
+def commit_step(run: Run, place_at: Itinerary | None = None) -> int:
+    """Commit the next step, with every part that a commit can have. Its `meta` tells a reader what course it is on."""
     with run.commit() as commit:
-        commit.save(state_at(commit.step), meta={"author": author})
+        events = [following(*place_at(commit.step))] if place_at else []
+        commit.save(reduce(apply, events, state_at(commit.step)), meta={"events": events})
         commit.append(commit.step)
         commit.decide(commit.step, -commit.step)
         commit.emit(commit.step)
@@ -16,9 +36,16 @@ def commit_step(run: Run, author: object = None) -> int:
     return commit.step
 
 
+def prune_somehow(run: Run, chance: Random) -> None:
+    """Gaps between the kept steps leave bases for compaction to do away with."""
+    every = chance.choice([None, None, 2, 5])
+    run.prune(keep_last=chance.randint(1, 4), keep_every=every, drop_journal=chance.random() < 0.5)
+
+
 def check_step(checkpoint: Checkpoint) -> None:
     step = checkpoint.step
-    require_equal(f"the state of {checkpoint}", fingerprint(checkpoint.load()), fingerprint(state_at(step)))
+    expected = reduce(apply, checkpoint.meta["events"], state_at(step))
+    require_equal(f"the state of {checkpoint}", fingerprint(checkpoint.load()), fingerprint(expected))
     require_equal(f"the archive of {checkpoint}", checkpoint.archives["cold"].load(), _cold(step))
     decisions = checkpoint.decisions
     require_equal(f"the decisions of {checkpoint}", (len(decisions), decisions[step]), (step + 1, -step))

@@ -1,0 +1,210 @@
+"""A store together with its model. Each call changes both, and checks that they still agree."""
+
+import pickle
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from pagestore import ConflictError, MissingPageError, NotFoundError, Run, UsageError
+from pagestore.pages.backend import Progress, no_progress
+from tests import damage
+from tools.stress.model import (
+    Committed,
+    Model,
+    check_checkpoint,
+    check_replay,
+    check_run,
+    history_checks,
+    require_equal,
+)
+from tools.stress.sites import Site, form_kinds, require_sound
+from tools.stress.states import Event, State, apply, fingerprint, first_state
+from tools.stress.verdicts import check_verdicts
+
+_CARRIED = ("decisions", "archives")
+
+
+class Subject:
+    def __init__(self, site: Site, counts: Counter[str], first_state: Callable[[], State] = first_state) -> None:
+        self.site = site
+        self.counts = counts
+        self.first_state = first_state
+        self.models: dict[str, Model] = {}
+        self.tags: dict[str, Committed] = {}
+        self.ever_saved: set[str] = set()
+        self._open()
+
+    def reopen(self, cache_bytes: int | None) -> None:
+        self.close()
+        self._open(cache_bytes)
+
+    def receive(self, name: str, model: Model) -> None:
+        """Note a run that a copy or an unpack has added."""
+        self.handles.pop(name, None)
+        self.models[name] = model.changed(epoch=object())
+
+    def prune(self, name: str, keep_last: int, keep_every: int | None, drop: bool) -> None:
+        if self.models[name].checkpoints:
+            self.leave_a_handle(name)
+            tagged = {commit.checkpoint for commit in self.tags.values()}
+            model = self.models[name] = self.models[name].pruned(keep_last, keep_every, drop, tagged)
+            report = self.run(name).prune(keep_last=keep_last, keep_every=keep_every, drop_journal=drop)
+            require_equal("the steps that prune keeps", report.kept, [commit.step for commit in model.checkpoints])
+            self.counts["prunes"] += 1
+
+    def delete(self, name: str) -> None:
+        self.leave_a_handle(name)
+        self.other.delete_run(name)
+        del self.models[name]
+        self.handles.pop(name, None)
+
+    def gc(self, *, compact: bool, elsewhere: bool = True, progress: Progress = no_progress) -> None:
+        report = (self.other if elsewhere else self.store).gc(compact=compact, progress=progress)
+        self.counts.update(collections=1, deleted_pages=report.deleted_pages, reencoded_pages=report.reencoded_pages)
+
+    def collect(self, *, compact: bool, elsewhere: bool) -> None:
+        """With nothing else under way, a collection leaves only what the model retains."""
+        store = self.other if elsewhere else self.store
+        self.counts += form_kinds(store)
+        self.gc(compact=compact, elsewhere=elsewhere)
+        if not self.site.is_s3:
+            require_equal("the stored pages", damage.stored_pages(store), damage.reached_pages(store).keys())
+        if compact or not self.site.is_s3:  # A bucket may keep a few dead pages in packs that are mostly alive.
+            kept = [*self.tags.values(), *(commit for model in self.models.values() for commit in model.checkpoints)]
+            for released in self.ever_saved - {commit.checkpoint for commit in kept}:
+                with pytest.raises(MissingPageError):
+                    store.pages.get(released)
+        self.check()
+        self._use_stale_handles()
+
+    def finish(self) -> None:
+        self._use_stale_handles()
+        self.collect(compact=True, elsewhere=True)
+        self.site.require_nothing_left(self.store)
+
+    def leave_a_handle(self, name: str) -> None:
+        self.stale = [*self.stale[-1:], (self.other.run(name), self.models[name])]
+
+    def _use_stale_handles(self) -> None:
+        """They read what they knew or raise `NotFoundError`, and they write nothing."""
+        for run, known in self.stale:
+            now = self.models.get(run.name, Model())
+            if now.revision is known.revision:
+                continue
+            self.counts["stale handles"] += 1
+            listing, journal, decisions = history_checks(run, known)
+            with suppress(NotFoundError):
+                journal()
+            with suppress(*[NotFoundError] * (now.epoch is not known.epoch)):
+                decisions()
+            if (now.epoch, now.released) == (known.epoch, known.released):
+                listing()
+            for commit in known.checkpoints[-5:]:
+                retained = now.epoch is known.epoch and commit.step not in now.released
+                with suppress(*[NotFoundError] * (not retained)):
+                    check_checkpoint(run.checkpoint(commit.step), commit)
+            for commit in known.checkpoints[-2:]:
+                with suppress(NotFoundError):
+                    run.tag("stale", commit.step)
+                    check_checkpoint(self.store.tagged("stale"), commit)
+                    self.store.delete_tag("stale")
+            check_replay(run, replace(known, released=frozenset(c.step for c in known.commits)), known.step)
+            with pytest.raises(ConflictError):
+                run.save(known.state())
+            with pytest.raises(ConflictError), run.commit() as commit:
+                commit.append(("count", 0))
+                commit.decide("stale", 0)
+
+    def _open(self, cache_bytes: int | None = None) -> None:
+        self.store = self.site.open(cache_bytes=cache_bytes)
+        self.other = self.store if self.site.location == "memory://" else self.site.open()  # as on another host
+        self.handles: dict[str, Run] = {}
+        self.stale: list[tuple[Run, Model]] = []
+
+    def close(self) -> None:
+        self.store.close()
+        self.other.close()
+
+    def run(self, name: str) -> Run:
+        if name not in self.handles:
+            self.handles[name] = self.store.run(name)
+        return self.handles[name]
+
+    def commit(
+        self,
+        name: str,
+        changes: list[Event],
+        *,
+        gap: int = 1,
+        journaled: bool = True,
+        save: bool = True,
+        keys: Any = (),
+        retained: Any = (),
+        effects: int = 0,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> None:
+        model, run = self.models.get(name, Model()), self.run(name)
+        step, state = (model.step + gap, model.state()) if model.commits else (0, self.first_state())
+        if save and model.checkpoints and model.checkpoints[-1].step == step:
+            with pytest.raises(UsageError):
+                run.save(state, step)
+            return
+        decided, kept = (dict(getattr(model.commits[-1], part)) if model.commits else {} for part in _CARRIED)
+        changes = changes or ([] if save else [("count", 0)])
+        with run.commit(step, time=step / 2) as commit:
+            for event in changes:
+                apply(state, event)
+                if journaled:
+                    commit.append(event)
+            if save:
+                commit.save(state)
+            for key in keys:
+                commit.decide(key, decided.setdefault(key, {"step": step}))
+            for archive, seed in dict(retained).items():
+                if seed is not None:
+                    kept[archive] = [*range(900), seed]
+                    commit.retain(archive, kept[archive])
+                elif kept.pop(archive, None):
+                    commit.release(archive)
+            if meanwhile:
+                meanwhile()
+            emitted = [(commit.emit(["mail", index]), step, ["mail", index]) for index in range(effects)]
+        self.models[name] = replace(model, pending=(*model.pending, *emitted))
+        saved = commit.checkpoint and commit.checkpoint.id
+        written = tuple(changes) if journaled else ()
+        self.record(name, step, state, saved, bool(changes) and not journaled, written, decided, kept)
+
+    def record(
+        self, name: str, step: int, state: Any, saved: str | None, unjournaled: bool, written: Any = (), *carried: Any
+    ) -> None:
+        model = self.models[name]
+        carried = carried or tuple(getattr(model.commits[-1], part) for part in _CARRIED)
+        position = model.position + len(written)
+        done = Committed(step, written, position, *carried, pickle.dumps(state), fingerprint(state), saved, unjournaled)
+        commits, released = model.commits, model.released
+        if saved and step in released:  # After a rewind, a pruned checkpoint's step can take another.
+            commits = tuple(replace(commit, checkpoint=None) if commit.step == step else commit for commit in commits)
+            released -= {step}
+        self.models[name] = model.changed(commits=(*commits, done), step=step, released=released)
+        self.ever_saved |= {saved} if saved else set()
+        self.counts["commits"] += 1
+
+    def check_forms(self) -> None:
+        """The checks that need no model, through a handle that remembers nothing."""
+        with nullcontext(self.store) if self.other is self.store else self.site.open() as store:
+            check_verdicts(store)
+            require_sound(store)
+
+    def check(self) -> None:
+        store = self.store
+        self.check_forms()
+        require_equal("the runs", store.runs(), sorted(self.models))
+        require_equal("the tags", sorted(store.tags()), sorted(self.tags))
+        for name, model in self.models.items():
+            check_run(self.run(name), model)
+        for tag, commit in self.tags.items():
+            check_checkpoint(store.tagged(tag), commit)
