@@ -31,10 +31,10 @@ def subject(backend, new_location):
     [
         ("lmdb", Course("time levels", "field")),
         ("lmdb", Course("best so far", "field")),
-        ("memory", Course("last frames", "queue")),
+        ("memory", Course("snapshot", "queue")),
         ("memory", Course("ring buffer", "queue")),
         ("memory", Course("swapped buffers", "field", keys_reversed=True)),
-        ("fake-s3", Course("snapshot", "queue")),
+        ("fake-s3", Course("last frames", "queue")),
         ("fake-s3", Course("periodic orbit", "field", keys_reversed=True)),
     ],
     ids=lambda value: getattr(value, "pattern", value),

@@ -31,6 +31,7 @@ from tools.stress.subject import Subject
 from tools.stress.verdicts import check_verdicts_after_damage
 
 _STEPS = 40
+_MOST_TURNS = 3  # for each of the slow rules in one example, since Hypothesis likes to repeat a rule
 
 picks = st.integers(0, 59)
 chances = st.integers(0, 2**32).map(random.Random)
@@ -44,6 +45,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, new_site: NewSite, counts: Counter[str]) -> None:
         super().__init__()
         self.counts = counts
+        self.turns = Counter[str]()
         self.mirror = new_site().open()
         self.copied: dict[str, Model] = {}
         self.subject = Subject(new_site(), counts)
@@ -77,16 +79,22 @@ class Machine(RuleBasedStateMachine):
             changes = [(change, chance.randrange(50)) for change in usual]
             self.subject.commit(name, changes, save=index % every == 0, keys=[chance.randrange(40)])
 
+    @precondition(lambda self: self.turns["repeat_itself"] < _MOST_TURNS)
     @rule(pick=picks, chance=chances)
     def repeat_itself(self, pick: int, chance: random.Random) -> None:
+        self.turns["repeat_itself"] += 1
         repeats.repeat_itself(self.subject, self._pick(pick), Course.chosen(chance), chance)
 
+    @precondition(lambda self: self.turns["overlap"] < _MOST_TURNS)
     @rule(chance=chances)
     def overlap(self, chance: random.Random) -> None:
+        self.turns["overlap"] += 1
         overlaps.overlap(self.subject, chance)
 
+    @precondition(lambda self: self.turns["damage_a_copy"] < _MOST_TURNS)
     @rule(chance=chances)
     def damage_a_copy(self, chance: random.Random) -> None:
+        self.turns["damage_a_copy"] += 1
         self.counts += check_verdicts_after_damage(self.subject.site, self.subject.store, chance)
 
     @rule(pick=picks, change=st.sampled_from(["poke", "flip", "pay", "shift"]), meanwhile=collections)

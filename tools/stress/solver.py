@@ -100,7 +100,7 @@ def _lives(chance: Random, count: int) -> list[int]:
     """The steps at which to kill. Two lives are long enough to show a leak, and the others are short."""
     lives = [count // 2, count // 5]
     while sum(lives) < count:
-        lives.append(min(chance.randint(1, chance.choice([20, max(count // 25, 100)])), count - sum(lives)))
+        lives.append(min(chance.randint(1, chance.choice([20, max(count // 100, 100)])), count - sum(lives)))
     chance.shuffle(lives)
     return list(accumulate(lives))
 
