@@ -108,6 +108,8 @@ class _Meeting:
 JOBS = ("save", "copy in", "unpack", "copy out", "compact", "gc")
 # A local store's collectors take turns, so one inside another would wait for itself.
 PAIRS = [(outer, inner) for outer in JOBS for inner in JOBS[:-1] if not (outer in JOBS[-2:] and inner == "compact")]
+# In these, both jobs choose forms for the same pages.
+PAIRS += [("compact", "save"), ("compact", "copy in"), ("copy in", "copy in")] * 4
 
 
 def overlap(subject: Subject, chance: Random, pair: tuple[str, str] | None = None) -> None:
