@@ -13,11 +13,12 @@ from tools.stress.guests import Guest, two_parties
 from tools.stress.model import require_equal
 from tools.stress.ranks import require_ranked
 from tools.stress.sites import NewSite, Site, commits_in_one_batch, form_kinds, require_sound
-from tools.stress.steps import check_step, check_steps, commit_step, itinerary, prune_somehow
+from tools.stress.steps import check_step, check_steps, commit_step, crossings, itinerary, prune_somehow
 
 _RUNS = (*"abcdef", "shared", "shared")
 _UNDER_A_POLICY = ("e", "f")
-_WITH_LONG_HISTORIES = ("a", "b", "c")
+_WITH_LONG_HISTORIES = ("a", "b", "c", "d")
+_CROSSING = ("c", "d", "f")
 
 
 def _turns(until: float) -> Iterator[None]:
@@ -29,7 +30,7 @@ def _turns(until: float) -> Iterator[None]:
 def _write(report: Report, site: Site, seed: int, until: float, name: str) -> None:
     chance, counts, acknowledged = random.Random(seed), Counter[str](), []
     with site.open() as store:
-        run, places = store.run(name), itinerary(seed)
+        run, places = store.run(name), (crossings if name in _CROSSING else itinerary)(seed)
         tidiness = 0.1 if name in _WITH_LONG_HISTORIES else 1
         if name in _UNDER_A_POLICY:
             run.set_retention(keep_last=2, drop_journal=True)
@@ -106,7 +107,7 @@ def _collect(report: Report, site: Site, seed: int, until: float, compact: bool)
     chance, counts = random.Random(seed), Counter[str]()
     with site.open() as store:
         for _ in _turns(until):
-            done = store.gc(compact=compact and chance.random() < 0.3)
+            done = store.gc(compact=compact and chance.random() < 0.6)
             counts.update(collections=1, deleted_pages=done.deleted_pages, reencoded_pages=done.reencoded_pages)
     report((counts, []))
 

@@ -12,6 +12,7 @@ from tools.stress.states import apply, fingerprint, following, state_at
 Itinerary = Callable[[int], tuple[Course, int]]  # from a step to its course, and how far along that it is
 
 _STEPS_PER_COURSE = 36
+_STEPS_PER_TRIP = 5
 
 
 def itinerary(seed: object) -> Itinerary:
@@ -20,6 +21,18 @@ def itinerary(seed: object) -> Itinerary:
     def place_at(step: int) -> tuple[Course, int]:
         leg, along = divmod(step, _STEPS_PER_COURSE)
         return Course.chosen(Random(f"{seed}-{leg}")), along
+
+    return place_at
+
+
+def crossings(seed: object) -> Itinerary:
+    """Short trips in two stretches by turns. Each starts with whole pages, which other runs have as deep deltas."""
+
+    def place_at(step: int) -> tuple[Course, int]:
+        leg, along = divmod(step, _STEPS_PER_TRIP)
+        chance = Random(f"{seed}-{leg}")
+        start, stride = leg % 2 * 150 + chance.randrange(16), chance.choice([2, 3, 5])
+        return Course("alone", "queue", start=start, stride=stride), along
 
     return place_at
 
