@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from tools.stress.__main__ import main
-from tools.stress.crowd import run_crowd
+from tools.stress.crowd import run_crowd, run_threads
 from tools.stress.disk import run_disk
 from tools.stress.fuzz import DECODERS, run_fuzz
 from tools.stress.kills import run_kills
@@ -48,7 +48,7 @@ def test_a_crowd_loses_nothing(new_site):
 
 @pytest.mark.parametrize("backend", ["lmdb"])
 def test_threads_lose_nothing_beside_compaction(new_site):
-    counts = run_crowd(new_site, 0, 1.5, threads=True)
+    counts = run_threads(new_site, 0, 1.5)
     assert counts["commits"] and counts["copies in"]
 
 

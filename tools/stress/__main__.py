@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import NamedTuple
 
 import click
 
-from tools.stress.crowd import run_crowd
+from tools.stress.crowd import run_crowd, run_threads
 from tools.stress.disk import run_disk, run_tmpfs
 from tools.stress.fuzz import run_fuzz
 from tools.stress.kills import run_kills
@@ -36,7 +35,7 @@ SCENARIOS = {
     "solver": Scenario(run_solver, ("lmdb", "minio"), 20_000, "saves under a standing policy, with kills", True),
     "kills": Scenario(run_kills, ("lmdb", "minio"), 200, "kill -9s of writers, copiers and collectors"),
     "crowd": Scenario(run_crowd, ("lmdb", "minio"), 30, "seconds of writers, readers, copiers and collectors"),
-    "threads": Scenario(partial(run_crowd, threads=True), ("lmdb", "minio"), 30, "seconds of the same, as threads"),
+    "threads": Scenario(run_threads, ("lmdb", "fake-s3", "minio"), 30, "seconds of the same, as threads"),
     "pages": Scenario(run_pages, ("lmdb", "memory", "fake-s3"), None, "pages or packs, deleted and corrupted"),
     "disk": Scenario(run_disk, ("lmdb",), 50, "stores that reach a limit on file size"),
     "tmpfs": Scenario(run_tmpfs, ("lmdb",), 50, "stores that fill a small filesystem, which it mounts"),

@@ -15,6 +15,9 @@ from tools.stress.ranks import require_ranked
 from tools.stress.sites import NewSite, Site, commits_in_one_batch, form_kinds, require_sound
 from tools.stress.steps import check_step, check_steps, commit_step, crossings, itinerary, prune_somehow
 
+Job = tuple[Any, ...]  # a function and its arguments
+Result = tuple[Counter[str], list[int]]  # what it counted, and the steps that it was told are committed
+
 _RUNS = (*"abcdef", "shared", "shared")
 _UNDER_A_POLICY = ("e", "f")
 _WITH_LONG_HISTORIES = ("a", "b", "c", "d")
@@ -112,33 +115,49 @@ def _collect(report: Report, site: Site, seed: int, until: float, compact: bool)
     report((counts, []))
 
 
-def _as_threads(report: Report, jobs: list[tuple[Any, ...]]) -> None:
-    def run(work: Any, *arguments: Any) -> Any:
-        heard: list[Any] = []
+def _as_threads(jobs: list[Job], chance: random.Random) -> list[Result]:
+    def run(work: Any, *arguments: Any) -> Result:
+        heard: list[Result] = []
         work(heard.append, *arguments)
         return heard[0]
 
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        for result in [pool.submit(run, *job) for job in jobs]:
-            report(result.result())
+    with commits_in_one_batch(chance.random() < 0.6), ThreadPoolExecutor(len(jobs)) as pool:
+        return [result.result() for result in [pool.submit(run, *job) for job in jobs]]
 
 
-def run_crowd(new_site: NewSite, seed: int, seconds: float, *, threads: bool = False) -> Counter[str]:
-    """With `threads` they share one process, which is the only way that a local compaction meets a writer."""
-    site, chance = new_site(), random.Random(seed)
+def _as_processes(jobs: list[Job], chance: random.Random, patience: float) -> list[Result]:
+    with children() as start:
+        workers = []
+        for job in jobs:
+            with commits_in_one_batch(chance.random() < 0.6):
+                workers.append(start(*job))
+        return [worker.finish(seconds=patience)[0] for worker in workers]
+
+
+def run_crowd(new_site: NewSite, seed: int, seconds: float) -> Counter[str]:
+    return _crowd(new_site(), seed, seconds, threads=False)
+
+
+def run_threads(new_site: NewSite, seed: int, seconds: float) -> Counter[str]:
+    """Only in one process does a local compaction meet a writer. It is a child, so that a deadlock ends the run."""
+
+    def crowd(report: Report) -> None:
+        report(_crowd(new_site(), seed, seconds, threads=True))
+
+    with children() as start:
+        return start(crowd).finish(seconds=seconds + PATIENCE_SECONDS)[0]
+
+
+def _crowd(site: Site, seed: int, seconds: float, *, threads: bool) -> Counter[str]:
+    chance = random.Random(seed)
     with site.open() as store:
         acknowledged = {name: [commit_step(store.run(name))] for name in dict.fromkeys(_RUNS)}
-    # Threads share their limits, so there the seed settles the size of batches for all.
-    with two_parties(chance) as parties, children() as start, commits_in_one_batch(threads and seed % 2 == 0):
-        until, patience = time.monotonic() + seconds, seconds + PATIENCE_SECONDS
+    with two_parties(chance) as parties:
+        until = time.monotonic() + seconds
         roles = [*((_write, name) for name in _RUNS), *[(_read,), (_collect, threads or site.is_s3)] * 2]
         roles += [(_bring_in, guests) for guests in parties]
         jobs = [(work, site, chance.getrandbits(32), until, *rest) for work, *rest in roles]
-        workers = [start(_as_threads, jobs)] if threads else []
-        for job in () if threads else jobs:
-            with commits_in_one_batch(chance.random() < 0.6):
-                workers.append(start(*job))
-        results = [result for worker in workers for result in worker.finish(seconds=patience)]
+        results = _as_threads(jobs, chance) if threads else _as_processes(jobs, chance, seconds + PATIENCE_SECONDS)
     for name, (_, steps) in zip(_RUNS, results, strict=False):
         acknowledged[name] += steps
     with site.open(create=False) as store:
