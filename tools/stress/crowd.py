@@ -106,12 +106,15 @@ def _bring_in(report: Report, site: Site, seed: int, until: float, guests: list[
     report((counts, []))
 
 
-def _collect(report: Report, site: Site, seed: int, until: float, compact: bool) -> None:
+def _collect(report: Report, site: Site, seed: int, until: float, compact: bool, rests: bool) -> None:
+    """On S3 two that never rest overtake each other, and then few compactions get to swap their index in."""
     chance, counts = random.Random(seed), Counter[str]()
     with site.open() as store:
         for _ in _turns(until):
             done = store.gc(compact=compact and chance.random() < 0.6)
             counts.update(collections=1, deleted_pages=done.deleted_pages, reencoded_pages=done.reencoded_pages)
+            if rests:
+                time.sleep(max(min(chance.choice([0, 8]), until - time.monotonic()), 0))
     report((counts, []))
 
 
@@ -154,7 +157,8 @@ def _crowd(site: Site, seed: int, seconds: float, *, threads: bool) -> Counter[s
         acknowledged = {name: [commit_step(store.run(name))] for name in dict.fromkeys(_RUNS)}
     with two_parties(chance) as parties:
         until = time.monotonic() + seconds
-        roles = [*((_write, name) for name in _RUNS), *[(_read,), (_collect, threads or site.is_s3)] * 2]
+        roles = [*((_write, name) for name in _RUNS), (_read,), (_read,)]
+        roles += [(_collect, threads or site.is_s3, rests) for rests in (False, site.is_s3)]
         roles += [(_bring_in, guests) for guests in parties]
         jobs = [(work, site, chance.getrandbits(32), until, *rest) for work, *rest in roles]
         results = _as_threads(jobs, chance) if threads else _as_processes(jobs, chance, seconds + PATIENCE_SECONDS)
