@@ -1,7 +1,5 @@
 """Pages that are met again under other bases, with seeds that reach the moments at which ranks can go wrong."""
 
-from collections import Counter
-from contextlib import closing
 from random import Random
 from unittest import mock
 
@@ -14,16 +12,14 @@ from tools.stress.courses import Course
 from tools.stress.overlaps import overlap
 from tools.stress.ranks import require_ranked
 from tools.stress.repeats import repeat_itself, travel
-from tools.stress.sites import Site, fake_site, form_kinds, low_limits
-from tools.stress.subject import Subject
+from tools.stress.sites import form_kinds
 from tools.stress.verdicts import check_verdicts
 
 
 @pytest.fixture
-def subject(backend, new_location):
-    site = fake_site() if backend == "fake-s3" else Site(new_location(backend))
-    with low_limits(), closing(Subject(site, Counter(), dict)) as subject:
-        yield subject
+def first_state():
+    """No parts but those of the course."""
+    return dict
 
 
 @pytest.mark.parametrize(

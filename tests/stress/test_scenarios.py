@@ -11,19 +11,10 @@ from tools.stress.kills import run_kills
 from tools.stress.machine import run_machine
 from tools.stress.outages import run_outages
 from tools.stress.pages import run_pages
-from tools.stress.sites import Site, fake_site, low_limits
+from tools.stress.sites import fake_site
 from tools.stress.solver import run_solver
 
-
-@pytest.fixture(autouse=True)
-def small_stores():
-    with low_limits():
-        yield
-
-
-@pytest.fixture
-def new_site(backend, new_location):
-    return fake_site if backend == "fake-s3" else lambda: Site(new_location(backend))
+pytestmark = pytest.mark.usefixtures("small_stores")
 
 
 @pytest.mark.parametrize(("backend", "count"), [("memory", 2), ("lmdb", 4), ("fake-s3", 3), ("moto", 1), ("minio", 1)])
@@ -33,7 +24,7 @@ def test_the_store_agrees_with_a_plain_model(new_site, count):
     assert counts["collections"] and counts["patch forms"]
 
 
-@pytest.mark.parametrize(("backend", "count"), [("lmdb", 24), ("minio", 6)])
+@pytest.mark.parametrize(("backend", "count"), [("lmdb", 21), ("minio", 7)])
 def test_no_acknowledged_commit_is_lost_to_a_kill(new_site, count):
     counts = run_kills(new_site, 0, count)
     assert counts["kills"] == count

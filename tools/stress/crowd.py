@@ -13,7 +13,7 @@ from tools.stress.guests import Guest, two_parties
 from tools.stress.model import require_equal
 from tools.stress.ranks import require_ranked
 from tools.stress.sites import NewSite, Site, commits_in_one_batch, form_kinds, require_sound
-from tools.stress.steps import check_step, check_steps, commit_step, crossings, itinerary, prune_somehow
+from tools.stress.steps import check_step, check_steps, commit_step, crossings, itinerary, prune_somehow, undo_prune
 
 Job = tuple[Any, ...]  # a function and its arguments
 Result = tuple[Counter[str], list[int]]  # what it counted, and the steps that it was told are committed
@@ -44,7 +44,9 @@ def _write(report: Report, site: Site, seed: int, until: float, name: str) -> No
                 if name != "shared" and chance.random() < 0.2:  # Soon, as a prune would take the evidence away.
                     require_ranked(store, f"run/{name}")
                 if chance.random() < 0.3 * tidiness:
-                    prune_somehow(run, chance)
+                    released = prune_somehow(run, chance)
+                    if released and name != "shared" and chance.random() < 0.3:
+                        counts["undos" if undo_prune(run, released) else "undos that gc forestalled"] += 1
                 if name != "shared" and chance.random() < 0.1:
                     counts["deliveries"] += run.outbox.deliver(lambda effect: None)
                 if name != "shared" and chance.random() < 0.1 * tidiness:  # The next steps reuse garbage.

@@ -11,20 +11,23 @@ from tools.stress.children import Report, children
 from tools.stress.guests import Guest, two_parties
 from tools.stress.ranks import require_ranked
 from tools.stress.sites import NewSite, Site, commits_in_one_batch, form_kinds, require_sound
-from tools.stress.steps import Itinerary, check_steps, commit_step, itinerary, prune_somehow
+from tools.stress.steps import Itinerary, check_steps, commit_step, itinerary, prune_somehow, undo_prune
 
-_RUNS = {"a": 0.4, "b": 0.04}  # with the share of commits that a prune follows
+_RUNS = {"a": 0.4, "b": 0.04, "c": 0.0}  # with the share of commits that a prune follows
+_UNDER_A_POLICY = "c"
 _ROUNDS_PER_VERIFY = 10
 
 
 def _write(report: Report, site: Site, name: str, seed: int, places: Itinerary) -> None:
     chance, store = random.Random(seed), site.open()
     run = store.run(name)
+    if name == _UNDER_A_POLICY:
+        run.set_retention(keep_last=3, thin=1)
     report(run.step)
     while True:
         report(commit_step(run, places))
-        if chance.random() < _RUNS[name]:
-            prune_somehow(run, chance)
+        if chance.random() < _RUNS[name] and (released := prune_somehow(run, chance)) and chance.random() < 0.3:
+            undo_prune(run, released)
         if chance.random() < 0.3:
             run.outbox.deliver(lambda effect: None)
         if chance.random() < 0.2:

@@ -16,15 +16,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from pagestore import ConflictError, NotFoundError, ReplayError
-from tools.stress import overlaps, repeats
+from tools.stress import overlaps, regrets, repeats
 from tools.stress.courses import Course
-from tools.stress.model import (
-    Model,
-    check_checkpoint,
-    check_replay,
-    check_run,
-    require_equal,
-)
+from tools.stress.model import Model, Rules, check_checkpoint, check_replay, check_run, require_equal
 from tools.stress.sites import NewSite, require_sound
 from tools.stress.states import CHANGES, Event, apply, fingerprint
 from tools.stress.subject import Subject
@@ -38,6 +32,7 @@ chances = st.integers(0, 2**32).map(random.Random)
 names = st.sampled_from("abc")
 events = st.lists(st.tuples(st.sampled_from(CHANGES), st.integers(0, 5)), max_size=4)
 collections = st.sampled_from([None, None, "gc", "compact"])
+retentions = st.builds(Rules, st.integers(1, 4), st.sampled_from([None, 2, 5]), st.booleans())
 archives = st.dictionaries(st.sampled_from("xy"), st.none() | st.integers(0, 3), max_size=2)
 
 
@@ -103,7 +98,7 @@ class Machine(RuleBasedStateMachine):
         collect = self._collection(meanwhile)
         for seed in range(17):
             self.subject.commit(self._pick(pick), [(change, seed)], meanwhile=collect if seed % 3 == 2 else None)
-            self.prune(pick, keep_last=1, keep_every=None, drop=True)
+            self.prune(pick, Rules(keep_last=1, drop_journal=True))
 
     @rule(pick=picks, key=st.integers(0, 720), gone=st.integers(0, 720), whole_array=st.booleans())
     def update(self, pick: int, key: int, gone: int, whole_array: bool) -> None:
@@ -125,16 +120,13 @@ class Machine(RuleBasedStateMachine):
     @rule(pick=picks, at=picks, name=names)
     def fork(self, pick: int, at: int, name: str) -> None:
         source = self._pick(pick)
-        if (step := self._restorable_step(source, at)) is None:
+        if (step := self.subject.restorable_step(source, at)) is None:
             return
         if name in self.models:
             with pytest.raises(ConflictError):
                 self.subject.run(source).fork(name, step)
-        elif self._cut(
-            source, step, lambda: self.subject.handles.update({name: self.subject.run(source).fork(name, step)})
-        ):
-            self.models[name] = replace(self.models[source].through(step), pending=())
-            self.counts["forks"] += 1
+        else:
+            self.subject.fork(source, name, step)
 
     @rule(pick=picks, back=st.integers(0, 12))
     def fork_at_any_step(self, pick: int, back: int) -> None:
@@ -154,15 +146,31 @@ class Machine(RuleBasedStateMachine):
     @rule(pick=picks, at=picks)
     def rewind(self, pick: int, at: int) -> None:
         name = self._pick(pick)
-        self.subject.leave_a_handle(name)
-        step = self._restorable_step(name, at)
-        if step is not None and self._cut(name, step, lambda: self.subject.run(name).rewind(step)):
-            self.models[name] = self.models[name].through(step)
-            self.counts["rewinds"] += 1
+        if (step := self.subject.restorable_step(name, at)) is not None:
+            self.subject.rewind(name, step)
 
-    @rule(pick=picks, keep_last=st.integers(1, 4), keep_every=st.sampled_from([None, 2, 5]), drop=st.booleans())
-    def prune(self, pick: int, keep_last: int, keep_every: int | None, drop: bool) -> None:
-        self.subject.prune(self._pick(pick), keep_last, keep_every, drop)
+    @rule(pick=picks, rules=retentions)
+    def prune(self, pick: int, rules: Rules) -> None:
+        self.subject.prune(self._pick(pick), rules)
+
+    @rule(pick=picks, rules=st.none() | retentions)
+    def set_policy(self, pick: int, rules: Rules | None) -> None:
+        self.subject.set_policy(self._pick(pick), rules)
+
+    @rule(pick=picks)
+    def undo(self, pick: int) -> None:
+        candidates = [*sorted(self.subject.undoable), self._pick(pick)]
+        self.subject.undo(candidates[pick % len(candidates)])
+
+    @precondition(lambda self: self.turns["regret"] < 2 * _MOST_TURNS)
+    @rule(pick=picks, chance=chances)
+    def regret(self, pick: int, chance: random.Random) -> None:
+        self.turns["regret"] += 1
+        regrets.regret(self.subject, self._pick(pick), chance)
+
+    @rule(pick=picks, rules=retentions, collect=st.booleans())
+    def restore_from_a_backup(self, pick: int, rules: Rules, collect: bool) -> None:
+        regrets.restore_from_a_backup(self.subject, self._pick(pick), rules, collect=collect)
 
     @rule(pick=picks, at=picks, tag=st.sampled_from("st"))
     def tag_or_untag(self, pick: int, at: int, tag: str) -> None:
@@ -182,9 +190,7 @@ class Machine(RuleBasedStateMachine):
     def acknowledge(self, pick: int, which: list[int]) -> None:
         name = self._pick(pick)
         if pending := self.models[name].pending:
-            ids = {pending[index % len(pending)][0] for index in which}
-            self.subject.other.run(name).outbox.acknowledge(*ids)
-            self.models[name] = replace(self.models[name], pending=tuple(e for e in pending if e[0] not in ids))
+            self.subject.acknowledge(name, {pending[index % len(pending)][0] for index in which})
 
     @rule(compact=st.booleans(), elsewhere=st.booleans())
     def collect(self, compact: bool, elsewhere: bool) -> None:
@@ -206,8 +212,9 @@ class Machine(RuleBasedStateMachine):
         self.subject.store.copy_to(self.mirror)
         for name, model in self.models.items():
             run = self.mirror.run(name)
+            require_equal(f"the policy of the mirror's {run}", run.retention, None)
             if name not in self.copied:
-                check_run(run, model)
+                check_run(run, replace(model, policy=None))
             check_replay(run, model, model.step)
             for commit in model.checkpoints:
                 check_checkpoint(run.checkpoint(commit.step), commit)
@@ -243,21 +250,6 @@ class Machine(RuleBasedStateMachine):
 
     def _collection(self, kind: str | None) -> Callable[[], None] | None:
         return partial(self.subject.gc, compact=kind == "compact") if kind else None
-
-    def _restorable_step(self, name: str, at: int) -> int | None:
-        model = self.models[name]
-        steps = [step for step in range(model.step, -1, -1) if model.promises(step)]
-        return steps[at % len(steps)] if steps else None
-
-    def _cut(self, name: str, step: int, cut: Any) -> bool:
-        """Fork or rewind. It may be refused only if the step's archives went with a pruned checkpoint."""
-        try:
-            cut()
-        except NotFoundError:
-            if not any(commit.checkpoint for commit in self.models[name].way_to(step)[1:]):
-                raise
-            return False
-        return True
 
 
 def run_machine(new_site: NewSite, seed: int, count: int) -> Counter[str]:

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pagestore import Checkpoint, NotFoundError, ReplayError, Run
 from tools.stress.states import Event, State, apply, fingerprint
@@ -24,6 +24,14 @@ class Committed:
     unjournaled: bool  # whether the state changed without events
 
 
+class Rules(NamedTuple):
+    """Of a prune, or of a standing policy."""
+
+    keep_last: int
+    keep_every: int | None = None
+    drop_journal: bool = False
+
+
 @dataclass(frozen=True)
 class Model:
     """Immutable, so a stale handle keeps the model that it knew."""
@@ -33,6 +41,7 @@ class Model:
     released: frozenset[int] = frozenset()  # the steps of pruned checkpoints
     journal_start: int = 0
     pending: tuple[tuple[str, int, Any], ...] = ()
+    policy: Rules | None = None
     epoch: object = field(default_factory=object)  # another one after each rewind
     revision: object = field(default_factory=object)  # another one after each change
 
@@ -84,8 +93,8 @@ class Model:
             epoch=object(),
         )
 
-    def pruned(self, keep_last: int, keep_every: int | None, drop_journal: bool, tagged: set[str | None]) -> "Model":
-        checkpoints = self.checkpoints
+    def pruned(self, rules: Rules, tagged: set[str | None]) -> "Model":
+        checkpoints, (keep_last, keep_every, drop_journal) = self.checkpoints, rules
         kept = checkpoints[-keep_last:] + [cp for cp in checkpoints if keep_every and cp.step % keep_every == 0]
         start = max(self.journal_start, min(cp.position for cp in kept)) if drop_journal else self.journal_start
         if start < self.position:  # The journal needs a checkpoint to start from.
@@ -143,6 +152,8 @@ def history_checks(run: Run, model: Model) -> list[Callable[[], None]]:
 
 def check_run(run: Run, model: Model, *, outbox: bool = True) -> None:
     require_equal(f"the step of {run}", run.step, model.step)
+    policy = run.retention and Rules(*(getattr(run.retention, rule) for rule in Rules._fields))
+    require_equal(f"the policy of {run}", policy, model.policy)
     for check in history_checks(run, model):
         check()
     for commit in model.checkpoints:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pagestore.pages.backend import Progress, no_progress
 from tools.stress.courses import KINDS, Course
-from tools.stress.model import check_checkpoint
+from tools.stress.model import Rules, check_checkpoint, check_run
 from tools.stress.repeats import travel
 from tools.stress.sites import NewSite, Site, commits_in_one_batch, require_sound
 from tools.stress.states import following
@@ -45,7 +45,7 @@ class _Meeting:
             if chance.random() < 0.8:  # After a leap, its next pages are whole.
                 travel(subject, name, self._kind._replace(start=self._tick + 150), range(1))
             if chance.random() < (0.8 if self._kind.array == "field" else 0.3):
-                subject.prune(name, keep_last=2, keep_every=chance.choice([None, 3]), drop=True)
+                subject.prune(name, Rules(2, chance.choice([None, 3]), drop_journal=True))
 
     def job(self, kind: str, *, arriving: bool) -> _Job:
         """Jobs that arrive end, with deep chains, at the tick from which those that leave start with whole pages."""
@@ -64,6 +64,8 @@ class _Meeting:
         self._guests += 1
         name, scratch = f"guest {self._guests}", Subject(Site("memory://"), Counter(), subject.first_state)
         self._stack.callback(scratch.close)
+        if name in subject.models:  # An undo has brought it back.
+            subject.delete(name)
         travel(scratch, name, *self._road(arriving, self._guests_tick))
         if kind == "copy in":
             return _Job(partial(self._copy_in, scratch, name), 1)
@@ -102,7 +104,8 @@ class _Meeting:
             require_sound(target)
             for name, model in known.items():
                 for commit in model.checkpoints:
-                    check_checkpoint(target.run(name).checkpoint(commit.step), commit)
+                    if commit.step not in self._subject.models[name].released:  # by its policy, meanwhile
+                        check_checkpoint(target.run(name).checkpoint(commit.step), commit)
 
 
 JOBS = ("save", "copy in", "unpack", "copy out", "compact", "gc")
@@ -137,7 +140,9 @@ def overlap(subject: Subject, chance: Random, pair: tuple[str, str] | None = Non
             outer.run(meanwhile)
             for job in waiting:
                 job.run(no_progress)
-            subject.check()
+            subject.check_forms()
+            for name in sorted({*_RESIDENTS, *subject.models.keys() - before}):
+                check_run(subject.run(name), subject.models[name])
         except Exception as error:
             error.add_note(f"with {inner_kind!r} during {outer_kind!r}")
             raise

@@ -8,6 +8,7 @@ from contextlib import closing
 from random import Random
 
 from tools.stress.courses import KINDS, Course
+from tools.stress.model import Rules
 from tools.stress.sites import NewSite, commits_in_one_batch
 from tools.stress.states import following
 from tools.stress.subject import Subject
@@ -26,7 +27,7 @@ def repeat_itself(subject: Subject, name: str, course: Course, chance: Random, s
     with commits_in_one_batch(chance.random() < 0.7):
         travel(subject, name, course, range(saves))
         subject.check_forms()
-        subject.prune(name, keep_last=chance.randint(1, 2), keep_every=chance.choice([2, 3, 5, 7]), drop=True)
+        subject.prune(name, Rules(chance.randint(1, 2), chance.choice([2, 3, 5, 7]), drop_journal=True))
         subject.collect(compact=True, elsewhere=True)
         travel(subject, name, course, range(saves, saves + 4))
     subject.counts["courses"] += 1

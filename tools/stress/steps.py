@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import reduce
 from random import Random
 
-from pagestore import Checkpoint, Run
+from pagestore import Checkpoint, NotFoundError, Run
 from tools.stress.courses import Course
 from tools.stress.model import require_equal
 from tools.stress.states import apply, fingerprint, following, state_at
@@ -49,10 +49,23 @@ def commit_step(run: Run, place_at: Itinerary | None = None) -> int:
     return commit.step
 
 
-def prune_somehow(run: Run, chance: Random) -> None:
-    """Gaps between the kept steps leave bases for compaction to do away with."""
+def prune_somehow(run: Run, chance: Random) -> list[int]:
+    """Gaps between the kept steps leave bases for compaction to do away with. Returns the steps that it released."""
     every = chance.choice([None, None, 2, 5])
-    run.prune(keep_last=chance.randint(1, 4), keep_every=every, drop_journal=chance.random() < 0.5)
+    return run.prune(keep_last=chance.randint(1, 4), keep_every=every, drop_journal=chance.random() < 0.5).released
+
+
+def undo_prune(run: Run, released: list[int]) -> bool:
+    """It races with the collectors. Either it is refused, or all that the prune released is back and right."""
+    try:
+        restored = run.store.undo(run.name)
+    except NotFoundError:
+        return False
+    require_equal("the name of the restored run", restored.name, run.name)
+    run.refresh()
+    for step in released:
+        check_step(run.checkpoint(step))
+    return True
 
 
 def check_step(checkpoint: Checkpoint) -> None:

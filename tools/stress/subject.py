@@ -2,9 +2,9 @@
 
 import pickle
 from collections import Counter
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
@@ -15,6 +15,7 @@ from tests import damage
 from tools.stress.model import (
     Committed,
     Model,
+    Rules,
     check_checkpoint,
     check_replay,
     check_run,
@@ -28,6 +29,13 @@ from tools.stress.verdicts import check_verdicts
 _CARRIED = ("decisions", "archives")
 
 
+@dataclass
+class Undoable:
+    before: Model
+    change: str  # "prune", "rewind" or "deletion"
+    committed_since: bool = False
+
+
 class Subject:
     def __init__(self, site: Site, counts: Counter[str], first_state: Callable[[], State] = first_state) -> None:
         self.site = site
@@ -35,6 +43,7 @@ class Subject:
         self.first_state = first_state
         self.models: dict[str, Model] = {}
         self.tags: dict[str, Committed] = {}
+        self.undoable: dict[str, Undoable] = {}
         self.ever_saved: set[str] = set()
         self._open()
 
@@ -45,24 +54,86 @@ class Subject:
     def receive(self, name: str, model: Model) -> None:
         """Note a run that a copy or an unpack has added."""
         self.handles.pop(name, None)
-        self.models[name] = model.changed(epoch=object())
+        self.models[name] = model.changed(epoch=object(), policy=None)
 
-    def prune(self, name: str, keep_last: int, keep_every: int | None, drop: bool) -> None:
-        if self.models[name].checkpoints:
+    def prune(self, name: str, rules: Rules) -> None:
+        before = self.models[name]
+        if before.checkpoints:
             self.leave_a_handle(name)
-            tagged = {commit.checkpoint for commit in self.tags.values()}
-            model = self.models[name] = self.models[name].pruned(keep_last, keep_every, drop, tagged)
-            report = self.run(name).prune(keep_last=keep_last, keep_every=keep_every, drop_journal=drop)
+            model = self.models[name] = self._pruned(before, rules)
+            report = self.run(name).prune(**rules._asdict())
             require_equal("the steps that prune keeps", report.kept, [commit.step for commit in model.checkpoints])
+            if (model.released, model.journal_start) != (before.released, before.journal_start):
+                self.undoable[name] = Undoable(before, "prune")
             self.counts["prunes"] += 1
 
-    def delete(self, name: str) -> None:
+    def set_policy(self, name: str, rules: Rules | None) -> None:
+        self.run(name).set_retention(**rules._asdict() if rules else {})
+        self.models[name] = self.models[name].changed(policy=rules)
+
+    def restorable_step(self, name: str, at: int) -> int | None:
+        model = self.models[name]
+        steps = [step for step in range(model.step, -1, -1) if model.promises(step)]
+        return steps[at % len(steps)] if steps else None
+
+    def fork(self, source: str, name: str, step: int) -> None:
+        with self._unless_its_archives_are_gone(source, step):
+            self.handles[name] = self.run(source).fork(name, step)
+            self.models[name] = replace(self.models[source].through(step), pending=(), policy=None)
+            self.counts["forks"] += 1
+
+    def rewind(self, name: str, step: int) -> None:
+        before = self.models[name]
         self.leave_a_handle(name)
-        self.other.delete_run(name)
-        del self.models[name]
+        with self._unless_its_archives_are_gone(name, step):
+            self.run(name).rewind(step)
+            self.models[name] = before.through(step)
+            if step < before.step:
+                self.undoable[name] = Undoable(before, "rewind")
+            self.counts["rewinds"] += 1
+
+    def delete(self, name: str, *, by_overwriting: bool = False) -> None:
+        self.leave_a_handle(name)
         self.handles.pop(name, None)
+        if by_overwriting:
+            self.handles[name] = self.store.run(name, overwrite=True)
+            require_equal("the step of a run that starts again", self.handles[name].step, None)
+        else:
+            self.other.delete_run(name)
+        self.undoable[name] = Undoable(self.models.pop(name), "deletion")
+
+    def acknowledge(self, name: str, ids: set[str]) -> None:
+        def without_them(model: Model) -> Model:
+            return replace(model, pending=tuple(effect for effect in model.pending if effect[0] not in ids))
+
+        self.other.run(name).outbox.acknowledge(*ids)
+        self.models[name] = without_them(self.models[name])
+        if (undoable := self.undoable.get(name)) and undoable.change != "deletion":
+            undoable.before = without_them(undoable.before)
+
+    def undo(self, name: str) -> None:
+        if (undoable := self.undoable.pop(name, None)) is None:
+            with pytest.raises(NotFoundError):
+                self.other.undo(name)
+            self.counts["undos refused"] += 1
+            return
+        restored, model, now = self.other.undo(name), undoable.before, self.models.get(name)
+        was_deleted = undoable.change == "deletion"
+        if now is not None and (was_deleted or undoable.committed_since):
+            assert restored.name not in self.models, f"undoing a {undoable.change} replaced the run {restored.name!r}"
+            check_run(self.store.run(name), now)
+            self.receive(restored.name, model if was_deleted else replace(model, pending=()))
+            self.counts["undos under a new name"] += 1
+        else:
+            require_equal("the name of the restored run", restored.name, name)
+            self.handles.pop(name, None)
+            epoch = now.epoch if undoable.change == "prune" else object()
+            self.models[name] = model.changed(epoch=epoch, policy=(now or model).policy)
+            self.counts["undos in place"] += 1
+        check_run(restored, self.models[restored.name])
 
     def gc(self, *, compact: bool, elsewhere: bool = True, progress: Progress = no_progress) -> None:
+        self.undoable.clear()
         report = (self.other if elsewhere else self.store).gc(compact=compact, progress=progress)
         self.counts.update(collections=1, deleted_pages=report.deleted_pages, reencoded_pages=report.reencoded_pages)
 
@@ -88,6 +159,27 @@ class Subject:
 
     def leave_a_handle(self, name: str) -> None:
         self.stale = [*self.stale[-1:], (self.other.run(name), self.models[name])]
+
+    def _pruned(self, model: Model, rules: Rules) -> Model:
+        return model.pruned(rules, {commit.checkpoint for commit in self.tags.values()})
+
+    def _follow_policy(self, name: str) -> None:
+        """A policy may put its pruning off. When it does prune, it releases just what a prune would."""
+        model, run = self.models[name], self.run(name)
+        pruned, timeline = self._pruned(model, model.policy), run.view.timeline
+        if (timeline.checkpoints.size, timeline.journal.start) != (len(model.checkpoints), model.journal_start):
+            self.models[name] = pruned
+            require_equal("the checkpoints that the policy keeps", timeline.checkpoints.size, len(pruned.checkpoints))
+            self.counts["prunes by a policy"] += 1
+
+    @contextmanager
+    def _unless_its_archives_are_gone(self, name: str, step: int) -> Iterator[None]:
+        """A fork or a rewind may be refused only if the step's archives went with a pruned checkpoint."""
+        try:
+            yield
+        except NotFoundError:
+            if not any(commit.checkpoint for commit in self.models[name].way_to(step)[1:]):
+                raise
 
     def _use_stale_handles(self) -> None:
         """They read what they knew or raise `NotFoundError`, and they write nothing."""
@@ -192,6 +284,10 @@ class Subject:
         self.models[name] = model.changed(commits=(*commits, done), step=step, released=released)
         self.ever_saved |= {saved} if saved else set()
         self.counts["commits"] += 1
+        if name in self.undoable:
+            self.undoable[name].committed_since = True
+        if saved and model.policy:
+            self._follow_policy(name)
 
     def check_forms(self) -> None:
         """The checks that need no model, through a handle that remembers nothing."""
