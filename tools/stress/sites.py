@@ -30,6 +30,7 @@ _LOW_LIMITS = {
     "history.key_index._IN_HEAD": 3,
     "history.key_index._PER_PAGE": 8,
     "pages.bulk._BATCH_BYTES": 96 << 10,
+    "maintenance.upkeep._LEAST_BYTES": 64 << 10,
     _LOCAL_BATCH: 24 << 10,
     "backends.local.collector._SCANNED_PER_BATCH": 32,
     "backends.local.collector._SLABS_PER_BATCH": 2,
