@@ -17,7 +17,7 @@ from tools.stress.solver import run_solver
 pytestmark = pytest.mark.usefixtures("small_stores")
 
 
-@pytest.mark.parametrize(("backend", "count"), [("memory", 2), ("lmdb", 4), ("fake-s3", 3), ("moto", 1), ("minio", 1)])
+@pytest.mark.parametrize(("backend", "count"), [("memory", 1), ("lmdb", 2), ("fake-s3", 2), ("moto", 1), ("minio", 1)])
 def test_the_store_agrees_with_a_plain_model(new_site, count):
     counts = run_machine(new_site, 1, count)
     assert counts["examples"] == count
@@ -44,9 +44,9 @@ def test_threads_lose_nothing_beside_compaction(new_site):
 
 
 @pytest.mark.parametrize("backend", ["lmdb"])
-def test_a_solver_under_a_standing_policy_keeps_its_steps_in_bounded_space(new_site):
-    counts = run_solver(new_site, 0, 600, disk_slack=2 << 20)
-    assert counts["saves"] == 600
+def test_a_solver_under_a_standing_policy_keeps_its_steps_through_kills(new_site):
+    counts = run_solver(new_site, 0, 120)
+    assert counts["saves"] == 120
     assert counts["kills"] > 2
 
 

@@ -72,17 +72,17 @@ class _Reference:
 class _Disk:
     """The store's real size, sampled while the solver runs."""
 
-    def __init__(self, site: Site, slack: int) -> None:
+    def __init__(self, site: Site) -> None:
         self.sizes: dict[int, int] = {}  # by step
         self.most_live = 0
-        self._site, self._slack = site, slack
+        self._site = site
 
     def sample(self, step: int) -> None:
         real = self.sizes[step] = self._site.real_bytes()
         with self._site.open(readonly=True) as store:
             live = store.usage().stored_bytes
         self.most_live = max(self.most_live, live)
-        bounded = self._site.is_s3 or real <= 3 * live + self._slack
+        bounded = self._site.is_s3 or real <= 3 * live + _DISK_SLACK
         assert bounded, f"at step {step} the folder takes {real:,} bytes, for {live:,} that are live"
 
     def peaks(self, count: int) -> tuple[int, int]:
@@ -91,7 +91,7 @@ class _Disk:
             max(size for step, size in self.sizes.items() if (step > count // 2) == is_late)
             for is_late in (False, True)
         )
-        level = not self._site.is_s3 or late <= early * 1.25 + self._slack // 4
+        level = not self._site.is_s3 or late <= early * 1.25 + _DISK_SLACK // 4
         assert level, f"the bucket does not level off: it peaked at {early:,} bytes, and then at {late:,}"
         return early, late
 
@@ -132,9 +132,9 @@ def _check_kept(site: Site, reference: _Reference, acknowledged: int) -> list[in
     return steps
 
 
-def run_solver(new_site: NewSite, seed: int, count: int, *, disk_slack: int = _DISK_SLACK) -> Counter[str]:
+def run_solver(new_site: NewSite, seed: int, count: int) -> Counter[str]:
     site, chance, counts = new_site(), Random(seed), Counter[str]()
-    reference, disk = _Reference(seed), _Disk(site, disk_slack)
+    reference, disk = _Reference(seed), _Disk(site)
     between_samples = min(max(count // _DISK_SAMPLES, 100), max(count // 4, 1))
     step, growths, most_memory = 0, [], 0
     for end in _lives(chance, count):
