@@ -19,7 +19,7 @@ from pagestore import ConflictError, NotFoundError, ReplayError
 from tools.stress import overlaps, regrets, repeats
 from tools.stress.courses import Course
 from tools.stress.model import Model, Rules, check_checkpoint, check_replay, check_run, require_equal
-from tools.stress.sites import NewSite, require_sound
+from tools.stress.sites import NewSite, form_kinds, require_sound
 from tools.stress.states import CHANGES, Event, apply, fingerprint
 from tools.stress.subject import Subject
 from tools.stress.verdicts import check_verdicts_after_damage
@@ -51,6 +51,7 @@ class Machine(RuleBasedStateMachine):
         self.subject.commit("a", [], journaled=journaled)
         for seed in range(4):
             self.subject.commit("a", [(CHANGES[seed], seed)], journaled=journaled)
+        self.counts += form_kinds(self.subject.store)  # The first rules may prune these away before any collection.
 
     @rule(
         name=names,
