@@ -149,8 +149,12 @@ def _edit(
 
 
 def _fingerprint(timeline: Timeline | None) -> bytes:
-    """Of the history alone: a change of policy does not count as the run having gone on."""
-    return b"" if timeline is None else blake3(timeline.with_policy(None).to_bytes()).digest(16)
+    """It leaves out what can change without the run having gone on: its policy, and its delivered effects."""
+    if timeline is None:
+        return b""
+    history = timeline.with_policy(None)
+    history.effects = Chain(end=timeline.effects.end)
+    return blake3(history.to_bytes()).digest(16)
 
 
 def _beside(old: Timeline, now: Timeline) -> Timeline:

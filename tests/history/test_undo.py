@@ -98,6 +98,7 @@ def test_a_standing_policy_neither_frees_nor_replaces_it(six_steps, monkeypatch)
 def test_a_change_that_drops_nothing_or_fails_does_not_replace_it(six_steps):
     stale, run = six_steps.run("r"), six_steps.run("r")
     run.prune(keep_last=2)
+    run.outbox.deliver(lambda effect: None)
     run.prune(keep_last=2)
     run.rewind(5)
     run.set_retention(keep_last=50)
