@@ -119,14 +119,13 @@ def test_the_cache_keeps_to_its_bound_when_most_pages_are_equal(tmp_path):
     assert held < 17 << 20
 
 
-def test_a_mapped_file_is_saved_as_a_plain_array(local_store, tmp_path):
+def test_a_mapped_file_is_saved_by_its_cells(local_store, tmp_path):
     np.save(tmp_path / "u.npy", np.arange(200_000))
-    mapped, run = np.load(tmp_path / "u.npy", mmap_mode="r"), local_store.run("a")
-    with pytest.raises(pagestore.UnsupportedValueError, match="plain ndarray"):
-        run.save(mapped)
-    loaded = run.save(np.asarray(mapped)).load()
-    assert loaded.flags.writeable
+    mapped = np.load(tmp_path / "u.npy", mmap_mode="r+")
+    loaded = local_store.run("a").save(mapped).load()
     assert np.array_equal(loaded, mapped)
+    loaded[0] = -1
+    assert mapped[0] == 0
 
 
 def test_the_reference_names_every_member(local_store):

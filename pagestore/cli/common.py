@@ -140,7 +140,8 @@ def _key(node: ast.expr) -> object:
     try:
         return ast.literal_eval(node)
     except ValueError:
-        if isinstance(node, ast.Slice):
+        called = node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else "Class"
+        if isinstance(node, ast.Slice) or (called.islower() and called not in ("frozenset", "range")):
             raise
         return Described(ast.unparse(node))
 

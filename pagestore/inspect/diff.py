@@ -212,7 +212,9 @@ class Comparison:
         titles, was, now = (array_title(old), array_title(new)), old.cells, new.cells
         if titles[0] != titles[1] or was.dtype != now.dtype or old.axes != new.axes:
             yield Difference(path, "type" if was.shape == now.shape else "shape", *titles)
-        if was.shape != now.shape or was.dtype != now.dtype:
+        if (
+            was.shape != now.shape or was.dtype != now.dtype or was.dtype.hasobject
+        ):  # Objects are compared in their host.
             return
         if old.view and new.view and old.view[1:] == new.view[1:]:
             hosts = old.view[0], new.view[0]

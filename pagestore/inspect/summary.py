@@ -84,7 +84,7 @@ def kind_of(value: Any) -> str:
     if isinstance(value, Boxed):
         return value.name.removeprefix("python.")
     if isinstance(value, Collection):
-        return value.cls.__name__
+        return str(value.cls.__name__)
     if isinstance(value, Text):
         return value.kind
     if isinstance(value, StoredArray):

@@ -156,7 +156,7 @@ class DraftWriter:
         self._queue, self._queue_bytes = [], 0
 
     def _put(self, job: _Job) -> None:
-        """A page whose cuts have moved has parts of two old ones, and would be stored whole if only one were its base."""
+        """A page whose cuts have moved has parts of two old ones, and needs both as its bases."""
         forms = self.forms
         if job.second_base:
             bases = [base for base in map(forms.base, (job.previous, job.second_base)) if base]
@@ -193,7 +193,7 @@ class _Matcher:
         index = following if self._old[following].mark == mark else self._by_mark.get(mark)
         start = self._at if index is None or not mark else self._ends[index] - size
         self._at = start + size
-        shares = []
+        shares: list[tuple[int, PageId]] = []
         for number in range(min(bisect_right(self._ends, start), len(self._old) - 1), len(self._old)):
             leaf_start = self._ends[number] - self._old[number].size
             if shares and leaf_start >= self._at:

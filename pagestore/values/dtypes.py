@@ -22,13 +22,15 @@ def describe(dtype: np.dtype[Any]) -> Any:
             raise TypeError(f"its dtype {dtype} is not one of NumPy's own")
         return dtype.str if np.dtype(dtype.str).type is dtype.type else dtype.byteorder + dtype.char
     fields: list[Any] = [(name, *dtype.fields[name]) for name in dtype.names]
-    if dtype.type is not np.void or any(not isinstance(title, str) for field in fields for title in field[3:]):
-        raise TypeError("its dtype is a record type, or has titles that are not text")
+    if dtype.type not in (np.void, np.record) or any(
+        not isinstance(title, str) for field in fields for title in field[3:]
+    ):
+        raise TypeError("its dtype has a scalar type of its own, or titles that are not text")
     return {
         "fields": [[name, describe(inner), *rest] for name, inner, *rest in fields],
         "itemsize": dtype.itemsize,
         "aligned": dtype.isalignedstruct,
-    }
+    } | ({"record": True} if dtype.type is np.record else {})
 
 
 def rebuild(description: Any, *, objects: bool = False) -> np.dtype[Any]:
@@ -50,6 +52,7 @@ def rebuild(description: Any, *, objects: bool = False) -> np.dtype[Any]:
             "itemsize": description["itemsize"],
         }
         dtype = np.dtype(layout, align=bool(description["aligned"]))
+        dtype = np.dtype((np.record, dtype)) if description.get("record") else dtype
     if dtype.hasobject and not objects:
         raise ValueError("an array of bytes claims to hold objects")
     return dtype

@@ -162,7 +162,7 @@ class _PartLoader(_Loader):
 
     def view(self, dtype: np.dtype[Any], layout: Any, host: Any) -> Any:
         assert self._edit is not None
-        if self._reading_all:
+        if self._reading_all or dtype.hasobject:
             raise NeedsWholeStateError
         view = UnreadView(dtype, *layout[1:])
         self._edit.views[id(view)] = View(host, layout[0])
@@ -170,6 +170,8 @@ class _PartLoader(_Loader):
         return view
 
     def arranged(self, axes: list[int] | None, writeable: bool, array: Any) -> Any:
+        if isinstance(array, stand_ins.StandIn):
+            raise NeedsWholeStateError
         if not isinstance(array, Unread):
             return super().arranged(axes, writeable, array)
         array.layout = array.layout._replace(axes=axes and tuple(np.argsort(axes).tolist()), writeable=writeable)

@@ -41,12 +41,15 @@ SCALAR = Handler("scalar", "scalar", object, mutable=False, leaf=True)
 DICT, LIST, SET = _container(dict, dict.update), _container(list, list.extend), _container(set, set.update)
 TUPLE, FROZENSET = _container(tuple), _container(frozenset)
 ARRAY = Handler("array", "ndarray", np.ndarray)
-_ANY_ARRAY = replace(ARRAY, choose=lambda array: converter_named("numpy.ndarray") if array.dtype.hasobject else ARRAY)
+_ANY_ARRAY = replace(ARRAY, choose=lambda array: converter_named(OBJECT_ARRAY) if array.dtype.hasobject else ARRAY)
+
+OBJECT_ARRAY = "numpy.ndarray"
+"""The name of the converter for arrays whose items are pointers."""
 
 _by_name = {handler.name: handler for handler in (DICT, LIST, SET, TUPLE, FROZENSET, ARRAY)}
 _by_class = {handler.cls: handler for handler in (*_by_name.values(), _ANY_ARRAY)} | dict.fromkeys(SCALAR_TYPES, SCALAR)
 _by_base: dict[type, Handler] = {}
-_omitted: dict[type, tuple[str, ...]] = {}
+_omitted: dict[type, tuple[str, ...]] = {np.memmap: ("_mmap",)}  # Its cells are saved, and its file is not.
 _imported: set[str] = set()
 _adapter: ContextVar["Adapter | None"] = ContextVar("adapter", default=None)
 
@@ -129,7 +132,7 @@ def register(
 
 
 def omitted_from(cls: type) -> tuple[str, ...]:
-    return tuple(name for base in cls.__mro__ for name in _omitted.get(base, ())) if _omitted else ()
+    return tuple(name for base in cls.__mro__ for name in _omitted.get(base, ()))
 
 
 @contextmanager

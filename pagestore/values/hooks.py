@@ -25,6 +25,7 @@ from pagestore.values.names import (
     current_trust,
     is_built_in_error,
     module_called_by,
+    module_of,
     package_of,
     qualified,
 )
@@ -181,7 +182,20 @@ def _state(reduce: Callable[[Any], Any], omit: tuple[str, ...], value: Any) -> t
     saved = function, tuple(arguments), state, items or None, pairs or None, setter
     modules = _creating_modules(saved) | _filling_modules(type(value), saved)
     allow_calls(modules)
-    return *saved, " ".join(sorted(set(map(package_of, modules))))
+    dropped = without(_dropped_attributes(value, state), omit)
+    return *saved, " ".join(sorted(set(map(package_of, modules)))), *[dropped] * bool(dropped)
+
+
+def _dropped_attributes(value: Any, state: Any) -> dict[str, Any]:
+    """`defaultdict`, `Counter`, `Random` and others reduce an instance of a subclass without its attributes."""
+    cls = type(value)
+    if not cls.__dictoffset__ or type(state) is dict or cls in copyreg.dispatch_table:
+        return {}
+    definer = next(base for base in cls.__mro__ if "__reduce__" in vars(base) or "__reduce_ex__" in vars(base))
+    if definer in (object, cls) or package_of(module_of(definer)) not in sys.stdlib_module_names:
+        return {}
+    has_own_hook = any("__getstate__" in vars(base) for base in cls.__mro__ if base not in definer.__mro__)
+    return {} if has_own_hook else dict(vars(value))
 
 
 def _as_dict(pairs: list[Any]) -> Any:
@@ -223,12 +237,14 @@ def _create(head: tuple[Any, ...]) -> Any:
 
 
 def _fill(value: Any, state: tuple[Any, ...]) -> None:
-    _, arguments, attributes, items, pairs, setter, _ = state
+    _, arguments, attributes, items, pairs, setter, _, *dropped = state
     if arguments is None:
         return
     _require_types([items, pairs], list, dict, NoneType)
     cls = type(value)  # Hooks are looked up here, since a blank instance's `__getattr__` may never return.
     allow_calls(_filling_modules(cls, state))
+    for part in dropped:
+        Attributes(cls).update(value, dict(dict.items(part)))
     if items and hasattr(cls, "extend"):
         cls.extend(value, items)
     elif items:

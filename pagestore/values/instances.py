@@ -32,7 +32,7 @@ _COPIES: dict[type, Callable[[Any], Any]] = {
 _FILLS: dict[type, Callable[[Any, Any], object]] = {dict: dict.update, list: list.extend, set: set.update}
 _HARMLESS_MODULES = {"collections", "random", "datetime"}
 BUILT_IN_BASES = frozenset(_COPIES)
-_HARMLESS_CLASSES = BUILT_IN_BASES | {object, BaseException, np.matrix, np.recarray}
+_HARMLESS_CLASSES = BUILT_IN_BASES | {object, BaseException, np.matrix, np.recarray, np.memmap}
 
 
 class Attributes:

@@ -27,7 +27,7 @@ _KEYS = reprlib.Repr()
 _KEYS.maxstring = _KEYS.maxother = _KEYS.maxlong = 2000
 _KEYS.maxtuple = _KEYS.maxfrozenset = 100
 _NO_SUCH_KEY = LookupError, TypeError, ValueError, NotImplementedError
-_IN_REDUCED = (4,), (3,), (2,), (2, 0), (2, 1), (2, "__dict__")
+_IN_REDUCED = (4,), (3,), (2,), (2, 0), (2, 1), (2, "__dict__"), (7,)
 
 
 class NeedsLiveValueError(UnsupportedValueError):
@@ -182,7 +182,7 @@ def _place_for(owner: Any, key: Any, verb: str) -> tuple[Any, Any]:
     if not holders:
         return owner, _live_key(owner, key)
     place, holder = next(iter(holders.items()))
-    if handler.is_attributes or place[:1] == (2,) or not isinstance(owner, StandIn):
+    if handler.is_attributes or place[:1] in ((2,), (7,)) or not isinstance(owner, StandIn):
         raise KeyError(key)
     return holder, _live_key(holder, key)
 

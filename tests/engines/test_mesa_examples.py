@@ -101,7 +101,7 @@ def test_forks_follow_their_seeds(local_store):
 
 
 def test_a_save_does_not_encode_or_read_the_records_of_earlier_steps(local_store, monkeypatch):
-    model, run, hashed = build("BoltzmannWealth", 30), local_store.run("r"), []
+    model, run, hashed = build("Schelling", 30), local_store.run("r"), []
     monkeypatch.setattr(writer, "checked_id", lambda page: hashed.append(len(page.body)) or checked_id(page))
     totals = []
     for _ in range(40):

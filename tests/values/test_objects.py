@@ -16,7 +16,7 @@ import sys
 import threading
 import uuid
 import weakref
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -232,6 +232,28 @@ def test_subclasses_and_the_standard_library(run):
     assert (type(queue), list(queue), queue.maxlen, queue.note, noted.note) == (Queue, [1], 5, "n", "n")
     assert (day, type(day), items, own) == (Day(2020, 1, 2), Day, [1, 2], {"x": 1, "y": 2})
     assert (repr(error), pattern, dots) == ("ValueError('x')", re.compile("a", re.I), ...)
+
+
+class Tally(Counter):
+    pass
+
+
+class Groups(defaultdict):
+    pass
+
+
+@pytest.mark.parametrize("value", [Tally("aab"), Groups(list, a=[1]), Dice(1), Day(2020, 1, 2)], ids=range(4))
+def test_attributes_that_the_standard_librarys_hooks_drop_are_kept(run, value):
+    value.note = [1]
+    checkpoint = run.save(value)
+    assert checkpoint.load().note == checkpoint.load("note") == [1]
+    assert state_hash(checkpoint.load()) == checkpoint.state_hash
+
+
+def test_a_recarray(run):
+    records = np.rec.array([(1, 2.5)], "i4,f8")
+    loaded = run.save(records).load()
+    assert (type(loaded), loaded.dtype, loaded[0].f1) == (np.recarray, records.dtype, 2.5)
 
 
 def test_weak_references_lead_to_the_loaded_objects_and_keep_nothing_alive(run):

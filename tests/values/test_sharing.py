@@ -152,6 +152,7 @@ def test_a_frozen_dataclass_that_is_held_twice_is_one_object():
 VIEWS = [
     lambda u: u[1:-1],
     lambda u: u.T,
+    lambda u: np.lib.stride_tricks.sliding_window_view(u, 2, 1),
     lambda u: u[::-1, ::2],
     lambda u: u.ravel("K"),
     lambda u: u[2, 3, ...],
@@ -181,6 +182,21 @@ def test_the_order_of_axes_in_memory_and_the_read_only_flag_are_kept(side):
     assert loaded["u"].sum() == u.sum()
     assert [array.flags.writeable for array in loaded.values()] == [True, False, False, True]
     assert np.shares_memory(loaded["u"], loaded["view"])
+
+
+def test_arrays_of_objects_keep_their_views_and_their_flag(run):
+    grid, fixed = np.full((3, 3), None), np.array([[1], None], object)
+    grid[1, 2], fixed.flags.writeable = Vertex(1), False
+    grid[1, 2].data = grid[::-1, 2]
+    state = {"row": grid[1], "grid": grid, "fixed": fixed, "t": 0}
+    loaded = run.save(state).load()
+    assert state_hash(loaded) == state_hash(state)
+    loaded["row"][0] = loaded["grid"][0, 2] = "x"
+    assert loaded["grid"][1, 0] == loaded["row"][2].data[2] == "x"
+    assert not loaded["fixed"].flags.writeable
+    assert run.update({"t": 1}).state_hash == state_hash(state | {"t": 1})
+    assert [each.path for each in pagestore.compare(*run.checkpoints())] == [("t",)]
+    assert "view" in str(run.checkpoint().summary())
 
 
 def test_memory_that_another_library_lends_twice_is_still_shared():

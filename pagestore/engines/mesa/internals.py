@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import mesa
-from mesa.discrete_space import Cell, CellCollection, DiscreteSpace, grid
+from mesa.discrete_space import Cell, CellCollection, DiscreteSpace, grid, property_layer
 
 from pagestore.errors import UnsupportedValueError, UsageError
 
@@ -93,8 +93,21 @@ def is_cell_class(cls: type) -> bool:
     return cls.__name__ == "GridCell" and "_mesa_properties" in vars(cls)
 
 
-def class_attributes(cls: type) -> dict[str, Any]:
-    return {name: value for name, value in vars(cls).items() if name not in _MADE_WITH_A_CLASS}
+def class_attributes(cls: type) -> tuple[dict[str, Any], dict[str, tuple[Any, str | None]]]:
+    """What has been set on a cell class. For the closures that newer Mesa makes for a layer, it gives the array."""
+    attributes = {name: value for name, value in vars(cls).items() if name not in _MADE_WITH_A_CLASS}
+    accessors = {}
+    for name, value in attributes.copy().items():
+        getter: Any = value.fget if type(value) is property else None
+        if getattr(getter, "__module__", None) == property_layer.__name__ and getter.__closure__:
+            accessors[name] = getter.__closure__[0].cell_contents, attributes.pop(name).__doc__
+    return attributes, accessors
+
+
+def set_class_attributes(cls: type, attributes: dict[str, Any], accessors: dict[str, tuple[Any, str | None]]) -> None:
+    made = {name: property_layer.create_property_accessors(*parts) for name, parts in accessors.items()}
+    for name, value in (attributes | made).items():
+        setattr(cls, name, value)
 
 
 def new_cell_class(base: type, slotted: bool) -> type:

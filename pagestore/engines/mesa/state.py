@@ -98,9 +98,8 @@ def model_of(checkpoint: Checkpoint, allow_pickle: bool) -> Any:
     model, (agent_id, event_id) = state["objects"], state["next_ids"]
     for owner, parts in outside:
         del vars(owner)[_OUTSIDE]
-        for name, value in parts.get("cell_class", {}).items():
-            if internals.is_cell_class(owner.cell_klass):
-                setattr(owner.cell_klass, name, value)
+        if "cell_class" in parts and internals.is_cell_class(owner.cell_klass):
+            internals.set_class_attributes(owner.cell_klass, *parts["cell_class"])
     for name, results in state["collected"].items():
         collected.move_back(vars(model)[name], results)
     inner_ids = [(owner, parts["next_id"]) for owner, parts in outside if "next_id" in parts]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from pagestore.errors import FormatError
 from pagestore.pages.page import Octets
@@ -15,7 +16,7 @@ from pagestore.values import dtypes, nodes
 from pagestore.values.read.columns import COLUMNS, Blanks, Column, Natural, Rows, pick
 from pagestore.values.read.source import counted
 from pagestore.values.read.spans import Blob, Cells
-from pagestore.values.read.stored import StoredArray, Text, resolve
+from pagestore.values.read.stored import Boxed, StoredArray, Text, resolve
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -114,6 +115,10 @@ class LongText(_Typed):
 
 class Views(_Typed):
     @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(object) if self.node.dtype == "|O" else dtypes.rebuild(self.node.dtype)
+
+    @cached_property
     def layouts(self) -> list[tuple[int, tuple[int, ...], tuple[int, ...]]]:
         return self.source.listed(self.node.layouts, self.count, _LAYOUTS)
 
@@ -147,6 +152,8 @@ class Arranged(Column):
 
     def peek(self, index: int) -> Any:
         inner, axes = resolve(self._arrays.peek(index)), self.node.axes
+        if isinstance(inner, Boxed):  # An array of objects.
+            return inner
         arranged = StoredArray(self, index, inner.cells, inner.read, inner.view, self.node.writeable)
         if axes:
             shape = tuple(inner.cells.shape[axis] for axis in axes)
@@ -172,12 +179,24 @@ def memory_of(buffer: Any) -> Octets:
 
 
 def view_of(dtype: np.dtype[Any], layout: tuple[int, tuple[int, ...], tuple[int, ...]], host: Any) -> Array:
-    memory, (offset, shape, strides) = memory_of(host), layout
+    offset, shape, strides = layout
+    if dtype.hasobject:
+        if (
+            type(host) is not np.ndarray
+            or host.dtype != dtype
+            or any(size % dtype.itemsize for size in (offset, *strides))
+        ):
+            raise FormatError("a stored view of objects is not in line with its array")
+        memory = host.ravel("K")
+    else:
+        memory = memory_of(host)
     # NumPy's own check can overflow.
     reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-    if 0 in (*shape, dtype.itemsize) or offset + low < 0 or offset + high + dtype.itemsize > len(memory):
+    if 0 in (*shape, dtype.itemsize) or offset + low < 0 or offset + high + dtype.itemsize > memory.nbytes:
         raise FormatError("a stored view lies outside its array")
+    if dtype.hasobject:
+        return as_strided(memory[offset // dtype.itemsize :], shape, strides)
     return np.ndarray(shape, dtype, memory, offset, strides)
 
 

@@ -17,7 +17,7 @@ from pagestore.trees.drafts import Array
 from pagestore.values.addresses import lengths, take
 from pagestore.values.bulk import deal, flatten, number_types
 from pagestore.values.handler import Handler
-from pagestore.values.handlers import ARRAY, DICT, LIST, SCALAR, TUPLE
+from pagestore.values.handlers import ARRAY, DICT, LIST, OBJECT_ARRAY, SCALAR, TUPLE
 from pagestore.values.nodes import LONG_BYTES, LONG_ITEMS, SCALAR_TYPES
 from pagestore.values.write.fields import fetch
 from pagestore.values.write.graph import Graph
@@ -105,7 +105,7 @@ class Cutter:
             with np.errstate(all="ignore"):
                 is_real = issubclass(handler.cls, np.integer | np.floating) and handler.cls is not np.timedelta64
                 return np.array(values, np.float64).view(np.uint64) if is_real else prints
-        if not depth or handler is SCALAR or handler.kind == "sealed":
+        if not depth or handler is SCALAR or handler.kind == "sealed" or handler.name == OBJECT_ARRAY:
             return prints
         if not whole and (fields := self._graph.fields(values, _FIELDS_TRIED)):
             for column in fields.columns:

@@ -15,7 +15,7 @@ from pagestore.values import nodes
 from pagestore.values.addresses import FEW
 from pagestore.values.bulk import Tags, as_list, deal, number_flags, number_types
 from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import ARRAY, SCALAR, TUPLE
+from pagestore.values.handlers import SCALAR, TUPLE
 from pagestore.values.nodes import SCALAR_TYPES, Data, Node
 from pagestore.values.write import containers, leaves
 from pagestore.values.write.graph import SHALLOW, Graph, Tree
@@ -72,7 +72,7 @@ class Encoder:
         self.met.add(handler)
         if handler.kind == "container":
             return containers.containers(self, handler, values, place)
-        if handler is ARRAY:
+        if handler.cls is np.ndarray:
             return leaves.arrays(self, values, place)
         if handler.kind == "number":
             return leaves.numpy_scalars(self, values, place)

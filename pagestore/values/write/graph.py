@@ -73,7 +73,7 @@ class Graph:
         raise NotImplementedError
 
     def note_buffers(self, handler: Handler, values: list[Any]) -> None:
-        if handler is ARRAY or handler.cls in BUFFER_TYPES:
+        if handler.cls is np.ndarray or handler.cls in BUFFER_TYPES:
             self.buffers.values += values
         elif handler.private_arrays:
             for value in values:

@@ -12,7 +12,7 @@ from pagestore.values import dtypes, nodes
 from pagestore.values.addresses import FEW, lengths
 from pagestore.values.bulk import number_keys
 from pagestore.values.handler import RefusedError
-from pagestore.values.handlers import converter_named
+from pagestore.values.handlers import OBJECT_ARRAY, converter_named
 from pagestore.values.nodes import LONG_BYTES, SCALAR_TYPES, Data, Node
 from pagestore.values.write.fields import is_plain_text
 from pagestore.values.write.page import Place
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class Layout(NamedTuple):
     """What the arrays of one node have in common."""
 
-    form: str  # "short", "long" or "view"
+    form: str  # "short", "long", "view" or "objects"
     dtype: bytes = b""
     fortran: bool = False
     axes: tuple[int, ...] | None = None  # their order in memory, if it is neither C's nor Fortran's
@@ -64,6 +64,8 @@ def arrays(encoder: "Encoder", values: list[Any], place: Place) -> Node:
             return array.layout  # type: ignore[no-any-return]
         flags = array.flags
         writeable = flags.writeable or id(array) in private
+        if array.dtype.hasobject and id(array) not in views:
+            return "objects", b"", False, None, writeable
         if (dtype := described.get(id(array.dtype))) is None:
             dtype = described[id(array.dtype)] = pack(_describe(array))
         if id(array) in views:
@@ -137,6 +139,8 @@ def _arrays_of_layout(encoder: "Encoder", key: tuple[Any, ...], values: list[Any
         values = [array.transpose(layout.axes) if type(array) is np.ndarray else array for array in values]
     if layout.form == "long":
         node = rows_of([long_leaf(encoder, value, place.row(index)) for index, value in enumerate(values)])
+    elif layout.form == "objects":
+        node = encoder.by_state(converter_named(OBJECT_ARRAY), values, place)
     elif layout.form == "view":
         views = [encoder.graph.views[id(array)] for array in values]
         layouts = [(view.offset, array.shape, _strides(array)) for view, array in zip(views, values, strict=True)]

@@ -66,7 +66,8 @@ class Buffers:
         by_owner = defaultdict(list)
         for order, buffer in enumerate(buffers):
             by_owner[_owner(buffer)].append(order)
-        for relatives in by_owner.values():
+        # Memory that something else lends, such as a tensor, may be anyone's. Then all go by their addresses.
+        for relatives in [list(range(len(buffers)))] if None in by_owner else by_owner.values():
             if len(relatives) > 1 and not self.private.issuperset(id(buffers[order]) for order in relatives):
                 for cluster in _overlapping(filter(None, map(self._extent, relatives))):
                     if not all(extent.private for extent in cluster):
@@ -79,10 +80,7 @@ class Buffers:
 
 
 def _owner(buffer: Any) -> int | None:
-    """The id of the object that owns the memory.
-
-    What another library lends may be lent twice, under two owners. All of that gives None, and goes by its addresses.
-    """
+    """The id of the object that owns the memory, or None if that cannot be told."""
     while True:
         if isinstance(buffer, memoryview):
             buffer = buffer.obj
@@ -118,12 +116,19 @@ def _host(cluster: list[_Extent]) -> _Extent | None:
         public = next(extent.value for extent in cluster if not extent.private)
         raise RefusedError("is the memory of two frames or series, which a load would tie together; copy it", public)
     bounds = cluster[0].low, max(extent.high for extent in cluster)
-    hosts = [extent for extent in cluster if (extent.low, extent.high) == bounds and _is_dense(extent.array)]
+    # Pointers can be viewed only as the very same kind of item.
+    dtypes_met = {extent.array.dtype for extent in cluster}
+    can_be_viewed = dtypes_met == {np.dtype(object)} or not any(dtype.hasobject for dtype in dtypes_met)
+    hosts = [
+        extent
+        for extent in cluster
+        if can_be_viewed and (extent.low, extent.high) == bounds and _is_dense(extent.array)
+    ]
     if hosts:
         return min(hosts, key=rank)
     if pair := next(_pairs(cluster), None):
         raise RefusedError(
-            "overlap in memory, and no contiguous array of numbers in the state covers both; "
+            "overlap in memory, and no contiguous array in the state covers both; "
             "put the array that they are views of in the state too, or copy one of them",
             *pair,
         )
@@ -131,7 +136,7 @@ def _host(cluster: list[_Extent]) -> _Extent | None:
 
 
 def _is_dense(array: Array) -> bool:
-    return not array.dtype.hasobject and (array.flags.forc or array.transpose(axis_order(array)).flags.c_contiguous)
+    return array.flags.forc or (not array.dtype.hasobject and array.transpose(axis_order(array)).flags.c_contiguous)
 
 
 def axis_order(array: Array) -> tuple[int, ...]:
