@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pagestore.inspect.diff import Comparison, Pair, Steps
+from pagestore.inspect.diff import Comparison, Pair, Steps, differences
 from pagestore.inspect.difference import Difference
-from pagestore.values.copies import stored_copy
+from pagestore.values.copies import state_hash, stored_copy
 from pagestore.values.paths import Path
 from pagestore.values.read.stored import Boxed, Opaque, StoredArray, resolve
 
@@ -33,3 +33,11 @@ class AcrossFormats(Comparison):
 
 def _without(kinds: set[str], path: Path, steps: Steps) -> Iterator[Difference | Pair]:
     return (step for step in steps if not (isinstance(step, Difference) and step.kind in kinds and step.path == path))
+
+
+def are_alike(recorded: Any, value: Any) -> bool:
+    """Whether a value equals one that was loaded, and that format 1 may have stored."""
+    if state_hash(recorded) == state_hash(value):
+        return True
+    old, new = (stored_copy(side).peek() for side in (recorded, value))
+    return not differences(old, new, (), 1, AcrossFormats())

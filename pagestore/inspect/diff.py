@@ -15,7 +15,7 @@ from pagestore.inspect.difference import Difference
 from pagestore.inspect.matching import align, token
 from pagestore.inspect.summary import array_title, describe, is_atom, is_code, kind_of, part_at
 from pagestore.values.nodes import LONG_ITEMS
-from pagestore.values.paths import Path, show_path
+from pagestore.values.paths import ATTRIBUTES, Described, Path, show_path
 from pagestore.values.read.source import decoding
 from pagestore.values.read.spans import Cells
 from pagestore.values.read.stored import (
@@ -196,7 +196,8 @@ class Comparison:
         """Paths lead into the `shown` places of the two states, and into nothing else."""
         path, old, new = pair.path, resolve(pair.old), resolve(pair.new)
         if place in shown:
-            yield pair
+            is_hidden = any(owner.hides_attributes_at(place) for owner in owners)
+            yield pair._replace(path=(*path, ATTRIBUTES)) if is_hidden else pair
         elif any(each[: len(place)] == place for each in shown) and _keys(old) == _keys(new):
             for (key, was), (_, now) in zip(old.items(), new.items(), strict=True):
                 yield from self._states(Pair(path, was, now), (*place, key), shown, owners)
@@ -251,20 +252,21 @@ class Comparison:
                 keys = [key.read()[0] if isinstance(key, Chunk) else key for key in (was[here][0], now[there][0])]
                 yield Difference(path, "order", describe(keys[0]), describe(keys[1]))
                 break
+        added = {step_for(new[0], new[2]): new for entry, new in now.items() if entry not in was}
         for entry, (key, item, position) in waiting.items():
             if entry in now:
                 yield from self._entries(path, waiting[entry], now[entry])
+            elif _is_same_object(step := step_for(key, position), key, added.get(step)):
+                yield from self._entries(path, waiting[entry], added.pop(step))
             else:
-                yield _removed((*path, step_for(key, position)), item)
-        for entry, (key, item, position) in now.items():
-            if entry not in was:
-                yield _added((*path, step_for(key, position)), item)
+                yield _removed((*path, step), item)
+        yield from (_added((*path, step), item) for step, (_, item, _) in added.items())
 
     def _entries(self, path: Path, old: _Entry, new: _Entry) -> Steps:
         key, item, position = new
         if not isinstance(key, Chunk):
-            if isinstance(key, Stored):  # A key may be an object with contents of its own.
-                yield from self._whole((*path, step_for(key, position)), old[0], key)
+            if isinstance(key, Stored):  # A key may be an object with contents of its own, which have no path.
+                yield from self._whole(path, old[0], key)
             yield from _items(path, [(key, old[1], item)], position)
         elif item.id is None or item.id != old[1].id:
             yield from _items(path, zip(key.read(), old[1].read(), item.read(), strict=True), position)
@@ -321,6 +323,12 @@ def _shifted(path: Path, old: list[Any], new: list[Any], old_start: int, new_sta
                 yield _added((*path, new_start + now), new[now])
             else:
                 yield from _items(path, [(new_start + now, old[was], new[now])])
+
+
+def _is_same_object(step: Any, key: Any, other: _Entry | None) -> bool:
+    """A key that is nowhere else in the state is known only by its content. If that changed, its place must do."""
+    is_unshared = other is not None and not isinstance(key, Reference) and not isinstance(other[0], Reference)
+    return is_unshared and type(step) is Described and step.position is not None
 
 
 def _keys(collection: Collection) -> list[Hashable]:

@@ -155,7 +155,7 @@ class _PartLoader(_Loader):
     def states(self, handler: Handler, column: Column, rows: Rows) -> list[Any]:
         if issubclass(handler.cls, stand_ins.StandIn) or handler.kind in ("object", "dataclass", "namedtuple"):
             states = self.column(column, rows)
-            if handler.kind != "converted" and Paged in types_in(states):
+            if handler.kind != "converted" and not types_in(states).isdisjoint({Paged, Pointer}):
                 raise NeedsWholeStateError
             return states
         return self._fully(column, rows)

@@ -25,6 +25,7 @@ from pagestore.values.nodes import SCALAR_TYPES, ClassName
 Class = TypeVar("Class", bound=type)
 
 USER = "user."
+_CACHED_HASH = "_attrs_cached_hash"
 _HEAP_TYPE = 1 << 9
 _POINTER = struct.calcsize("P")
 # Our own modules of converters, which are imported when a value or a name first calls for them.
@@ -132,7 +133,10 @@ def register(
 
 
 def omitted_from(cls: type) -> tuple[str, ...]:
-    return tuple(name for base in cls.__mro__ for name in _omitted.get(base, ()))
+    omitted = tuple(name for base in cls.__mro__ for name in _omitted.get(base, ()))
+    # attrs can cache a hash, which holds only in the process that made it.
+    hasher = getattr(cls.__hash__, "__code__", None) if hasattr(cls, "__attrs_attrs__") else None
+    return (*omitted, _CACHED_HASH) if hasher and _CACHED_HASH in hasher.co_names else omitted
 
 
 @contextmanager
@@ -248,7 +252,7 @@ class Table:
         if name and base and hooks.has_hooks(cls, base) and hooks.starts_blank(cls, base):
             return hooks.hooked_handler(cls, name, base, omit)
         if name is None or base is None or hooks.has_hooks(cls, _namedtuple_base(cls) or base):
-            if self.allow_pickle and self._code.knows(cls):
+            if self.allow_pickle and not hooks.has_hooks(cls, object) and self._code.knows(cls):
                 return self._code.handler(cls)
             return hooks.reduced_handler(cls, name or names.qualified(cls), omit)
         if base is object:

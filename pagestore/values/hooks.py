@@ -162,9 +162,10 @@ def _reduce(value: Any) -> Any:
 
 def _state(reduce: Callable[[Any], Any], omit: tuple[str, ...], value: Any) -> tuple[Any, ...]:
     try:
-        reduced = reduce(value)
+        stream = "sys:stdout" if value is sys.stdout else "sys:stderr" if value is sys.stderr else None
+        reduced = stream or reduce(value)
         if isinstance(reduced, str):
-            return Named(f"{_module_with(value, reduced)}:{reduced}"), None, None, None, None, None, ""
+            return Named(stream or f"{_module_with(value, reduced)}:{reduced}"), None, None, None, None, None, ""
         padded: list[Any] = [*reduced, *[None] * (6 - len(reduced))]
         function, arguments, state, items, pairs, setter = padded
         items, pairs = None if items is None else list(items), None if pairs is None else _as_dict(list(pairs))

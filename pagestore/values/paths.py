@@ -23,6 +23,9 @@ from pagestore.values.stand_ins import StandIn
 
 Path: TypeAlias = tuple[Any, ...]
 
+ATTRIBUTES = "__dict__"
+"""The step to an object's attributes, for when its keys hide them."""
+
 _KEYS = reprlib.Repr()
 _KEYS.maxstring = _KEYS.maxother = _KEYS.maxlong = 2000
 _KEYS.maxtuple = _KEYS.maxfrozenset = 100
@@ -94,6 +97,10 @@ def contents_of(kind: str, name: str) -> tuple[Path, ...]:
     if converter is None or converter.contents is None:
         return ()
     return (converter.contents,) if converter.contents else ((0,), (1,), ())  # A mapping's attributes come second.
+
+
+def holds_attributes(kind: str, place: Path) -> bool:
+    return place == (1,) if kind == "subclass" else kind in HOOKED_KINDS and place in ((2,), (7,))
 
 
 def part_of(state: Any, place: Path) -> Any:
@@ -217,9 +224,13 @@ def _step(value: Any, key: Any) -> Any:
     handler = _handler_of(value)
     if handler.kind == "namedtuple" and isinstance(key, str):
         key = handler.fields.index(key)
-    for _, holder in _holders(value, handler):
+    holders = dict(_holders(value, handler))
+    for holder in holders.values():
         with suppress(*_NO_SUCH_KEY):
             return _step(holder, key)
+    for place, holder in holders.items() if type(key) is str and key == ATTRIBUTES else ():
+        if type(holder) is dict and holds_attributes(handler.kind, place):
+            return holder
     if handler.kind in ("object", "dataclass", "hooked", "reduced"):
         raise KeyError(key)
     if isinstance(value, StandIn):

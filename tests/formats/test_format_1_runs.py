@@ -9,6 +9,7 @@ import pytest
 import pagestore
 from pagestore import ReplayError, UnsupportedValueError, compare, state_hash
 from pagestore.engines import Driver, find_divergence
+from pagestore.format1.comparing import are_alike
 from tests.formats import runs_of_format_1 as runs
 from tests.values.exact import assert_same
 
@@ -95,3 +96,11 @@ def test_the_hashes_of_small_states_still_check_a_replay(unpacked):
     assert run.load(step=1, apply=runs.count) == {"total": 1}
     with pytest.raises(ReplayError):
         run.load(step=1, apply=lambda state, event: state)
+
+
+def test_a_value_is_alike_what_format_1_kept_of_it():
+    team, cells = runs.Team("red"), np.arange(24.0).reshape(2, 3, 4).transpose(1, 0, 2)
+    cells.flags.writeable = False
+    kept = [runs.Team("red"), runs.Team("red"), cells.copy("C")]
+    assert are_alike(kept, [team, team, cells])
+    assert not are_alike(kept, [team, team, cells + 1])

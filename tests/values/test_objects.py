@@ -8,6 +8,7 @@ import functools
 import gc
 import itertools
 import json
+import logging
 import pickle
 import random
 import re
@@ -19,6 +20,7 @@ import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
+import attrs
 import numpy as np
 import pytest
 
@@ -392,11 +394,27 @@ class Team:
     name: str
 
 
+def hiding(n):
+    table = zoo.Table(0, None)
+    table.number = n
+    return table
+
+
+def borg(n):
+    first, second = Plain(n, None), Plain(0, None)
+    second.__dict__ = vars(first)
+    return first, second
+
+
 KEYS = [Letter.A, datetime.date(2020, 1, 2), uuid.UUID(int=5), Team("red"), Plain, (1, Letter.A), 2**70, Plain(0, 0)]
 OWNERS = [
     *(functools.partial(lambda key, n: {(1,): 0, 1: 0, key: n}, key) for key in KEYS),
     *(functools.partial(lambda make, n: make(0, [n]), make) for make in zoo.MAKERS[:-1]),
     lambda n: Counter(a=n),
+    hiding,
+    lambda n: {zoo.ByNumber(0, 0): n},
+    lambda n: {float("nan"): n},
+    borg,
     lambda n: zoo.Table(n, None),
 ]
 
@@ -410,6 +428,28 @@ def test_a_path_that_diff_prints_works_everywhere(run, owner):
         assert new.summary(path).text == "2"
         assert len(compare(old, new, path=path)) == 1
         assert run.update({path: 3}).state_hash == state_hash({"x": owner(3)})
+
+
+def test_a_change_inside_a_key_is_reported_at_its_dict(run):
+    old, new = (run.save({"d": {Plain(n, None): "v"}}) for n in (1, 2))
+    assert list(map(str, compare(old, new, path="d"))) == ["state['d']: 1 -> 2"]
+
+
+@attrs.frozen(cache_hash=True)
+class Cached:
+    name: str
+
+
+def test_a_hash_that_attrs_has_cached_is_not_saved(run):
+    used = Cached("a")
+    assert run.save({used: 1}).load() == {used: 1}
+    assert state_hash(used) == state_hash(Cached("a"))
+
+
+def test_allowing_pickle_pickles_nothing_that_has_a_name(run):
+    checkpoint = run.save([logging.getLogger("x"), sys.stdout], allow_pickle=True)
+    assert not checkpoint.pickled
+    assert checkpoint.load(allow_pickle=True) == [logging.getLogger("x"), sys.stdout]
 
 
 def test_a_numpy_integer_is_the_same_key_in_every_call(run):

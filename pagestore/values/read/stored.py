@@ -20,7 +20,16 @@ from pagestore.values import names
 from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity
 from pagestore.values.handlers import USER, converter_named, own_converter
 from pagestore.values.nodes import SCALAR_TYPES
-from pagestore.values.paths import Described, Path, contents_of, no_such_path, short_name, show_key
+from pagestore.values.paths import (
+    ATTRIBUTES,
+    Described,
+    Path,
+    contents_of,
+    holds_attributes,
+    no_such_path,
+    short_name,
+    show_key,
+)
 from pagestore.values.read.search import likely_first
 from pagestore.values.read.spans import Blob, Cells
 
@@ -140,6 +149,20 @@ class Boxed(Stored):
                 found[place] = holder
         return found
 
+    def hides_attributes_at(self, place: Path) -> bool:
+        """Whether the attributes at this place in its state have a name that is also one of its keys."""
+        if not holds_attributes(self.kind, place):
+            return False
+        holders = {at: resolve(holder) for at, holder in self.holders().items()}
+        dicts = {at: holder for at, holder in holders.items() if isinstance(holder, Collection) and holder.cls is dict}
+        mapping = dicts.get((0,) if self.kind == "subclass" else (4,))
+        if mapping is None or place not in dicts:
+            return False
+        for name in read_chunks(dicts[place].key_chunks()):
+            with suppress(KeyError):
+                return mapping.position(name) >= 0
+        return False
+
     def contents(self) -> dict[Path, Any]:
         """The holders that people are shown: those with no other holder inside them."""
         holders = self.holders()
@@ -255,6 +278,9 @@ def child(value: Any, key: Any, hops: int = 0) -> Any:
             if (part := child(holder, key, hops + 1)) is not _NEEDS_LIVE_VALUE:
                 return part
             undecided = True
+    for place, holder in holders.items() if type(key) is str and key == ATTRIBUTES else ():
+        if holds_attributes(value.kind, place):
+            return holder
     # A registered type may also have an indexing of its own.
     if undecided or (value.name.startswith(USER) and _is_indexable(value)):
         return _NEEDS_LIVE_VALUE
@@ -289,7 +315,7 @@ def _steps(keys: Chunk, first: int, wanted: Any) -> list[Any]:
 def step_for(key: Any, position: int, hooks: str = "") -> Any:
     """A stored key as a path has it: the key itself if an equal one can be built, and otherwise a `Described`."""
     if not isinstance(key, Stored):
-        return key
+        return Described("nan") if type(key) is float and key != key else key
     inner = resolve(key)
     if isinstance(inner, Collection) and inner.cls is tuple:
         parts = tuple(step_for(part, position, hooks) for part in read_chunks(inner.item_chunks()))
@@ -298,7 +324,10 @@ def step_for(key: Any, position: int, hooks: str = "") -> Any:
     elif _equals_its_copy(inner, hooks):
         with suppress(PagestoreError):
             built = key.load()
-            if type(built) is not int or built.bit_length() < _PRINTABLE_INT_BITS:
+            is_printable = (
+                built.bit_length() < _PRINTABLE_INT_BITS if type(built) is int else " at 0x" not in show_key(built)
+            )
+            if is_printable or hooks:
                 return built
     if isinstance(inner, Boxed) and type(inner.state) is str and (inner.kind == "enum" or inner.name == "python.name"):
         return Described(f"{short_name(inner.name)}.{inner.state}" if inner.kind == "enum" else short_name(inner.state))
