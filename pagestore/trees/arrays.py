@@ -15,13 +15,14 @@ from pagestore.pages.page import Octets, Page, PageId, Positions, octets, page_i
 from pagestore.pages.patch import changed_words, words
 from pagestore.pages.workers import CORES, parallel_map
 from pagestore.trees.blobs import MIXER, sliding_words
-from pagestore.trees.drafts import ArrayDraft
+from pagestore.trees.drafts import Array, ArrayDraft
 from pagestore.trees.forms import FormWriter
 from pagestore.trees.tree import Leaf
 
 PAGE_BYTES = 1 << 20
 
 _SAMPLE_BYTES = 4096
+_SAMPLE_WORDS, _FEW_MARKS = 1 << 14, 32
 _READS_BEFORE_GIVING_UP = 8
 _NEGLIGIBLE_SHARE = 32
 _MOST_PAGES_TO_MOVE = 128
@@ -188,13 +189,26 @@ class ArrayWriter:
             places = (candidates == marks[0]).nonzero()[0]
         else:
             table = np.zeros(1 << 16, bool)
-            table[marks * MIXER >> np.uint64(48)] = True
-            places = table[(candidates * MIXER >> np.uint64(48)).view(np.intp)].nonzero()[0]
+            table[_bucket(marks)] = True
+            # Among cells of few distinct values most marks recur, which a sample shows before all are looked up.
+            sample = candidates[:_SAMPLE_WORDS]
+            recurring = (
+                [mark for mark in marks if np.count_nonzero(sample == mark) > 1] if len(marks) <= _FEW_MARKS else []
+            )
+            if len(recurring) == len(marks):
+                return None
+            table[_bucket(np.array(recurring, np.uint64))] = False
+            places = table[_bucket(candidates)].nonzero()[0]
         seen, firsts, counts = np.unique(candidates[places], return_index=True, return_counts=True)
         for mark, first in zip(seen[counts == 1].tolist(), firsts[counts == 1].tolist(), strict=True):
             if mark in starts:
                 return starts[mark], int(places[first]) * self._width
         return None
+
+
+def _bucket(words: Array) -> Array:
+    buckets: Array = (words * MIXER >> np.uint64(48)).view(np.intp)
+    return buckets
 
 
 def _alike(live: Octets, kept: Octets) -> bool:

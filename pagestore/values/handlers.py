@@ -31,6 +31,7 @@ _POINTER = struct.calcsize("P")
 # Our own modules of converters, which are imported when a value or a name first calls for them.
 _FAMILIES = {"python": ("python", "code"), "numpy": ("numpy",), "pandas": ("pandas",), "scipy": ("scipy",)}
 
+_ALIKE_KINDS = {"subclass": ("subclass", "namedtuple")}  # A named tuple with attributes is stored as a subclass.
 _CODE = "python.name", "python.method", "python.builtin_method", "python.partial", "python.WeakMethod"
 
 
@@ -154,6 +155,8 @@ def _adopt(blank: Any, value: Any) -> None:
         blank.__class__ = type(value)
     attributes = instances.Attributes(type(value))
     attributes.update(blank, attributes.of(value))
+    if type(value).__dictoffset__:  # What `from_state` has tied to the other instance then acts on this one's state.
+        object.__setattr__(value, "__dict__", vars(blank))
 
 
 @dataclass
@@ -346,17 +349,24 @@ def converter_named(name: str) -> Handler:
 
 def stored_handler(kind: str, stored: ClassName) -> Handler:
     """The handler that builds what a node describes, under the current trust."""
-    try:
-        if stand_ins.wanted.get() and kind in HOOKED_KINDS:
-            raise MissingCodeError
-        handler = _stored_handler(kind, stored.name, stored.fields)
-        if stand_ins.wanted.get() and handler.name in _CODE:
-            return stand_ins.stand_in_handler(kind, stored.name, (), handler)
-    except MissingCodeError:
-        if not stand_ins.wanted.get():
-            raise
-        return stand_ins.stand_in_handler(kind, stored.name, tuple(stored.fields))
-    return handler
+    if not stand_ins.wanted.get():
+        return _stored_handler(kind, stored.name, stored.fields)
+    handler = None
+    with suppress(MissingCodeError):
+        handler = None if kind in HOOKED_KINDS else _stored_handler(kind, stored.name, stored.fields)
+    if handler and _is_saved_as_it_was(handler):
+        return handler
+    return stand_ins.stand_in_handler(kind, stored.name, tuple(stored.fields), handler if kind == "converted" else None)
+
+
+def _is_saved_as_it_was(handler: Handler) -> bool:
+    """Whether a value that this builds would be stored in the same way again, with no call of anyone's code."""
+    if handler.kind == "converted":
+        return handler.name not in _CODE and handler.name.partition(".")[0] in (*_FAMILIES, "user")
+    if handler.kind in ("container", "array"):
+        return True
+    with names.FULL_TRUST.applied():
+        return Table().for_class(handler.cls).kind in _ALIKE_KINDS.get(handler.kind, (handler.kind,))
 
 
 def _stored_handler(kind: str, name: str, fields: list[str]) -> Handler:

@@ -174,17 +174,22 @@ def _state(reduce: Callable[[Any], Any], omit: tuple[str, ...], value: Any) -> t
     except Exception as error:  # It ran the object's own code.
         reason = f"is a {type(value).__qualname__}, which cannot be saved ({error})"
         raise RefusedError(reason, value, can_be_omitted=True) from error
-    if omit and type(state) in (dict, tuple):
-        parts = [
-            without(part, omit) if type(part) is dict else part for part in (state if type(state) is tuple else [state])
-        ]
-        state = tuple(parts) if type(state) is tuple else parts[0]
+    state = _omitting(state, omit) if omit else state
     function = _FUNCTIONS.get(function, function) if type(function) is FunctionType else function
     saved = function, tuple(arguments), state, items or None, pairs or None, setter
     modules = _creating_modules(saved) | _filling_modules(type(value), saved)
     allow_calls(modules)
     dropped = without(_dropped_attributes(value, state), omit)
     return *saved, " ".join(sorted(set(map(package_of, modules)))), *[dropped] * bool(dropped)
+
+
+def _omitting(state: Any, omit: tuple[str, ...]) -> Any:
+    """Attributes are the state itself, a half of pickle's pair, or under "__dict__", as pydantic has them."""
+    if type(state) is tuple:
+        return tuple(without(part, omit) if type(part) is dict else part for part in state)
+    if type(state) is dict and type(state.get("__dict__")) is dict:
+        state = state | {"__dict__": without(state["__dict__"], omit)}
+    return without(state, omit) if type(state) is dict else state
 
 
 def _dropped_attributes(value: Any, state: Any) -> dict[str, Any]:

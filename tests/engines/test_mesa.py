@@ -125,6 +125,28 @@ def test_a_model_needs_trust_and_only_its_lambdas_need_pickle(run):
             attach(store.run("lambdas"), Town())
 
 
+def test_an_update_of_a_plain_path_or_of_the_objects_changes_the_model(run):
+    model = Hamlet()
+    model.rate, model.size, model.mood = 1, 1, Mood.CALM
+    for cell in list(model.grid)[:3]:
+        agent = CellAgent(model)
+        agent.cell, agent.wealth = cell, 5
+    model.grid.create_property_layer("height", 2.0)
+    save(run, model)
+    run.update({("model", "rate"): 2, ("model", "mood"): "CROSS", ("agents", "CellAgent", "wealth", 1): 9})
+    run.update({("objects", "size"): 3})
+    back = load(run, allow_pickle=True)
+    assert (back.rate, back.size, back.mood, back.agents.get("wealth")) == (2, 3, Mood.CROSS, [5, 9, 5])
+    assert back.agents[0].cell.height == 2.0
+
+
+def test_a_model_that_is_saved_without_the_adapter_loads(run):
+    model = Town()
+    model.step()
+    model.near = [cell.neighborhood for cell in model.grid]
+    assert len(run.save(model, allow_pickle=True).load(allow_pickle=True).agents) == len(model.agents)
+
+
 def test_another_version_of_mesa_is_refused(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(mesa, "__version__", "0.1")

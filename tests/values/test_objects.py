@@ -158,6 +158,15 @@ def test_hooks_run_in_the_order_of_pickle(run, seed):
     assert orders[0] == orders[1]
 
 
+def test_hooks_beyond_a_crowd_of_plain_objects_run_in_order(run):
+    inner, agents = Recorder("inner"), crowd(2000)
+    agents[-1].links = Plain(0, inner)
+    inner.parts.append(agents[0])
+    Recorder.order.clear()
+    run.save([crowd(2000), Recorder("outer", Plain(0, agents))]).load()
+    assert [name for name, _ in Recorder.order] == ["inner", "outer"]
+
+
 class Built:
     """Its constructor looks at its arguments."""
 
@@ -184,6 +193,45 @@ def test_constructors_get_complete_arguments_and_may_be_on_a_cycle(run):
     assert (loaded.total, moved.x) == (3, 2)
     assert loaded.numbers is loaded_numbers
     assert loaded.owner.links[0] is loaded
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_constructors_on_random_cycles_load_wherever_pickle_loads_them(run, seed):
+    rng, owners = random.Random(seed), [Plain(n, {}) for n in range(6)]
+    built = [Built(rng.sample(owners, 3), [n]) for n in range(6)]
+    for owner in owners:
+        owner.links.update((each, (each,)) for each in rng.sample(built, 2))
+    state = rng.sample(built + owners, 3)
+    assert picture(run.save(state).load()) == picture(pickle.loads(pickle.dumps(state)))
+
+
+class Firm:
+    def __init__(self, partner):
+        self.partner, self.cash, self.on_sale = partner, 0, self.earn
+
+    def earn(self):
+        self.cash += 1
+
+
+def test_what_from_state_ties_to_a_value_on_a_cycle_acts_on_that_value(run):
+    pagestore.register(Firm, lambda firm: firm.partner, Firm)
+    beside_plain, beside_firm = Firm(Plain(0, None)), Firm([])
+    beside_plain.partner.links = beside_plain
+    beside_firm.partner.append(Firm([beside_firm]))
+    firms = run.save([beside_plain, beside_firm]).load()
+    for firm in firms:
+        firm.on_sale()
+    assert [firm.cash for firm in firms] == [1, 1]
+    assert firms[0].on_sale.__self__ is firms[0].partner.links is firms[0]
+
+
+class Secretive(zoo.Model):
+    pass
+
+
+def test_a_field_of_a_pydantic_model_can_be_left_out(run):
+    pagestore.register(Secretive, omit=["links"])
+    assert run.save(Secretive(number=1, links=threading.Lock())).load().links is None
 
 
 def test_a_value_among_its_own_arguments_is_refused_at_the_save(run):

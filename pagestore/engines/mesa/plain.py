@@ -1,5 +1,6 @@
 """The copies of a model's results that any reader can load, with no Mesa and none of the model's code."""
 
+import zlib
 from enum import Enum
 from itertools import chain, count, repeat
 from operator import itemgetter
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pagestore.values.bulk import flatten, map_distinct, types_in
+from pagestore.values.copies import state_hash
 from pagestore.values.instances import Attributes
 from pagestore.values.nodes import SCALAR_TYPES
 
@@ -60,13 +62,54 @@ def model_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
 def agent_columns(agents_by_type: dict[type, Any]) -> dict[str, dict[str, Any]]:
     """By class name, a column for each plain attribute."""
     tables: dict[str, dict[str, Any]] = {}
-    for cls, agents in agents_by_type.items():
-        candidates = chain([cls.__name__], (f"{cls.__name__} {number}" for number in count(2)))
+    for title, (cls, agents) in _by_title(agents_by_type).items():
         rows = Attributes(cls).of_all(list(agents))
         columns = {name: _readable(_column(rows, name)) for name in _names_in(rows)}
         if table := {name: to_vector(column)[0] for name, column in columns.items() if column}:
-            tables[next(name for name in candidates if name not in tables)] = table
+            tables[title] = table
     return tables
+
+
+def checksums(tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """By these a load tells which columns `update` or `edit` has changed."""
+    return {title: {name: _checksum(column) for name, column in table.items()} for title, table in tables.items()}
+
+
+def apply_edits(model: Any, state: dict[str, Any], agents_by_type: dict[type, Any]) -> None:
+    """Where a copy has been changed since it was saved, change the model to match."""
+    as_saved, sums = state["as_saved"]
+    for name, value in state["model"].items():
+        if name not in as_saved or (value is not as_saved[name] and state_hash(value) != state_hash(as_saved[name])):
+            _set(model, name, value)
+    for title, (_, agents) in _by_title(agents_by_type).items():
+        for name, column in state["agents"].get(title, {}).items():
+            if _checksum(column) != sums.get(title, {}).get(name):
+                for agent, value in zip(agents, from_vector(column, False), strict=True):
+                    _set(agent, name, value)
+
+
+def _set(owner: Any, name: str, value: Any) -> None:
+    attributes = Attributes(type(owner))
+    old = attributes.of(owner).get(name)
+    if isinstance(old, Enum) and value in type(old).__members__:
+        value = type(old)[value]
+    elif type(old) in _NUMPY_SCALARS and type(value) in _DTYPES:
+        value = type(old)(value)
+    if old is not None or value is not None:  # None also stands for an attribute that this agent lacks.
+        attributes.update(owner, {name: value})
+
+
+def _checksum(column: Any) -> int | str:
+    return zlib.crc32(column.tobytes()) if type(column) is np.ndarray else state_hash(column)
+
+
+def _by_title(agents_by_type: dict[type, Any]) -> dict[str, tuple[type, Any]]:
+    """By the name of each class, with a number after it if another class has it too."""
+    found: dict[str, tuple[type, Any]] = {}
+    for cls, agents in agents_by_type.items():
+        candidates = chain([cls.__name__], (f"{cls.__name__} {number}" for number in count(2)))
+        found[next(title for title in candidates if title not in found)] = cls, agents
+    return found
 
 
 def _names_in(rows: list[dict[str, Any]]) -> list[str]:

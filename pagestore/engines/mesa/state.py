@@ -64,11 +64,15 @@ def state_of(model: Any) -> Iterator[dict[str, Any]]:
         if is_collector and id(value) not in adapter.replaced:
             results[name], adapter.replaced[id(value)] = collected.move_out(value)
     own = model.__getstate__() if internals.has_own_state(type(model)) else _without_kept_alive(vars(model))
-    agents = {cls: members for cls, members in model.agents_by_type.items() if not internals.has_own_state(cls)}
+    attributes, agents = (
+        plain.model_attributes(own) if type(own) is dict else {},
+        plain.agent_columns(_agents_of(model)),
+    )
     with names.naming(name=adapter.name), adapted(adapter):
         yield {
-            "model": plain.model_attributes(own) if type(own) is dict else {},
-            "agents": plain.agent_columns(agents),
+            "model": attributes,
+            "agents": agents,
+            "as_saved": (attributes.copy(), plain.checksums(agents)),
             "layers": internals.layers_of(model),
             "collected": results,
             "objects": model,
@@ -104,6 +108,7 @@ def model_of(checkpoint: Checkpoint, allow_pickle: bool) -> Any:
         collected.move_back(vars(model)[name], results)
     inner_ids = [(owner, parts["next_id"]) for owner, parts in outside if "next_id" in parts]
     internals.restore_ids([(model, agent_id), *inner_ids], event_id)
+    plain.apply_edits(model, state, _agents_of(model))
     keep_orphans_alive(model, held)
     return model
 
@@ -175,6 +180,10 @@ class _Adapter:
         elif internals.is_cell_class(cell_class := attributes.get("cell_klass", object)):
             outside = {"cell_class": internals.class_attributes(cell_class)}
         return attributes | self.replaced.get(id(value), {}) | ({_OUTSIDE: _Outside(value, outside)} if outside else {})
+
+
+def _agents_of(model: Any) -> dict[type, Any]:
+    return {cls: agents for cls, agents in model.agents_by_type.items() if not internals.has_own_state(cls)}
 
 
 def _without_kept_alive(attributes: dict[str, Any]) -> dict[str, Any]:

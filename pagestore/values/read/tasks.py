@@ -8,25 +8,26 @@ it becomes a task too. When all else is built, a walk from the top runs each tas
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
 
 from pagestore.errors import FormatError
 from pagestore.values.addresses import addresses
-from pagestore.values.bulk import types_in
+from pagestore.values.bulk import deal, flatten, number_types
 from pagestore.values.nodes import SCALAR_TYPES
 
 _UNSET: Any = object()
 _CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 _ARGUMENT_DEPTH = 4
-_MANY_PARTS, _MOST_PARTS = 2048, 1 << 23
+_MANY_PARTS, _MOST_PARTS, _MOST_WASTED_SEARCHES = 1024, 1 << 20, 4
 
 
 class Task:
     """`create` makes the value from the parts in `head`, and `fill` completes it from those in `rest`."""
 
-    __slots__ = ("adopt", "blank", "create", "fill", "forced", "head", "rest", "started", "value")
+    __slots__ = ("adopt", "blank", "create", "fill", "forced_at", "head", "rest", "started", "value")
 
     def __init__(
         self,
@@ -37,7 +38,8 @@ class Task:
     ) -> None:
         self.create, self.head, self.fill, self.rest = create, head, fill, rest
         self.value = _UNSET
-        self.started = self.forced = False
+        self.started = False
+        self.forced_at: int | None = None
         # For a value that can stand as a blank on a cycle, and take on what `create` makes afterwards.
         self.blank: Callable[[], Any] | None = None
         self.adopt: Callable[[Any, Any], object] | None = None
@@ -48,6 +50,7 @@ class Tasks:
         self.count = 0  # rises whenever something is left incomplete
         self.walkable: set[type] = set(_CONTAINERS)  # the classes whose instances may lead to a task
         self._before_each = before_each
+        self._started = self._wasted_searches = 0
         self._by_value: dict[int, Task] = {}
         self._unfinished: dict[Task, None] = {}
 
@@ -71,13 +74,13 @@ class Tasks:
         """The values, with each task that needs only what exists already replaced by its result."""
 
         def result(value: Any) -> Any:
-            if type(value) is Task and value.value is _UNSET and value.head and not value.forced:
-                value.forced = True
+            if type(value) is Task and value.value is _UNSET and value.head and value.forced_at is None:
+                value.forced_at = 0
                 if Task not in map(type, map(result, value.head)):
                     self._unfinished.pop(value, None)
                     value.started = True
                     self._create(value)
-                value.forced = False
+                value.forced_at = None
             return value.value if type(value) is Task and value.value is not _UNSET else value
 
         return list(map(result, values))
@@ -129,35 +132,45 @@ class Tasks:
                     if task and not task.started:
                         stack.append(self._run(task))
                         break
-                    if self._may_lead_to_tasks(parts := _parts(value)):
+                    if self._may_lead_to_tasks(parts := _parts(value), seen):
                         stack.append(iter(parts))
                         break
             else:
                 stack.pop()
 
-    def _may_lead_to_tasks(self, parts: list[Any]) -> bool:
-        """A large nest of plain containers is ruled out in bulk, which is far quicker than walking it."""
-        if len(parts) < _MANY_PARTS:
+    def _may_lead_to_tasks(self, parts: list[Any], seen: set[int]) -> bool:
+        """All that lies under many parts is ruled out a level at a time, which is far quicker than walking it."""
+        if len(parts) < _MANY_PARTS or self._wasted_searches >= _MOST_WASTED_SEARCHES:
             return not SCALAR_TYPES.issuperset(map(type, parts))
-        containers = np.array(
-            [key for key, task in self._by_value.items() if type(task.value) in _CONTAINERS], np.int64
-        )
-        for _ in range(_ARGUMENT_DEPTH):
-            types = types_in(parts)
-            if Task not in types and types.isdisjoint(self.walkable):
-                return False
-            if (
-                not types <= SCALAR_TYPES | _CONTAINERS
-                or len(parts) > _MOST_PARTS
-                or np.isin(addresses(parts), containers).any()
-            ):
+        found: set[int] = set()
+        for depth in count():
+            types, tags = number_types(parts)
+            if not any(wanted := [cls is Task or cls in self.walkable for cls in types]):
                 break
-            parts = gc.get_referents(*parts)
-        return True
+            level = flatten(compress(deal(parts, tags, len(types), wanted), wanted))
+            met = addresses(level)
+            # Plain containers seldom go deep, and telling which were met before would cost more than looking again.
+            if (
+                depth >= _ARGUMENT_DEPTH
+                or len(level) > _MOST_PARTS
+                or not _CONTAINERS.issuperset(compress(types, wanted))
+            ):
+                by_id = dict(zip(met.tolist(), level, strict=True))
+                new = by_id.keys() - seen - found
+                found |= new
+                level = list(map(by_id.__getitem__, new))
+                met = addresses(level)
+            if Task in types or np.isin(met, list(self._by_value)).any():
+                self._wasted_searches += 1
+                return True
+            parts = gc.get_referents(*level)
+        seen |= found
+        return False
 
     def _run(self, task: Task) -> Iterator[Any]:
         """Yields the parts to visit, and goes on when each has been."""
         task.started = True
+        self._started += 1
         yield from task.head
         self._create(task)
         yield from task.rest
@@ -166,10 +179,10 @@ class Tasks:
 
     def _force(self, task: Task) -> Iterator[Any]:
         """A cycle has led back to a value from inside its own arguments, so it must be made from them as they are."""
-        if task.blank:
+        if task.forced_at is not None and task.blank:
             task.value = task.blank()
-        elif not task.forced:
-            task.forced = True
+        elif task.forced_at != self._started:  # With nothing started since the last try, this one would be no better.
+            task.forced_at = self._started
             yield from self._prepare(task.head, _ARGUMENT_DEPTH)
             self._create(task)
 
