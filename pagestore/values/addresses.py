@@ -173,7 +173,7 @@ class AddressIndex:
 
     def _add_few(self, values: list[Any]) -> tuple[list[Any], list[int] | Array]:
         recent, numbers = self._recent, self.numbers(values)
-        if min(numbers) >= 0:
+        if min(numbers, default=0) >= 0:
             return [], numbers
         new, repeats = [], []
         for value, number in zip(values, numbers, strict=True):

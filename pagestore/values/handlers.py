@@ -247,7 +247,9 @@ class Table:
             return found
         omit = omitted_from(cls)
         name = names.name_of(cls)
-        if name is None and cls.__flags__ & _HEAP_TYPE and _built_in_base(cls):
+        # A class with no name needs one only if its own reduction names it.
+        reduces_itself = hooks.reduces_itself(cls) and not issubclass(cls, enum.Enum)
+        if name is None and cls.__flags__ & _HEAP_TYPE and _built_in_base(cls) and not reduces_itself:
             return self._pickled(cls, omit, f"a {cls.__qualname__}, whose class", cls.__name__)
         if name is not None and issubclass(cls, enum.Enum):
             return instances.enum_handler(cls, name)

@@ -62,12 +62,16 @@ def reduced_handler(cls: type, name: str, omit: tuple[str, ...] = ()) -> Handler
     return Handler("reduced", name, cls, partial(_state, _reduce, omit), _create, _fill, _HEAD)
 
 
+def reduces_itself(cls: Any) -> bool:
+    is_default = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
+    return not is_default or cls in copyreg.dispatch_table
+
+
 def starts_blank(cls: Any, base: type) -> bool:
     """Whether the class's hooks only deal with its state, and leave it to pickle to create an empty instance."""
-    is_default = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
     takes_arguments = hasattr(cls, "__getnewargs__") or hasattr(cls, "__getnewargs_ex__")
     is_plain = base in (object, dict, list) and cls.__new__ is base.__new__
-    return is_plain and is_default and not takes_arguments and cls not in copyreg.dispatch_table
+    return is_plain and not (takes_arguments or reduces_itself(cls))
 
 
 def hooked_handler(cls: type, name: str, base: Any, omit: tuple[str, ...] = ()) -> Handler:

@@ -200,9 +200,9 @@ def find_or_import(name: str) -> Any:
     if (found := find(name)) is None and module != "__main__" and current_trust.get().covers(module):
         with suppress(ImportError, AttributeError, ValueError):
             lazy: Any = importlib.import_module(module)
-            for part in path.split(".") if path else ():
+            for part in path.split(".") if path else ():  # A package may make its names only when they are asked for.
                 lazy = getattr(lazy, part)
-            return lazy
+            return find(name) if type(lazy) is MethodType else lazy
     return found
 
 

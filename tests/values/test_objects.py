@@ -205,6 +205,14 @@ def test_constructors_on_random_cycles_load_wherever_pickle_loads_them(run, seed
     assert picture(run.save(state).load()) == picture(pickle.loads(pickle.dumps(state)))
 
 
+def test_a_local_class_whose_reduction_does_not_name_it_needs_no_pickle(run):
+    class Quantity:
+        def __reduce__(self):
+            return Plain, (1, None)
+
+    assert run.save(Quantity()).load().number == 1
+
+
 class Firm:
     def __init__(self, partner):
         self.partner, self.cash, self.on_sale = partner, 0, self.earn

@@ -222,9 +222,18 @@ def test_views_of_records_and_of_other_buffers():
         assert loaded[2] == 7
 
 
-def test_an_overlap_that_cannot_be_kept_names_both_arrays():
+def test_views_of_an_array_outside_the_state_still_overlap_and_bring_nothing_else_of_it():
     u = np.arange(10.0)
     check_exact({"even": u[::2], "odd": u[1::2]})
-    for allow_pickle in (False, True):
-        with pytest.raises(UnsupportedValueError, match=re.escape("state['a'] and state['b'] overlap")):
-            round_trip({"a": u[:6], "b": u[4:]}, allow_pickle=allow_pickle)
+    state = {"a": u[:7:2], "b": u[4::2], "backwards": u[6::-2]}
+    loaded, before = check_exact(state), state_hash(state)
+    loaded["a"][2] = -1
+    assert loaded["b"][0] == loaded["backwards"][1] == -1
+    u[1::2] = 0
+    assert state_hash(state) == before
+
+
+def test_an_overlap_that_cannot_be_kept_names_both_arrays():
+    u = np.full(10, None)
+    with pytest.raises(UnsupportedValueError, match=re.escape("state['a'] and state['b'] overlap")):
+        round_trip({"a": u[:6], "b": u[4:]})

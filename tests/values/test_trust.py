@@ -177,6 +177,15 @@ def test_only_a_trusted_package_is_imported(opened, library, tmp_path, monkeypat
     assert type(trusting.load()) is sys.modules["library"].Plain
 
 
+def test_a_class_method_of_a_package_that_the_load_imports_is_bound_once(opened, tmp_path, monkeypatch):
+    (tmp_path / "maker.py").write_text("class Maker:\n    @classmethod\n    def make(cls, n): return cls.__name__, n")
+    monkeypatch.syspath_prepend(tmp_path)
+    run = opened(__import__("maker").Maker.make, ["maker"])
+    del sys.modules["maker"]
+    assert run.load()(1) == ("Maker", 1)
+    del sys.modules["maker"]
+
+
 def test_events_decisions_effects_and_parameters_follow_the_stores_trust(library, tmp_path):
     with pagestore.open(tmp_path / "s", trust=["library"]) as store:
         run, value = store.run("r"), library.function

@@ -269,8 +269,9 @@ class Survey(Graph):
         return self._index.number(member)
 
     def _make_tables(self) -> None:
-        is_entry = np.zeros(len(self._objects), bool)
         hosts = [view.host for view in self.views.values()]
+        self._new(hosts)  # One may have been made up.
+        is_entry = np.zeros(len(self._objects), bool)
         is_entry[[*self._few_repeats, *map(self._index.number, hosts + self._deep)]] = True
         for repeats in self._repeats:
             is_entry[repeats] = True

@@ -55,7 +55,7 @@ class Buffers:
             if host := _host(cluster):
                 for view in cluster:
                     if view is not host:
-                        views[id(view.value)] = View(host.value, view.array.__array_interface__["data"][0] - host.low)
+                        views[id(view.value)] = View(host.value, _address(view.array) - host.low)
         return views
 
     def _clusters(self) -> Iterator[list[_Extent]]:
@@ -126,13 +126,28 @@ def _host(cluster: list[_Extent]) -> _Extent | None:
     ]
     if hosts:
         return min(hosts, key=rank)
-    if pair := next(_pairs(cluster), None):
+    if (pair := next(_pairs(cluster), None)) is None:
+        return None
+    if any(dtype.hasobject for dtype in dtypes_met):
         raise RefusedError(
-            "overlap in memory, and no contiguous array in the state covers both; "
+            "overlap in memory, and no contiguous array of objects in the state covers both; "
             "put the array that they are views of in the state too, or copy one of them",
             *pair,
         )
-    return None
+    return _made_up_host(cluster, *bounds)
+
+
+def _made_up_host(cluster: list[_Extent], low: int, high: int) -> _Extent:
+    """For views of an array that is not in the state. What lies between their cells is not either, so it is zero."""
+    memory = np.zeros(high - low, np.uint8)
+    for extent in cluster:
+        array = extent.array
+        np.ndarray(array.shape, array.dtype, memory, _address(array) - low, array.strides)[...] = array
+    return _Extent(memory, memory, low, high, 0, False)
+
+
+def _address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
 
 
 def _is_dense(array: Array) -> bool:
