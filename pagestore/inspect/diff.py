@@ -12,7 +12,7 @@ import numpy as np
 from pagestore.errors import NotFoundError
 from pagestore.inspect.cells import changed_cells
 from pagestore.inspect.difference import Difference
-from pagestore.inspect.matching import align, token
+from pagestore.inspect.matching import align, entries_that_may_differ, token
 from pagestore.inspect.summary import array_title, describe, is_atom, is_code, kind_of, part_at
 from pagestore.values.nodes import LONG_ITEMS
 from pagestore.values.paths import ATTRIBUTES, Described, Path, show_path
@@ -80,19 +80,29 @@ class Comparison:
         self._compared: set[tuple[int, int]] = set()
         self._partners: tuple[dict[int, _Meeting], ...] = {}, {}
         self._waiting: deque[Pair] = deque()  # of references
+        self._waiting_and_equal: deque[Pair] = deque()
         self._waiting_without_path: deque[Pair] = deque()
+        self._may_differ: Any = _ABSENT  # as `entries_that_may_differ` gives it, once a reference has been met
+        self._unvisited: set[int] = set()  # of those
         self._owner: Path | None = None  # the path of the value being compared, if no path leads into it
 
     def run(self, start: Pair) -> Iterator[Difference]:
         """Entries wait their turn, nearest first, so paths stay short and a chain can be of any length."""
         yield from self._walk(start)
-        while self._waiting or self._waiting_without_path:
-            has_path = bool(self._waiting)
-            path, old, new = (self._waiting or self._waiting_without_path).popleft()
-            if has_path:
+        # Entries that are surely equal are walked only to find a path to one that may not be.
+        while queue := self._waiting or (self._unvisited and self._waiting_and_equal) or self._waiting_without_path:
+            path, old, new = queue.popleft()
+            if queue is not self._waiting_without_path:
                 yield from self._walk(Pair(path, old.target, new.target))
             elif self._is_first_time(old, new):
                 yield from self._whole(path, old.target, new.target)
+
+    def _is_surely_equal(self, old: Reference, new: Reference) -> bool:
+        if self._may_differ is _ABSENT:
+            self._may_differ = entries_that_may_differ(old.column.source.root, new.column.source.root)
+            self._unvisited = set(self._may_differ or ())
+        self._unvisited.discard(new.entry)
+        return self._may_differ is not None and old.entry == new.entry and new.entry not in self._may_differ
 
     def _is_first_time(self, old: Reference, new: Reference) -> bool:
         known = len(self._compared)
@@ -146,7 +156,9 @@ class Comparison:
                 if self._owner is not None:
                     self._waiting_without_path.append(Pair(self._owner, old, new))
                 elif self._is_first_time(old, new):
-                    if isinstance(old.target, StoredArray):
+                    if self._is_surely_equal(old, new):
+                        self._waiting_and_equal.append(Pair(path, old, new))
+                    elif isinstance(old.target, StoredArray):
                         yield Pair(path, old.target, new.target)
                     else:
                         self._waiting.append(Pair(path, old, new))

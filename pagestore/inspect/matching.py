@@ -10,6 +10,8 @@ import numpy as np
 
 from pagestore.inspect.summary import is_code
 from pagestore.values.nodes import LONG_ITEMS
+from pagestore.values.read.columns import Pages
+from pagestore.values.read.root import StoredRoot
 from pagestore.values.read.stored import (
     Apart,
     Boxed,
@@ -74,3 +76,22 @@ def align(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[bo
             yield tag == "equal", range(head + a, head + b), range(head + c, head + d)
     if tail:
         yield True, range(olds.stop, len(old)), range(news.stop, len(new))
+
+
+def entries_that_may_differ(old: StoredRoot, new: StoredRoot) -> set[int] | None:
+    """If two graphs have the same wires, the entries that are not on a page which both have. Otherwise None."""
+    graphs = old.record.graph, new.record.graph
+    if not (graphs[0] and graphs[1] and graphs[0].wires == graphs[1].wires and old.table_starts == new.table_starts):
+        return None
+    found = set(range(old.table_starts[-1]))
+    for start, *tables in zip(old.table_starts, old.tables, new.tables, strict=False):
+        was, now = (table.rows for table in tables)
+        if isinstance(was, Pages) and isinstance(now, Pages):
+            for page in _pages_of(was) & _pages_of(now):
+                found.difference_update(range(start + page[1], start + page[2]))
+    return found
+
+
+def _pages_of(rows: Pages) -> set[tuple[bytes, int, int, int]]:
+    ids = (leaf.id for leaf in rows.leaves)
+    return set(zip(ids, rows.starts, rows.starts[1:], rows.first_wires, strict=False))

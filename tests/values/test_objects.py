@@ -127,6 +127,17 @@ def test_sharing_does_not_make_a_path_or_an_update_read_everything(run, reads):
     assert run.checkpoint().state_hash == state_hash(state)
 
 
+def test_a_change_is_found_behind_objects_that_have_not_changed(run):
+    agents = crowd(12_000)
+    state = {"first": agents[0], "rest": {"deep": [[agents]]}}
+    old = run.save(state)
+    agents[9000].x = 2.5
+    (difference,) = compare(old, new := run.save(state))
+    assert new.load(difference.path) == 2.5
+    (difference,) = compare(old, new, path="first")
+    assert new.load(difference.path) == 2.5
+
+
 @pytest.mark.parametrize("link", [lambda n, rest: Plain(n, rest), lambda n, rest: (n, rest), zoo.Stateful])
 def test_a_chain_needs_no_recursion(run, link):
     chain = functools.reduce(lambda rest, n: link(n, rest), range(20_000), None)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import cloudpickle
@@ -114,8 +114,8 @@ def _seconds(action: Callable[..., object], *args: Any) -> float:
     return time.perf_counter() - start
 
 
-def measure(name: str, side: int, steps: int, folder: Path) -> tuple[float, float, float, float]:
-    """The mean seconds of a save by pagestore and by the peer, and the bytes of each one's history."""
+def measure(name: str, side: int, steps: int, folder: Path) -> tuple[float, ...]:
+    """The mean seconds of a save by pagestore and by the peer, the bytes of each one's history, and our slowing."""
     model, ours, theirs, sizes = build(name, side), [], [], []
     with pagestore.open(folder / "store") as store:
         history = store.run(name)
@@ -132,24 +132,34 @@ def measure(name: str, side: int, steps: int, folder: Path) -> tuple[float, floa
         advance(each)
     if outcome(restored) != outcome(model):
         raise AssertionError(f"the restored {name} differs from the one that was saved")
-    return fmean(ours), fmean(theirs), disk, fmean(sizes) * steps
+    return (
+        fmean(ours),
+        fmean(theirs),
+        disk,
+        fmean(sizes) * steps,
+        median(ours[-steps // 5 :]) / median(ours[: steps // 5 + 1]),
+    )
 
 
 def run(scale: float) -> None:
     side, steps = max(round(50 * min(scale, 1) ** 0.5), 10), max(round(200 * scale), _PEER_EVERY)
     print(f"Mesa {mesa.__version__}, {side} by {side}, {steps} steps. The peer is sampled every {_PEER_EVERY} steps.\n")
-    print("| Model | Save ms | Peer ms | Time, of the peer's | Disk MB | Peer MB | Times smaller |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| Model | Save ms | Peer ms | Time, of the peer's | Disk MB | Peer MB | Times smaller | Last fifth, of the first |"
+    )
+    print("|---" * 8 + "|")
     # The peer recurses from cell to cell, so it needs a deep stack.
     limit, stack = sys.getrecursionlimit(), threading.stack_size(512 << 20)
     sys.setrecursionlimit(1_000_000)
     try:
         for name in MODELS:
             with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
-                ours, theirs, disk, peer_disk = thread.submit(measure, name, side, steps, Path(folder)).result()
+                ours, theirs, disk, peer_disk, slowing = thread.submit(
+                    measure, name, side, steps, Path(folder)
+                ).result()
             print(
                 f"| {name} | {ours * 1e3:.1f} | {theirs * 1e3:.1f} | {ours / theirs:.2f} "
-                f"| {disk / 1e6:.2f} | {peer_disk / 1e6:.2f} | {peer_disk / disk:.1f} |"
+                f"| {disk / 1e6:.2f} | {peer_disk / 1e6:.2f} | {peer_disk / disk:.1f} | {slowing:.2f} |"
             )
     finally:
         sys.setrecursionlimit(limit)

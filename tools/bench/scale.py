@@ -16,7 +16,8 @@ import pagestore
 from pagestore.pages.page import Page
 from pagestore.trees.writer import DraftWriter
 from tools.bench.calls import compared, run_parts
-from tools.bench.measure import digest, disk_bytes, mb, ms, require, timed, times
+from tools.bench.measure import digest, disk_bytes, graph_digest, mb, ms, require, timed, times
+from tools.bench.objects import OBJECTS
 from tools.bench.workloads import WORKLOADS
 
 
@@ -48,20 +49,21 @@ def _save_and_load(folder: Path, name: str, scale: float) -> tuple[float, float,
     saves, grown = [], 0
     with pagestore.open(folder) as store:
         run = store.run("a")
-        for _, state in zip(range(5), WORKLOADS[name](scale), strict=False):
+        for _, state in zip(range(5), (WORKLOADS | OBJECTS)[name](scale), strict=False):
             seconds, extra = extra_memory(lambda state=state: run.save(state))
             saves.append(seconds)
             grown = max(grown, extra)
-        expected = digest(state)
+        fingerprint = graph_digest if name in OBJECTS else digest
+        expected = fingerprint(state)
         del state
     with pagestore.open(folder) as store:
         loads = [timed(lambda: store.run("a").load())[0] for _ in range(3)]
-        require(digest(store.run("a").load()) == expected, f"{name} came back wrong")
+        require(fingerprint(store.run("a").load()) == expected, f"{name} came back wrong")
     return median(saves[1:]), median(loads), grown
 
 
 def large_states(root: Path, scale: float) -> Iterator[list[str]]:
-    for name in ("dense", "local", "scattered", "agents"):
+    for name in ("dense", "local", "scattered", "agents", "town"):
         usual, large = (_save_and_load(root / f"{name}{size}", name, size * scale) for size in (1, 10))
         yield compared(f"`{name}` ×10: save, per tenth", large[0] / 10, "usual size", usual[0])
         yield compared(f"`{name}` ×10: load, per tenth", large[1] / 10, "usual size", usual[1])

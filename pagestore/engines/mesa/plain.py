@@ -90,11 +90,11 @@ def apply_edits(model: Any, state: dict[str, Any], agents_by_type: dict[type, An
 
 def _set(owner: Any, name: str, value: Any) -> None:
     attributes = Attributes(type(owner))
-    old = attributes.of(owner).get(name)
+    old: Any = attributes.of(owner).get(name)
     if isinstance(old, Enum) and value in type(old).__members__:
         value = type(old)[value]
     elif type(old) in _NUMPY_SCALARS and type(value) in _DTYPES:
-        value = type(old)(value)
+        value = old.dtype.type(value)
     if old is not None or value is not None:  # None also stands for an attribute that this agent lacks.
         attributes.update(owner, {name: value})
 
