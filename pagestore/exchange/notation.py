@@ -14,7 +14,8 @@ from pagestore.exchange.cells import MAX_CELLS, describe_dtype, from_cells, from
 from pagestore.exchange.text import MAX_DEPTH, too_deep
 from pagestore.trees.drafts import Array
 from pagestore.values.handler import Handler
-from pagestore.values.handlers import ARRAY, Table, converter_named, stored_handler
+from pagestore.values.handlers import ARRAY, Table, converter_named
+from pagestore.values.lookup import stored_handler
 from pagestore.values.names import FULL_TRUST
 from pagestore.values.nodes import ClassName
 from pagestore.values.paths import Path, show_path

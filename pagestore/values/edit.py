@@ -32,8 +32,6 @@ from pagestore.values.write.page import Place
 from pagestore.values.write.placeholders import Unread
 from pagestore.values.write.views import View
 
-_WEAK = "python.ref", "python.ProxyType", "python.CallableProxyType"
-
 
 def edited(
     root: StoredRoot,
@@ -108,7 +106,7 @@ class _Loader(Loader):
     def _needs_stand_in(self, handler: Handler) -> bool:
         if handler.kind == "converted":
             by_state = handler.contents is not None or handler.name.startswith(USER)
-            return (handler.mutable and by_state) or handler.name in _WEAK
+            return handler.mutable and by_state
         return handler.kind == "subclass" and handler.starts_blank
 
 

@@ -1,8 +1,7 @@
-"""The one table of types. It gives the handler for a live value's class, and for the name in a stored node."""
+"""The one table of types: the handlers that were added to it, and those that it derives from a live value's class."""
 
 import enum
 import importlib
-import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,21 +17,16 @@ import numpy as np
 from pagestore.errors import UsageError
 from pagestore.values import hooks, instances, names, stand_ins
 from pagestore.values.bulk import Tags, deal, map_distinct, merge_groups, number_keys, number_types
-from pagestore.values.handler import HOOKED_KINDS, Handler, RefusedError
+from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.names import MissingCodeError
-from pagestore.values.nodes import SCALAR_TYPES, ClassName
+from pagestore.values.nodes import SCALAR_TYPES
 
 Class = TypeVar("Class", bound=type)
 
 USER = "user."
 _CACHED_HASH = "_attrs_cached_hash"
-_HEAP_TYPE = 1 << 9
-_POINTER = struct.calcsize("P")
 # Our own modules of converters, which are imported when a value or a name first calls for them.
-_FAMILIES = {"python": ("python", "code"), "numpy": ("numpy",), "pandas": ("pandas",), "scipy": ("scipy",)}
-
-_ALIKE_KINDS = {"subclass": ("subclass", "namedtuple")}  # A named tuple with attributes is stored as a subclass.
-_CODE = "python.name", "python.method", "python.builtin_method", "python.partial", "python.WeakMethod"
+FAMILIES = {"python": ("python", "code"), "numpy": ("numpy",), "pandas": ("pandas",), "scipy": ("scipy",)}
 
 
 def _container(cls: Any, fill: Callable[[Any, Any], object] | None = None) -> Handler:
@@ -125,7 +119,7 @@ def register(
     if replaced and names.qualified(replaced.cls) != names.qualified(cls) and _by_class.get(replaced.cls) is replaced:
         del _by_class[replaced.cls]  # Its values would load as the new class.
         _by_base.pop(replaced.cls, None)
-    adopt = _adopt if mutable and _built_in_base(cls) is object else None
+    adopt = _adopt if mutable and instances.built_in_base(cls) is object else None
     add_handler(Handler("converted", USER + name, cls, to_state, from_state, mutable=mutable, adopt=adopt))
     _by_base.pop(cls, None)
     if subclasses:
@@ -249,21 +243,21 @@ class Table:
         name = names.name_of(cls)
         # A class with no name needs one only if its own reduction names it.
         reduces_itself = hooks.reduces_itself(cls) and not issubclass(cls, enum.Enum)
-        if name is None and cls.__flags__ & _HEAP_TYPE and _built_in_base(cls) and not reduces_itself:
+        if name is None and instances.built_in_base(cls) and not reduces_itself:
             return self._pickled(cls, omit, f"a {cls.__qualname__}, whose class", cls.__name__)
         if name is not None and issubclass(cls, enum.Enum):
             return instances.enum_handler(cls, name)
-        base = _built_in_base(cls)
+        base = instances.built_in_base(cls)
         if name and base and hooks.has_hooks(cls, base) and hooks.starts_blank(cls, base):
             return hooks.hooked_handler(cls, name, base, omit)
-        if name is None or base is None or hooks.has_hooks(cls, _namedtuple_base(cls) or base):
+        if name is None or base is None or hooks.has_hooks(cls, instances.namedtuple_base(cls) or base):
             if self.allow_pickle and not hooks.has_hooks(cls, object) and self._code.knows(cls):
                 return self._code.handler(cls)
             return hooks.reduced_handler(cls, name or names.qualified(cls), omit)
         if base is object:
             return instances.attribute_handler(cls, name, omit)
         subclass = instances.subclass_handler(cls, name, base, omit)
-        if not _namedtuple_base(cls):
+        if not instances.namedtuple_base(cls):
             return subclass
         plain = instances.namedtuple_handler(cls, name)
         return replace(plain, choose=lambda value: subclass if vars(value) else plain) if cls.__dictoffset__ else plain
@@ -316,26 +310,6 @@ def _refuse(reason: str, value: Any) -> None:
     raise RefusedError(reason, value, can_be_omitted=True)
 
 
-def _built_in_base(cls: type) -> type | None:
-    """`object` or the plain type that the class extends; None if instances may have state that no attribute shows."""
-    base = next((each for each in cls.__mro__ if each in instances.BUILT_IN_BASES), object)
-    own = [each for each in cls.__mro__ if each not in base.__mro__]
-    if any(_is_compiled(each) and each.__basicsize__ > object.__basicsize__ for each in own) or _is_compiled(cls):
-        return object if cls is object else None
-    slots = sum(len(instances.Attributes(each).slots) for each in own[:1] if hasattr(each, "__slots__"))
-    pointers = slots + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0) + bool(base.__itemsize__)
-    return base if cls.__basicsize__ <= base.__basicsize__ + pointers * _POINTER else None
-
-
-def _is_compiled(cls: type) -> bool:
-    return not cls.__flags__ & _HEAP_TYPE or type(vars(cls).get("__new__")) is BuiltinFunctionType
-
-
-def _namedtuple_base(cls: type) -> type | None:
-    made = (base for base in cls.__mro__ if "_fields" in vars(base) and "_make" in vars(base))
-    return next(made, None) if issubclass(cls, tuple) else None
-
-
 def converter_named(name: str) -> Handler:
     """The handler that was added under this name."""
     if name not in _by_name:
@@ -349,67 +323,11 @@ def converter_named(name: str) -> Handler:
     return _by_name[name]
 
 
-def stored_handler(kind: str, stored: ClassName) -> Handler:
-    """The handler that builds what a node describes, under the current trust."""
-    if not stand_ins.wanted.get():
-        return _stored_handler(kind, stored.name, stored.fields)
-    handler = None
-    with suppress(MissingCodeError):
-        handler = None if kind in HOOKED_KINDS else _stored_handler(kind, stored.name, stored.fields)
-    if handler and _is_saved_as_it_was(handler):
-        return handler
-    return stand_ins.stand_in_handler(kind, stored.name, tuple(stored.fields), handler if kind == "converted" else None)
-
-
-def _is_saved_as_it_was(handler: Handler) -> bool:
-    """Whether a value that this builds would be stored in the same way again, with no call of anyone's code."""
-    if handler.kind == "converted":
-        return handler.name not in _CODE and handler.name.partition(".")[0] in (*_FAMILIES, "user")
-    if handler.kind in ("container", "array"):
-        return True
-    with names.FULL_TRUST.applied():
-        return Table().for_class(handler.cls).kind in _ALIKE_KINDS.get(handler.kind, (handler.kind,))
-
-
-def _stored_handler(kind: str, name: str, fields: list[str]) -> Handler:
-    if kind in ("converted", "container", "array"):
-        handler = converter_named(name)
-        if handler.kind != kind:
-            raise ValueError(f"{name} is not of the kind {kind}")
-        return handler
-    if kind in ("reduced", "pickled"):
-        return hooks.stored_handler(kind, name, fields)
-    cls = names.find_or_import(name)
-    if not isinstance(cls, type):
-        raise MissingCodeError(
-            f"this state holds the class {name}, which is not defined; "
-            f"import its module before loading, or call pagestore.register(TheClass, name={name!r})"
-        )
-    base = _built_in_base(cls)
-    if issubclass(cls, enum.Enum):
-        if kind == "enum":
-            return instances.enum_handler(cls, name)
-    elif kind in ("object", "dataclass") and base is object:
-        return instances.attribute_handler(cls, name, saved=fields if kind == "dataclass" else None)
-    elif kind == "hooked" and base in (object, dict, list):
-        return hooks.hooked_handler(cls, name, base)
-    elif kind == "subclass" and base not in (None, object):
-        return instances.subclass_handler(cls, name, base)
-    elif kind == "namedtuple" and _namedtuple_base(cls):
-        handler = instances.namedtuple_handler(cls, name)
-        if list(handler.fields) != fields:
-            raise instances.changed_class(
-                name, f"was saved with the fields {fields} and now has {list(handler.fields)}"
-            )
-        return handler
-    raise instances.changed_class(name, f"is no longer the kind of class that was saved ({kind})")
-
-
 def _load_family(dotted: str) -> None:
     package = str(dotted).partition(".")[0]
     family = "python" if package in sys.stdlib_module_names else package
-    if family in _FAMILIES and family not in _imported:
-        for module in _FAMILIES[family]:
+    if family in FAMILIES and family not in _imported:
+        for module in FAMILIES[family]:
             importlib.import_module(f"pagestore.values.converters.{module}")
         _imported.add(family)
 

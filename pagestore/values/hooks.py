@@ -36,6 +36,8 @@ _NEW, _NEW_WITH_KEYWORDS = "new", "new with keywords"
 _FUNCTIONS: dict[Any, str] = {vars(copyreg)["__newobj__"]: _NEW, vars(copyreg)["__newobj_ex__"]: _NEW_WITH_KEYWORDS}
 _PROTOCOL = 4  # Under 5, buffers come as `PickleBuffer`s, which are no values.
 _HEAD = 2
+PASSED_OVER = ("hooks passed over",)
+"""In place of fields, for instances that an adapter saves as attributes although their class has hooks."""
 _module_with = vars(pickle)["whichmodule"]
 
 _unfilled_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -82,6 +84,26 @@ def hooked_handler(cls: type, name: str, base: Any, omit: tuple[str, ...] = ()) 
         return None, (), *_state(_reduce, omit, value)[_HEAD:]
 
     return Handler("hooked", name, cls, to_state, lambda _: base.__new__(cls), _fill)
+
+
+def gained_setstate_handler(cls: Any, name: str, kind: str) -> Handler | None:
+    """For instances that were saved as attributes, if their class has since gained a `__setstate__`."""
+    setter = getattr(cls, "__setstate__", None)
+    if setter is None or getattr(setter, "__module__", None) in _GENERATED:
+        return None
+    modules = hook_modules(cls, "__setstate__", "__del__")
+    # Format 1 passed over a dataclass's hooks, so there this one may expect another state, and needed no trust.
+    has_own_state = cls.__getstate__ is not object.__getstate__
+    if kind == "dataclass" and (has_own_state or not all(map(current_trust.get().covers, modules))):
+        return None
+    allow_calls(modules)
+    slots = Attributes(cls).slots
+
+    def fill(value: Any, attributes: dict[str, Any]) -> None:
+        in_slots = {name: attributes.pop(name) for name in slots if name in attributes}
+        setter(value, (attributes or None, in_slots) if in_slots else attributes)
+
+    return Handler("hooked", name, cls, from_state=lambda _: object.__new__(cls), fill=fill)
 
 
 def pickled_handler(cls: type, reduce: Callable[[Any], Any], omit: tuple[str, ...] = ()) -> Handler:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import enum
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, reduce
 from itertools import repeat
 from operator import itemgetter, or_, setitem
-from types import GetSetDescriptorType, MemberDescriptorType
+from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from pagestore.values.bulk import exhaust, map_distinct, types_in
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.names import current_trust, module_of
 
+_HEAP_TYPE = 1 << 9
+_POINTER = struct.calcsize("P")
 _COPIES: dict[type, Callable[[Any], Any]] = {
     dict: lambda value: dict(dict.items(value)),
     list: list.copy,
@@ -141,7 +144,7 @@ def field_names(cls: type) -> tuple[str, ...]:
 
 
 def attribute_handler(cls: type, name: str, omit: tuple[str, ...] = (), saved: list[str] | None = None) -> Handler:
-    """For an instance that is only its attributes. `saved` are the fields that a stored dataclass had."""
+    """For an instance that is only its attributes. For a load, `saved` are the fields that it was stored with."""
     allow_calls(hook_modules(cls, "__del__"))
     attributes, fields = Attributes(cls, omit), field_names(cls)
     gained = [] if saved is None else _gained_fields(cls, name, saved)
@@ -151,6 +154,8 @@ def attribute_handler(cls: type, name: str, omit: tuple[str, ...] = (), saved: l
             for state in states:
                 if field.name not in state:
                     factory = field.default_factory
+                    if factory is field.default:  # Both are missing.
+                        raise changed_class(name, f"has gained the field {field.name!r}, which has no default")
                     state[field.name] = field.default if factory is dataclasses.MISSING else factory()
         instances = blanks or list(map(object.__new__, repeat(cls, len(states))))
         attributes.set_all(instances, states)
@@ -173,19 +178,12 @@ def attribute_handler(cls: type, name: str, omit: tuple[str, ...] = (), saved: l
 
 
 def _gained_fields(cls: Any, name: str, saved: list[str]) -> list[dataclasses.Field[Any]]:
-    if not dataclasses.is_dataclass(cls):
+    if "__dataclass_fields__" not in vars(cls):
         return []
     fields = {field.name: field for field in dataclasses.fields(cls)}
-    gained = [field for field in fields.values() if field.name not in saved]
-    faults = [f"no longer has the field {field!r}" for field in saved if field not in fields]
-    faults += [
-        f"has gained the field {field.name!r}, which has no default"
-        for field in gained
-        if field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
-    ]
-    if faults:
-        raise changed_class(name, " and ".join(faults))
-    return gained
+    if gone := [field for field in saved if field not in fields]:
+        raise changed_class(name, f"no longer has the field {gone[0]!r}")
+    return [field for field in fields.values() if field.name not in saved]
 
 
 def changed_class(name: str, fault: str) -> UnsupportedValueError:
@@ -201,7 +199,7 @@ def subclass_handler(cls: Any, name: str, base: Any, omit: tuple[str, ...] = ())
 
     def create(head: tuple[Any, ...]) -> Any:
         if head and type(head[0]) is not base:
-            raise TypeError(f"it is no longer a {type(head[0]).__name__}")
+            raise changed_class(name, f"was saved as a subclass of {type(head[0]).__name__}")
         return head[0].view(cls) if base is np.ndarray else base.__new__(cls, *head)
 
     def to_state(value: Any) -> tuple[Any, dict[str, Any] | None]:
@@ -209,6 +207,8 @@ def subclass_handler(cls: Any, name: str, base: Any, omit: tuple[str, ...] = ())
         return _COPIES[base](value), None if own is value else own
 
     def fill(value: Any, state: tuple[Any, Any]) -> None:
+        if type(state[0]) is not base:
+            raise changed_class(name, f"was saved as a subclass of {type(state[0]).__name__}")
         if base in _FILLS:
             _FILLS[base](value, state[0])
         # A dict whose keys are its attributes has itself as its `__dict__`.
@@ -286,3 +286,23 @@ def _flags(member: Any) -> tuple[Any, ...]:
         raise RefusedError(f"is not a named member of {type(member).__name__}; save its value instead", member)
     named = [flag for flag in type(member) if flag._value_ & member._value_]
     return member._value_ & ~sum(flag._value_ for flag in named), *(flag._name_ for flag in named)
+
+
+def built_in_base(cls: type) -> type | None:
+    """`object` or the plain type that the class extends; None if instances may have state that no attribute shows."""
+    base = next((each for each in cls.__mro__ if each in BUILT_IN_BASES), object)
+    own = [each for each in cls.__mro__ if each not in base.__mro__]
+    if any(_is_compiled(each) and each.__basicsize__ > object.__basicsize__ for each in own) or _is_compiled(cls):
+        return object if cls is object else None
+    slots = sum(len(Attributes(each).slots) for each in own[:1] if hasattr(each, "__slots__"))
+    pointers = slots + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0) + bool(base.__itemsize__)
+    return base if cls.__basicsize__ <= base.__basicsize__ + pointers * _POINTER else None
+
+
+def _is_compiled(cls: type) -> bool:
+    return not cls.__flags__ & _HEAP_TYPE or type(vars(cls).get("__new__")) is BuiltinFunctionType
+
+
+def namedtuple_base(cls: type) -> type | None:
+    made = (base for base in cls.__mro__ if "_fields" in vars(base) and "_make" in vars(base))
+    return next(made, None) if issubclass(cls, tuple) else None

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from pagestore.errors import NotFoundError, PagestoreError, UnsupportedValueError, UsageError
 from pagestore.values.handler import HOOKED_KINDS, Handler
 from pagestore.values.handlers import USER, Placeholder, Table, own_converter
@@ -124,7 +126,12 @@ def follow(value: Any, path: Path, start: int = 0) -> Any:
 
 
 def assign(state: Any, path: Path, value: Any) -> None:
-    _change(state, path, "set", lambda holder, key: holder.__setitem__(key, value))
+    def put(holder: Any, key: Any) -> None:
+        if isinstance(holder, np.ndarray) and holder.dtype.kind in "iub" and isinstance(value, float) and value % 1:
+            raise ValueError(f"an array of {holder.dtype} cannot hold {value}")
+        holder[key] = value
+
+    _change(state, path, "set", put)
 
 
 def remove(state: Any, path: Path) -> None:

@@ -16,7 +16,7 @@ wanted: ContextVar[bool] = ContextVar("stand_ins_wanted", default=False)
 
 
 class StandIn:
-    __slots__ = ("state",)
+    __slots__ = ("__weakref__", "state")
     handler: ClassVar[Handler]
     state: Any
 

@@ -157,3 +157,15 @@ def test_json_holds_awkward_values(local):
     event = local.json("journal", "odd")[0]["event"]
     assert event == [2**70, {"$items": [[1, None]]}, 0.5, [[1, 0], [0, 1]], ["a", "b"], "nan", "..."]
     assert [row["after"] for row in local.json("diff", "odd@0", "odd@1")["differences"]] == ["1"]
+
+
+def test_show_gives_the_policy_the_stores_size_and_what_a_load_needs(local):
+    with pagestore.open(local.location) as store:
+        store.run("base").set_retention(keep_last=3)
+        policy = str(store.run("base").retention)
+    text, facts = local("show", "base", "--needs").stdout, local.json("show", "base", "--needs")
+    assert f"retention     {policy}" in text
+    assert "needs         shop:Order" in text
+    assert "\nstore   " in text
+    assert (facts["retention"], facts["needs"]) == (policy, {"classes": ["shop:Order"], "packages": []})
+    assert facts["store"]

@@ -58,6 +58,32 @@ def test_a_dataclass_that_has_gained_a_field_with_a_default_loads_with_it(run, d
         run.load()
 
 
+def test_a_setstate_that_was_added_after_the_save_migrates_the_attributes(define, tmp_path):
+    def migrate(thing, attributes):
+        thing.b = attributes["a"][0] + 1
+
+    old = define(type("Thing", (), {}))()
+    old.a = [1]
+    with pagestore.open(tmp_path / "s") as store:
+        store.run("r").save([old, old, old.a])
+        define(type("Thing", (), {"__setstate__": migrate}))
+        with pytest.raises(UnsupportedValueError, match="trust="):
+            store.run("r").load()
+    with pagestore.open(tmp_path / "s", trust=["model"]) as store:
+        assert vars(store.run("r").load()[0]) == {"b": 2}
+
+
+def test_a_class_that_has_become_another_kind_is_named(run, define):
+    run.save(define(type("Thing", (list,), {}))(["ab"]))
+    define(type("Thing", (dict,), {}))
+    with pytest.raises(UnsupportedValueError, match="was saved as a subclass of list"):
+        run.load()
+    run.save(define(type("Thing", (), {}))())
+    define(make_dataclass("Thing", ["a"]))
+    with pytest.raises(UnsupportedValueError, match="has gained the field 'a'"):
+        run.load()
+
+
 def test_loading_imports_nothing(run, define, tmp_path, monkeypatch):
     run.save(define(make_dataclass("Thing", ["a"]))(1))
     (tmp_path / "model.py").write_text("raise SystemExit('imported')")

@@ -25,7 +25,7 @@ import numpy as np
 import pytest
 
 import pagestore
-from pagestore import UnsupportedValueError, compare, state_hash
+from pagestore import UnsupportedValueError, compare, exchange, state_hash
 from pagestore.cli.common import parse_path
 from pagestore.values import addresses
 from pagestore.values.paths import show_path
@@ -548,6 +548,12 @@ def test_a_state_is_read_changed_and_exported_without_its_classes(tmp_path):
         assert "packages=['numpy', 'tests']" in rest
         assert store.run("r").checkpoint().state_hash == state_hash(state(8))
     assert state_hash(state(8)) in python("-m", "pagestore", "import", "s", "b", "sim.json", "--json", cwd=tmp_path)
+
+
+def test_weak_containers_are_exported(run, tmp_path):
+    agent = zoo.Stateful(1, None)
+    checkpoint = run.save([agent, weakref.WeakValueDictionary(a=agent), weakref.ref(agent)])
+    assert exchange.export(checkpoint, tmp_path / "state.json") == checkpoint.state_hash
 
 
 def test_sets_of_objects_hash_alike_whatever_their_addresses():

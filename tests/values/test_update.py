@@ -133,6 +133,7 @@ def test_a_change_shows_through_a_view(run):
         ({}, [("long", "absent")], NotFoundError),
         ({("frozen", "id"): 1}, [], UsageError),
         ({}, [()], UsageError),
+        ({("counts", 0): 1.5}, [], UsageError),
         ({("log", 0): print}, [], UnsupportedValueError),
     ],
 )
@@ -140,6 +141,7 @@ def test_a_change_that_cannot_be_made_commits_nothing(run, changes, delete, erro
     log = list(range(600))
     run.save(
         {"groups": defaultdict(list), "log": log, "long": dict.fromkeys(log), "agent": Agent(1), "frozen": Frozen(1)}
+        | {"counts": np.arange(2)}
     )
     with pytest.raises(error):
         run.update(changes, delete)

@@ -144,9 +144,7 @@ def measure(name: str, side: int, steps: int, folder: Path) -> tuple[float, ...]
 def run(scale: float) -> None:
     side, steps = max(round(50 * min(scale, 1) ** 0.5), 10), max(round(200 * scale), _PEER_EVERY)
     print(f"Mesa {mesa.__version__}, {side} by {side}, {steps} steps. The peer is sampled every {_PEER_EVERY} steps.\n")
-    print(
-        "| Model | Save ms | Peer ms | Time, of the peer's | Disk MB | Peer MB | Times smaller | Last fifth, of the first |"
-    )
+    print("| Model | Save ms | Peer ms | Time, of the peer's | Disk MB | Peer MB | Times smaller | Late / early |")
     print("|---" * 8 + "|")
     # The peer recurses from cell to cell, so it needs a deep stack.
     limit, stack = sys.getrecursionlimit(), threading.stack_size(512 << 20)

@@ -25,7 +25,7 @@ from pagestore.values.bulk import exhaust
 from pagestore.values.converters.code import weakly_held
 from pagestore.values.handler import Handler, itself
 from pagestore.values.handlers import adapted, add_handler, omitted_from
-from pagestore.values.hooks import pickled_handler, reduce_to_attributes
+from pagestore.values.hooks import PASSED_OVER, pickled_handler, reduce_to_attributes
 from pagestore.values.instances import attribute_handler
 
 KEPT_ALIVE = "_pagestore_kept_alive"  # an attribute that loading may add to a model
@@ -157,7 +157,8 @@ class _Adapter:
         if not internals.is_only_attributes(cls):
             return None
         name, cached = names.name_of(cls), internals.cached_names(cls)
-        handler = plain_handler = attribute_handler(cls, name or "", omitted_from(cls))
+        plain_handler = attribute_handler(cls, name or "", omitted_from(cls))
+        handler = replace(plain_handler, fields=plain_handler.fields or PASSED_OVER)
 
         def to_states(values: list[Any]) -> list[Any]:
             states = plain_handler.states(values)

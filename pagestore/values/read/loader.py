@@ -21,7 +21,8 @@ from pagestore.values import stand_ins
 from pagestore.values.addresses import same_objects, take
 from pagestore.values.bulk import exhaust, types_in, unflatten
 from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity, itself
-from pagestore.values.handlers import DICT, USER, stored_handler
+from pagestore.values.handlers import DICT, USER
+from pagestore.values.lookup import stored_handler
 from pagestore.values.names import UntrustedError
 from pagestore.values.nodes import SCALAR_TYPES, ClassName
 from pagestore.values.read.arrays import view_of
