@@ -117,6 +117,7 @@ class _PartLoader(_Loader):
         super().__init__(root)
         self._edit = edit
         self._reading_all = edit is None
+        self._last_keys: list[Any] = []  # in their stored order, which a set forgets
 
     def part(self, column: Column) -> list[Any]:
         return self._loading(lambda: self.column(column))
@@ -139,13 +140,13 @@ class _PartLoader(_Loader):
         )
         if not plain:
             raise NeedsWholeStateError  # A key's hash may depend on what it refers to.
-        self.last_keys = keys
+        self._last_keys = keys
         return keys, False
 
     def containers(self, cls: Any, lengths: list[int], *parts: Any) -> list[Any]:
         values = super().containers(cls, lengths, *parts)
-        if cls in (set, frozenset) and self._edit and not nodes.SCALAR_TYPES.issuperset(types_in(self.last_keys)):
-            members = iter(self.last_keys)
+        if cls in (set, frozenset) and self._edit and not nodes.SCALAR_TYPES.issuperset(types_in(self._last_keys)):
+            members = iter(self._last_keys)
             for value, length in zip(values, lengths, strict=True):
                 self._edit.keep_order(value, [next(members) for _ in range(length)])
         return values

@@ -127,6 +127,13 @@ def test_sharing_does_not_make_a_path_or_an_update_read_everything(run, reads):
     assert run.checkpoint().state_hash == state_hash(state)
 
 
+def test_one_list_that_two_of_many_like_objects_hold_is_noticed(run):
+    agents = crowd(2000)
+    agents[7].links = agents[1900].links
+    loaded = run.save(agents).load()
+    assert loaded[7].links is loaded[1900].links
+
+
 def test_a_change_is_found_behind_objects_that_have_not_changed(run):
     agents = crowd(12_000)
     state = {"first": agents[0], "rest": {"deep": [[agents]]}}

@@ -137,6 +137,7 @@ class Survey(Graph):
         self._index = AddressIndex(memo.before.object_count if memo.before else 0)
         self._objects: list[Any] = []  # by their numbers in the index
         self._taken_apart: list[tuple[int, list[Any], Fields]] = []  # each with its first instance's number
+        self._lone: list[list[Any]] = []
         self._few_repeats: list[int] = []
         self._repeats: list[Array] = []
         self._deep: list[Any] = []
@@ -193,7 +194,7 @@ class Survey(Graph):
             if not wanted[tag]:
                 continue
             if handler.mutable or deep:
-                group = self._new(group)
+                group = group if not deep and self._are_lone(group) else self._new(group)
                 if deep:
                     self._deep += group
                 if not group:
@@ -222,6 +223,9 @@ class Survey(Graph):
             return False
         self._taken_apart.append((self._index.size - len(instances), instances, fields))
         found = [set(self.table.number(column)[0]) for column in fields.columns]
+        for column, handlers in zip(fields.columns, found, strict=True):
+            if handlers in ({LIST}, {DICT}) and reference_counts(column).max() <= 2:  # its dict and its column
+                self._lone.append(column)
         found = [{handler for handler in handlers if handler.mutable or not handler.leaf} for handlers in found]
         columns = [column for column, handlers in zip(fields.columns, found, strict=True) if handlers]
         # The parts of each type must be met in the same order as if the instances had been looked at one by one.
@@ -231,6 +235,10 @@ class Survey(Graph):
         else:  # Of a column that is one object throughout, such as the model, two are enough to show that it is shared.
             flatten((column[:2] if _is_one_mutable(self.table, column) else column for column in columns), following)
         return True
+
+    def _are_lone(self, values: list[Any]) -> bool:
+        """Whether these are known to be held by one attribute each, so that they need not be looked up."""
+        return any(len(column) == len(values) and same_objects(column, values) for column in self._lone)
 
     def _new(self, values: list[Any]) -> list[Any]:
         new, repeats = self._index.add(values)
