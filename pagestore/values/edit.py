@@ -199,6 +199,7 @@ class _InPlace(Tree):
         self._root = root
         self._loader = _PartLoader(root, self)
         self._pointers: dict[int, Pointer] = {}
+        self._references_read = 0
         self._rows: dict[int, Any] = {}
 
     def edit(self, copies: Sequence[tuple[Path, Any]], deletions: Sequence[Path]) -> Capture:
@@ -213,11 +214,13 @@ class _InPlace(Tree):
             column = encoder.column([state], Place())
             tables = [entries_of(encoder, *table) for table in self.tables]
             self.confirm()
-        if not np.array_equal(encoder.wires(), root.all_wires):
+        # One wire can stand for many references, so those are counted too.
+        if encoder.reference_count != self._references_read or not np.array_equal(encoder.wires(), root.all_wires):
             raise NeedsWholeStateError
         return finish(encoder, column, tables, None, root.labels)
 
     def pointer(self, entry: int) -> Pointer:
+        self._references_read += 1
         return self._pointers.get(entry) or self._pointers.setdefault(entry, Pointer(entry, self._entry))
 
     def keep_order(self, members: Any, ordered: list[Any]) -> None:

@@ -132,6 +132,7 @@ class References(Record, tag=18):
     """Entries of the root's tables. Their numbers are the wires from `start` on, among those of this page."""
 
     start: int
+    same: bool = False  # whether one wire stands for them all, as where every agent refers to its model
 
 
 class Views(Record, tag=19):

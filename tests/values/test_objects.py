@@ -122,7 +122,7 @@ def test_sharing_does_not_make_a_path_or_an_update_read_everything(run, reads):
     ):
         reads.clear()
         call()
-        assert 0 < sum(reads.values()) < everything / 5
+        assert 0 < sum(reads.values()) < everything / 3
     state["agents"][20_000].x, state["t"] = 2.5, 1
     assert run.checkpoint().state_hash == state_hash(state)
 

@@ -117,6 +117,13 @@ def test_assigned_values_are_copies_that_keep_their_inner_sharing(run):
     check_update(run, state, {}, [("log", 1500, 1)])
 
 
+def test_dropping_one_of_two_like_references_leaves_an_object_that_is_not_shared(run):
+    inner = [1]
+    state = {"pair": [inner, inner]}
+    run.save(state)
+    check_update(run, state, {}, [("pair", 0)])
+
+
 def test_a_change_shows_through_a_view(run):
     u = np.zeros(9000)
     run.save({"u": u, "v": u[1:]})

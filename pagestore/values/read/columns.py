@@ -16,7 +16,7 @@ import msgspec
 
 from pagestore.errors import FormatError
 from pagestore.trees.drafts import Array
-from pagestore.trees.reading import read_pages
+from pagestore.trees.reading import read_pages, require_room
 from pagestore.trees.tree import Leaf
 from pagestore.values import nodes
 from pagestore.values.bulk import deal, exhaust, flatten, gather
@@ -332,7 +332,9 @@ class States(Column):
 class References(Column):
     @cached_property
     def entries(self) -> Array:
-        return self.source.root.wires(self.source.first_wire + self.node.start, self.count)
+        require_room(self.count * _POINTER_BYTES)
+        wires = self.source.root.wires(self.source.first_wire + self.node.start, 1 if self.node.same else self.count)
+        return wires.repeat(self.count) if self.node.same else wires
 
     def peek(self, index: int) -> Any:
         return Reference(self, index, self.entries.item(index))

@@ -116,7 +116,7 @@ def paged(
         wires_before = encoder.wire_count
         if isinstance(part, Carried):
             chunks = [Chunk(*leaf) for leaf in part.leaves]
-            encoder.references(part.wires)
+            encoder.add_wires(part.wires)
         else:
             if isinstance(part, Piece):
                 part = _encoded(encoder, part, max(place.depth + 1, SEPARATE_DEPTH), encode or encoder.column)

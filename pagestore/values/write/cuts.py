@@ -25,7 +25,7 @@ from pagestore.values.write.placeholders import Unread
 
 # In items: the least on a page, the mean distance between candidate cuts, where late cuts start, and the most.
 _FOR_RECORDS, _FOR_SMALL_ITEMS = (1024, 512, 3072, 4096), (2048, 2048, 10240, 16384)
-_FOR_ENTRIES = 2048, 1024, 7168, 8192
+_FOR_ENTRIES = 4096, 1024, 11264, 12288
 _SMALL_TEXT, _SMALL_TUPLE = 48, 4
 _ONE_IN_256 = np.uint64(1 << 56)
 _WINDOW, _STRETCH = 24, 256

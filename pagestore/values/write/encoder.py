@@ -35,7 +35,7 @@ class Encoder:
         self.table = graph.table
         self.memo = memo
         self.page = PageBuilder()
-        self.wire_count = 0
+        self.wire_count = self.reference_count = 0
         self.changeable = 0  # counts the columns whose values could change while keeping their addresses
         self.met: set[Handler] = set()
         self.as_in_format_1 = True  # False once anything is laid out in a way that format 1 lacked
@@ -112,11 +112,16 @@ class Encoder:
         return self.page.data(pack(plain), place, role)
 
     def references(self, entries: Tags) -> nodes.References:
-        node = nodes.References(self.wire_count - self.page.first_wire)
+        same = len(entries) > 1 and entries[0] == entries[-1] and np.min(entries) == np.max(entries)
+        node = nodes.References(self.wire_count - self.page.first_wire, bool(same))
+        self.reference_count += len(entries)
+        self.add_wires(entries[:1] if same else entries)
+        return node
+
+    def add_wires(self, entries: Tags) -> None:
         self._wires.append(entries)
         self.wire_count += len(entries)
         self.changeable += 1
-        return node
 
     def wires(self) -> Array:
         """The entry of each reference so far."""
