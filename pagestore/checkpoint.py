@@ -11,8 +11,8 @@ from pagestore.errors import NotFoundError, UsageError
 from pagestore.history.decisions import Decisions
 from pagestore.history.environment import Environment, require_environment
 from pagestore.history.log import Entry
-from pagestore.history.manifest import AMBIGUOUS, FORMAT_2, LABELLED, ArchiveRoot, Context, Manifest
-from pagestore.history.timeline import DISCONTINUITY, PICKLED, flags_of, state_of
+from pagestore.history.manifest import ArchiveRoot, Context, Manifest
+from pagestore.history.timeline import AMBIGUOUS, DISCONTINUITY, FORMAT_2, LABELLED, PICKLED, flags_of, state_of
 from pagestore.history.view import View
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader

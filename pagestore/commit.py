@@ -15,10 +15,13 @@ from pagestore.history.archives import ArchiveParticipant, EnginePages, PageRoot
 from pagestore.history.environment import Environment, require_environment
 from pagestore.history.key_index import TierCache
 from pagestore.history.log import Entry
-from pagestore.history.manifest import AMBIGUOUS, FORMAT_2, LABELLED, ArchiveRoot, Context, Manifest
+from pagestore.history.manifest import ArchiveRoot, Context, Manifest
 from pagestore.history.pruning import plan_prune, pruned
 from pagestore.history.timeline import (
+    AMBIGUOUS,
     DISCONTINUITY,
+    FORMAT_2,
+    LABELLED,
     PICKLED,
     UNCOMPARABLE,
     Signature,

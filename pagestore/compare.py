@@ -4,8 +4,7 @@ from typing import Any
 
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import UsageError
-from pagestore.history.manifest import FORMAT_2
-from pagestore.history.timeline import flags_of
+from pagestore.history.timeline import FORMAT_2, flags_of
 from pagestore.inspect.difference import Difference
 from pagestore.values.paths import as_path
 

@@ -3,10 +3,16 @@
 import math
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path, PurePosixPath
+from typing import ParamSpec, TypeVar
+
+from pagestore.errors import LimitError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
@@ -30,6 +36,21 @@ def _memory_of_the_job() -> int:
     files = "memory.max", "memory.high", "memory.limit_in_bytes"
     limits = _numbers(*(group / name for group in _cgroups("memory") for name in files))
     return min([*limits, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")])
+
+
+def naming_lack_of_memory(call: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Turn a `MemoryError` in a public call into a `LimitError` that says what to do."""
+
+    @wraps(call)
+    def guarded(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        with suppress(MemoryError):  # Outside the handler, the failed call's memory is free again.
+            return call(*arguments, **options)
+        raise LimitError(
+            f"{call.__name__} ran out of memory, of which this job may use {memory_limit() >> 20:,} MiB. Nothing was "
+            "lost. Raise the limit, or run it in a process that does not hold the state"
+        )
+
+    return guarded
 
 
 def thread_limit() -> int:

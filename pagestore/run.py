@@ -54,7 +54,7 @@ class Run(RunReader):
         self.name = view.name
         self.declared_environment = environment
         self._view = view
-        self._author = Author(store._signatures, store.cache, environment, view.trust)
+        self._author = Author(store._signatures, store.cache, environment, view.trust, view.name)
         self._saver: Saver | None = None
         now_and_after_fork(self, Run._reset_lock)
 
@@ -135,8 +135,11 @@ class Run(RunReader):
 
             if not background:
                 return store()
-            self._saver = self._saver or Saver(self.store.writer_id, self.name)
-            return self._saver.submit(at, filter(None, (captured.draft, meta_draft)), store)
+            saver = self._saver = self._saver or Saver(self.store.writer_id, self.name)
+            return self.store.cache.yielding(
+                lambda: saver.submit(at, filter(None, (captured.draft, meta_draft)), store),
+                "a background save needs a copy of the state's arrays, which one in the foreground does not",
+            )
 
     @contextmanager
     def commit(self, step: int | None = None, *, time: float | None = None) -> Iterator[Commit]:
@@ -151,8 +154,7 @@ class Run(RunReader):
 
     def append(self, event: Any, step: int | None = None, *, time: float | None = None) -> None:
         """Commit one event."""
-        with self._changing():
-            self._commit(step, time, lambda commit: commit.append(event))
+        self._commit_by(lambda commit: commit.append(event), step, time)
 
     def update(
         self,
@@ -352,6 +354,11 @@ class Run(RunReader):
                 raise ConflictError(
                     f"run {self.name!r} was deleted or overwritten since this handle read it; call refresh()"
                 )
+
+    def _commit_by(self, build: Callable[[Commit], None], step: int | None, time: float | None) -> None:
+        """Unlike a `with` block, `build` can be called again, as it is after a change of policy."""
+        with self._changing():
+            self._commit(step, time, build)
 
     def _commit(
         self, step: int | None, time: float | None, build: Callable[[Commit], None], *, migrating: bool = False

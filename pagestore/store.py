@@ -14,6 +14,7 @@ from pagestore.history.environment import Environment
 from pagestore.history.timeline import Signature
 from pagestore.history.undo import UNDO, forget_changes, undo
 from pagestore.history.view import RUN, TAG, View
+from pagestore.limits import naming_lack_of_memory
 from pagestore.maintenance.upkeep import Upkeep
 from pagestore.names import checked_name, checked_packages
 from pagestore.pages.backend import Backend, FormSource, GcReport, Head, Progress, no_progress
@@ -160,6 +161,7 @@ class Store:
         if not delete_tag(self.backend, checked_name(name, "a tag")):
             raise self._no_such("tag", name)
 
+    @naming_lack_of_memory
     def gc(self, *, dry_run: bool = False, compact: bool = False, progress: Progress = no_progress) -> GcReport:
         """Delete the pages that no run, tag or open commit reaches, and report what that freed.
 
@@ -172,6 +174,7 @@ class Store:
         forget_changes(self.backend)
         return self.backend.collect(dry_run=False, compact=compact, progress=progress)
 
+    @naming_lack_of_memory
     def verify(
         self,
         *,
@@ -193,6 +196,7 @@ class Store:
             record = not self.readonly
             return verify(self.backend, only=only, quick=quick, record=record, progress=progress, repair_from=spare)
 
+    @naming_lack_of_memory
     def salvage(
         self,
         *,
@@ -215,6 +219,7 @@ class Store:
             self.require_writable()
         return salvage(self.backend, keep_events=keep_events, confirm=agreed, progress=progress)
 
+    @naming_lack_of_memory
     def copy_to(
         self, target: "Store", runs: Iterable[str] | None = None, *, progress: Progress = no_progress
     ) -> "CopyReport":
@@ -227,6 +232,7 @@ class Store:
         wait_for_saves(self.writer_id)
         return copy_runs(self.backend, target.backend, runs, progress)
 
+    @naming_lack_of_memory
     def pack(
         self,
         what: str | Checkpoint,
@@ -242,6 +248,7 @@ class Store:
             return pack(what._view, file, what.step, overwrite=overwrite, progress=progress)
         return pack(self.run(what, create=False).view, file, None, overwrite=overwrite, progress=progress)
 
+    @naming_lack_of_memory
     def unpack(
         self,
         file: "PackedFile | str | os.PathLike[str]",
@@ -260,12 +267,14 @@ class Store:
         with PackedFile(file, max_bytes=max_bytes, progress=progress) as packed:
             return unpack(self.backend, packed, name, progress)
 
+    @naming_lack_of_memory
     def usage(self, *, progress: Progress = no_progress) -> "Usage":
         """The store's real size and its garbage, and for each run and tag its size and what deleting it would free."""
         from pagestore.maintenance.usage import measure
 
         return measure(self.backend, progress)
 
+    @naming_lack_of_memory
     def report(self, path: str | os.PathLike[str], *, progress: Progress = no_progress) -> None:
         """Write one self-contained HTML page about the runs, their growth and their costliest parts."""
         from pagestore.maintenance.report import write_report

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import pagestore
-from pagestore import limits
+from pagestore import background, limits
+from pagestore.backends.s3.packs import Packs
 from pagestore.pages import chains, workers
 
 MIB = 1 << 20
@@ -181,3 +182,22 @@ def test_a_child_that_is_forked_during_a_load_has_its_cycle_collector(local_stor
     forked.set()
     thread.join()
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
+def test_a_background_save_without_room_for_its_copy(local_store, monkeypatch):
+    run = local_store.run("r")
+    monkeypatch.setattr(background, "_copy", lambda job: np.empty(1 << 55))
+    with pytest.raises(pagestore.LimitError, match="a background save needs a copy"):
+        run.save(np.zeros(1 << 20), background=True)
+    assert run.save(np.zeros(1 << 20)).step == 0
+
+
+def test_a_collection_that_runs_out_of_memory_says_so(local_store):
+    local_store.run("r").save(1)
+    with pytest.raises(pagestore.LimitError, match="gc ran out of memory"):
+        local_store.gc(progress=lambda *_: np.empty(1 << 55))
+
+
+def test_the_cache_of_a_bucket_follows_the_jobs_memory(cgroups):
+    cgroups("0::/job", {"job/memory.max": str(800 * MIB)})
+    assert Packs(None).read_ahead_bytes < 50 * MIB

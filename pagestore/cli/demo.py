@@ -27,6 +27,7 @@ from pagestore.cli.common import (
     store_argument,
     table,
 )
+from pagestore.history.undo import forget_change
 from pagestore.pages.backend import Progress
 from pagestore.units import plural, size
 
@@ -100,8 +101,11 @@ def demo(location: str, steps: int, side: int | None, as_json: bool) -> None:
     tell(f"Forked {gale.name!r} at step {middle}: in a gale, {plural(other['burnt_cells'], 'cell')} burn out.")
 
     released = sum(len(branch.prune(dry_run=False, **_RETENTION).released) for branch in (run, gale))
+    for branch in (run, gale):  # `store.gc` would end the undo of the user's own runs too.
+        forget_change(store.backend, branch.name)
     with progress_bars() as progress:
-        collected, checked = store.gc(progress=progress), store.verify(progress=progress)
+        collected = store.backend.collect(dry_run=False, compact=False, progress=progress)
+        checked = store.verify(progress=progress)
     tell(f"Pruned {plural(released, 'checkpoint')}, and gc freed {size(collected.deleted_bytes)}.")
     if as_json:
         facts = {"run": _RUN, "resumed": resumed, "first_step": first, "last_step": last, "fork": gale.name}

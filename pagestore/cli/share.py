@@ -98,6 +98,11 @@ def copy(source: str, target: str, runs: tuple[str, ...], as_json: bool) -> None
                 "To bring them back, clear it with `pagestore policy --clear` and copy again."
                 for name in report.held_back
             ),
+            *(
+                f"The events of run {name!r} were left out, since they end before its journal there begins. "
+                "Keep the source if you need them."
+                for name in report.without_events
+            ),
             *(f"The tag {name!r} is damaged, and was left out." for name in report.unreadable_tags),
         )
 

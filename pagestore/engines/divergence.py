@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from pagestore.checkpoint import Checkpoint
 from pagestore.compare import compare
-from pagestore.engines.evidence import Input, digest, may_be_equal, notes_of, recorded_inputs
+from pagestore.engines.evidence import Input, may_be_equal, notes_of, recorded_inputs
 from pagestore.errors import NotFoundError, ReplayError
+from pagestore.format1.comparing import are_alike
 from pagestore.history.journal import first_whole_step, witnesses_after
 from pagestore.inspect.difference import Difference
 from pagestore.run import Run
@@ -131,20 +132,32 @@ def _journal_difference(run: Run, other: Run, start: int | None, last: int) -> t
     if whole > (float("-inf") if start is None else start):
         start = int(whole)
     for pair in zip_longest(_happenings(run, start, last), _happenings(other, start, last)):
-        if None in pair or pair[0][:2] != pair[1][:2] or not may_be_equal(pair[0][3], pair[1][3]):
-            step = min(each[0] for each in pair if each)
-            ours, theirs = (each[2] if each and each[0] == step else "nothing more" for each in pair)
+        if None in pair or not pair[0].matches(pair[1]):
+            step = min(each.step for each in pair if each)
+            ours, theirs = (each.description if each and each.step == step else "nothing more" for each in pair)
             if ours == theirs:
                 return step, f"the runs differ in {ours}"
             return step, f"{run.name!r} has {ours} where {other.name!r} has {theirs}"
     return None
 
 
-def _happenings(run: Run, start: int | None, last: int) -> Iterator[tuple[int, Any, str, str]]:
-    """Each one's step, identity, description and digest. Delivery ids are left out, since every run has its own."""
+class _Happening(NamedTuple):
+    step: int
+    call: Any  # what kind of note it is, and of which call; None for an event that no driver wrote
+    value: Any
+    description: str
+    digest: str
+
+    def matches(self, other: "_Happening") -> bool:
+        is_same_call = (self.step, self.call) == (other.step, other.call)
+        return is_same_call and may_be_equal(self.digest, other.digest) and are_alike(self.value, other.value)
+
+
+def _happenings(run: Run, start: int | None, last: int) -> Iterator[_Happening]:
+    """Delivery ids are left out, since every run has its own."""
     for entry in run.journal(start, last + 1):
         notes = notes_of(entry.event)
         if notes is None:
-            yield entry.step, digest(entry.event), "an event", ""
+            yield _Happening(entry.step, None, entry.event, "an event", "")
         for note in notes or ():
-            yield entry.step, (note.kind, note.call, digest(note.value)), str(note), note.digest
+            yield _Happening(entry.step, (note.kind, note.call), note.value, str(note), note.digest)

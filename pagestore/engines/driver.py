@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import repeat
 from typing import Any
 
+from pagestore.commit import Commit
 from pagestore.engines.context import Calling, Context, Mode, Step
 from pagestore.engines.evidence import ParamsHistory, archived, may_be_equal
 from pagestore.engines.policy import CheckpointPolicy
@@ -159,12 +161,7 @@ class Driver:
                 # The first after a checkpoint is: in a fork or after a rewind, its event is all that tells `run.load`
                 # that the checkpoint is not the newest state.
                 if saving or at_checkpoint or taken.notes or taken.params_changed or label:
-                    with run.commit(step, time=self._now(state)) as commit:
-                        taken.write(commit)
-                        if label:
-                            commit.retain(_SCENARIO_ARCHIVE, label)
-                        if saving:
-                            commit.save(simulation.saved_form(state), allow_pickle=simulation.allow_pickle)
+                    run._commit_by(partial(self._write_step, taken, label, saving, state), step, self._now(state))
                     label = None
                 at_checkpoint = saving
                 if saving:
@@ -173,6 +170,13 @@ class Driver:
                     run.outbox.deliver(send)
         policy.raise_if_stopped()
         return state
+
+    def _write_step(self, taken: Step, label: Any, saving: bool, state: Any, commit: Commit) -> None:
+        taken.write(commit)
+        if label:
+            commit.retain(_SCENARIO_ARCHIVE, label)
+        if saving:
+            commit.save(self._simulation.saved_form(state), allow_pickle=self._simulation.allow_pickle)
 
     def _now(self, state: Any) -> float | None:
         return self._time(state) if self._time else None

@@ -16,7 +16,7 @@ from pagestore.history.view import View
 from pagestore.names import checked_step
 from pagestore.pages.reader import PageReader
 from pagestore.trees.writer import DraftWriter
-from pagestore.values.copies import content_size, state_hash
+from pagestore.values.copies import content_size
 
 Key = str | int
 KIND = "decision"
@@ -59,7 +59,9 @@ def _plain(key: Any) -> Any:
 
 
 def require_same_record(key: Key, earlier: Any, record: Any) -> None:
-    if state_hash(earlier) != state_hash(record):
+    from pagestore.format1.comparing import are_alike
+
+    if not are_alike(earlier, record):
         raise UsageError(
             f"{key!r} was already decided, with another record; a decision never changes, so use a new key"
         )

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from pagestore.errors import NotFoundError, ReplayError
 from pagestore.history.log import Entry
-from pagestore.history.manifest import FORMAT_2, Manifest
+from pagestore.history.manifest import Manifest
 from pagestore.history.segments import Position, in_steps, read_segments
-from pagestore.history.timeline import STEP_WENT_ON, UNCOMPARABLE, Witness, flags_of
+from pagestore.history.timeline import FORMAT_2, STEP_WENT_ON, UNCOMPARABLE, Witness, flags_of
 from pagestore.history.view import View
 from pagestore.values.copies import fingerprint
 from pagestore.values.fingerprints import Fingerprint

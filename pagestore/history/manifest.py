@@ -10,11 +10,6 @@ from pagestore.pages.page import Page, PageId
 from pagestore.pages.reader import PageReader
 from pagestore.records import pack, unpack
 
-# More bits of a checkpoint's flags, beside those in `timeline`.
-FORMAT_2 = 8
-LABELLED = 16  # Its state's hash is not its top page's id, but that page's first link.
-AMBIGUOUS = 32  # An equal state may have another hash.
-
 _ManifestBody = tuple[int, float | None, bytes, Position, Position, bool, bool, list[Environment | None]]
 _ContextBody = tuple[Environment | None, list[tuple[str, bool]]]
 

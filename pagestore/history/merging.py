@@ -1,6 +1,6 @@
 """Joins two copies of one run, so that the result has whatever either of them still keeps."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from copy import copy
 from operator import attrgetter
 
@@ -16,10 +16,11 @@ def joins_up(older: Timeline, newer: Timeline) -> bool:
     return older.journal.log.newest is None or older.journal.end.size >= newer.journal.start
 
 
-def merged(older: View, newer: View, write: WritePage) -> Timeline:
+def merged(older: View, newer: View, write: WritePage, without: Collection[int] = ()) -> Timeline:
     """`newer`, which continues `older`, with the history that only `older` still keeps.
 
-    Where their journals do not join up, that is its checkpoints and not its events.
+    Where their journals do not join up, that is its checkpoints and not its events. `without` has the steps of
+    checkpoints to leave out.
     """
 
     def union(old: Iterable[Entry], new: Log, key: Callable[[Entry], Hashable]) -> Log:
@@ -39,7 +40,11 @@ def merged(older: View, newer: View, write: WritePage) -> Timeline:
         events = union(was.journal.log.entries(reader), result.journal.log, attrgetter("start"))
         result.journal = Chain(events, result.journal.end)
         result.witnesses = union(was.witnesses.entries(reader), result.witnesses, attrgetter("step", "start", "note"))
-    if was.step is not None:
+    if without:
+        by_step = {entry.step: entry for entry in (*checkpoints, *result.checkpoints.entries(newer.reader))}
+        result.checkpoints = Log.of((by_step[step] for step in sorted(by_step) if step not in without), write)
+    elif was.step is not None:
         result.checkpoints = union(checkpoints, result.checkpoints, attrgetter("step"))
+    if was.step is not None:
         result.contexts = union(was.contexts.entries(reader), result.contexts, attrgetter("step", "id", "note"))
     return result

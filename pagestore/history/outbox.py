@@ -5,11 +5,14 @@ Acknowledgements have a head of their own, so that a dispatcher and the simulati
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from blake3 import blake3
 
 from pagestore.errors import ConflictError, UsageError
+from pagestore.history.log import Entry
 from pagestore.history.segments import Segment
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import OUTBOX, View
@@ -32,6 +35,13 @@ class Acknowledged(Record):
     below: int = 0  # every effect before this position
     others: list[int] = []  # noqa: RUF012
 
+    def before(self, position: int) -> "Acknowledged":
+        return Acknowledged(self.uid, min(self.below, position), [at for at in self.others if at < position])
+
+    def joined(self, other: "Acknowledged") -> "Acknowledged":
+        below = max(self.below, other.below)
+        return Acknowledged(self.uid, below, sorted(at for at in {*self.others, *other.others} if at >= below))
+
 
 def delivery_id(uid: bytes, step: int, index: int, effect: Any) -> str:
     """The id of a run's `index`-th effect of a step. It covers the effect, so another one after a rewind differs."""
@@ -42,6 +52,24 @@ def read_acknowledged(backend: Backend, name: str, timeline: Timeline) -> tuple[
     head = backend.head(OUTBOX + name)
     stored = None if head.value is None else unpack(head.value, Acknowledged)
     return head, stored if stored and stored.uid == timeline.uid else Acknowledged(timeline.uid)
+
+
+def shared_effects(one: View, other: View) -> int:
+    """The position up to which two copies of a run have the same effects.
+
+    After it they may have gone different ways, and an acknowledgement in one says nothing of the other.
+    """
+    ours, theirs = one.timeline.effects, other.timeline.effects
+    for entry in takewhile(lambda entry: entry.start >= theirs.start, ours.log.backwards(one.reader)):
+        # A segment's id covers all that came before it.
+        found = theirs.log.last(other.reader, partial(_starts_by, entry.start))
+        if found and found.id == entry.id:
+            return entry.start + entry.size
+    return 0
+
+
+def _starts_by(position: int, entry: Entry) -> bool:
+    return entry.start <= position
 
 
 class Outbox:
@@ -109,5 +137,6 @@ def _acknowledge(view: View, delivery_ids: Iterable[str]) -> None:
         if below is not None and not wanted:
             break
     if len(others) > len(done.others):
-        below = max(others) + 1 if below is None else below
+        if below is None:  # No further than the run's last effect, since an undo may bring back those after it.
+            below = view.timeline.effects.kept_end
         swap(view.backend, head, pack(Acknowledged(done.uid, below, sorted(at for at in others if at >= below))))

@@ -7,7 +7,7 @@ from typing import Any
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.history.view import View
 from pagestore.trees.drafts import PageDraft
-from pagestore.values.copies import private_copy, state_hash
+from pagestore.values.copies import private_copy
 from pagestore.values.names import Trust
 from pagestore.values.paths import Path, show_path
 from pagestore.values.read.root import StoredRoot
@@ -36,10 +36,12 @@ def require_params(view: View, params: Any) -> None:
 
 def _differences(was: Any, now: Any, path: Path) -> Iterator[str]:
     """The order of a dict's keys is no difference here."""
+    from pagestore.format1.comparing import are_alike
+
     if type(was) is dict and type(now) is dict:
         for key in was | now:
             yield from _differences(was.get(key, _ABSENT), now.get(key, _ABSENT), (*path, key))
-    elif was is _ABSENT or now is _ABSENT or state_hash(was) != state_hash(now):
+    elif was is _ABSENT or now is _ABSENT or not are_alike(was, now):
         yield f"{show_path(path, 'params')} was {_shown(was)} and is {_shown(now)}"
 
 

@@ -51,6 +51,12 @@ class Chain(Record):
         oldest = self.log.oldest
         return self.end.size if oldest is None else oldest.start
 
+    @property
+    def kept_end(self) -> int:
+        """Where the newest segment ends. After a rewind of effects, that is before `end`."""
+        newest = self.log.newest
+        return 0 if newest is None else newest.start + newest.size
+
     def extended(
         self,
         writer: DraftWriter,

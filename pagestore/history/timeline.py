@@ -15,9 +15,14 @@ from pagestore.history.segments import Chain, Position, in_steps
 from pagestore.pages.page import ID_BYTES, PageId
 from pagestore.pages.reader import PageReader
 from pagestore.records import Record, pack, unpack
+from pagestore.values.read.root import hash_of
 
+# The bits of a checkpoint's flags.
 PICKLED, DISCONTINUITY = 1, 2
-STEP_WENT_ON = 4  # events followed the checkpoint within its step, and were dropped
+STEP_WENT_ON = 4  # Events followed the checkpoint within its step, and were dropped.
+FORMAT_2 = 8
+LABELLED = 16  # Its state's hash is not its top page's id, but that page's first link.
+AMBIGUOUS = 32  # An equal state may have another hash.
 UNCOMPARABLE = b"?"
 _REMEMBERED = 24
 
@@ -218,7 +223,7 @@ class Timeline(Record):
         for entry in in_steps(self.witnesses, reader, base.step + 1, step + 1) if base.step < step else ():
             if entry.start > base.start:
                 return
-            if Witness.of(entry).state not in (b"", state_of(base)):
+            if Witness.of(entry).state not in (b"", hash_of(reader, state_of(base))):
                 raise NotFoundError(f"the state of step {entry.step} was pruned; the checkpoint before is {base.step}")
 
     def _context_at(self, reader: PageReader, cut: "Timeline", base: Manifest) -> PageId:

@@ -14,10 +14,10 @@ from itertools import count
 from blake3 import blake3
 
 from pagestore.errors import BackendError, ConflictError, NotFoundError
-from pagestore.history.outbox import read_acknowledged
+from pagestore.history.outbox import Acknowledged, read_acknowledged, shared_effects
 from pagestore.history.segments import Chain
 from pagestore.history.timeline import Timeline
-from pagestore.history.view import OUTBOX, RUN
+from pagestore.history.view import OUTBOX, RUN, View
 from pagestore.names import MAX_NAME_BYTES
 from pagestore.pages.backend import Backend, DamagedHeadError, Head, RetryError, conflict, retrying, swap
 from pagestore.pages.page import PageId
@@ -32,7 +32,8 @@ class Change(Record):
     before: bytes  # the run's timeline
     roots: tuple[PageId, ...]
     after: bytes  # the fingerprint of the timeline that the change left
-    acknowledged: bytes | None  # for a run that is deleted, which of its effects were delivered
+    acknowledged: bytes | None  # which of the run's effects had been delivered
+    left_effects: int  # the change took the effects from this position on
 
 
 @contextmanager
@@ -41,10 +42,10 @@ def undoable(backend: Backend, run: Head, action: str, after: Timeline | None) -
     assert run.value is not None
     name = run.name.removeprefix(RUN)
     delivered = None
-    if after is None:
-        with suppress(DamagedHeadError):
-            delivered = backend.head(OUTBOX + name).value
-    change = Change(action, run.revision, run.value, run.roots, _fingerprint(after), delivered)
+    with suppress(DamagedHeadError):
+        delivered = backend.head(OUTBOX + name).value
+    left_effects = 0 if after is None else after.effects.kept_end
+    change = Change(action, run.revision, run.value, run.roots, _fingerprint(after), delivered, left_effects)
 
     def add(known: list[Change]) -> list[Change]:
         if backend.head(run.name).revision != run.revision:
@@ -64,41 +65,46 @@ def undoable(backend: Backend, run: Head, action: str, after: Timeline | None) -
 def undo(backend: Backend, name: str) -> str:
     """Bring back what the run's last change took, and return the name that it then has."""
 
-    def attempt() -> tuple[str, Change]:
-        kept, run = backend.head(UNDO + name), backend.head(RUN + name)
+    def attempt() -> tuple[View, Change, int]:
+        """The run that came back, the change, and the position from which that run has to deliver effects."""
+        kept, run = backend.head(UNDO + name), View(backend, backend.head(RUN + name))
         change = _last_landed(kept, run)
         if change is None:
             raise NotFoundError(
                 f"run {name!r} has no prune, rewind, deletion or overwrite to undo. Only the last one can be undone, "
                 "once, and only until someone runs gc"
             )
-        if run.value == change.before:  # An undo got this far, and was then interrupted.
-            return name, change
-        old, now = Timeline.from_bytes(change.before), Timeline.from_bytes(run.value)
-        if _fingerprint(None if run.value is None else now) == change.after:
-            target, old = run, old if run.value is None else old.with_policy(now.retention)
+        if run.head.value == change.before:  # An undo got this far, and was then interrupted.
+            return run, change, 0
+        before, now, own_effects = _before(change, kept, backend), run.timeline, 0
+        if _fingerprint(None if run.head.value is None else now) == change.after:
+            target = run.head
+            old = before.timeline if target.value is None else before.timeline.with_policy(now.retention)
         else:
-            target, old = _free_name(backend, name, change.action), _beside(old, now)
+            target, old = _free_name(backend, name, change.action), _beside(before.timeline, now)
+            own_effects = max(change.left_effects, shared_effects(before, run))
         with closing(backend.begin(target)) as transaction:
             transaction.adopt(kept)
             try:
-                transaction.commit(old.to_bytes(), old.roots())
+                return View(backend, transaction.commit(old.to_bytes(), old.roots()), old), change, own_effects
             except ConflictError:
                 raise RetryError(f"run {name!r} keeps changing; stop its writer and undo again") from None
-        return target.name.removeprefix(RUN), change
 
-    restored, change = retrying(attempt)
-    if change.acknowledged is not None:
-        head, done = read_acknowledged(backend, restored, Timeline.from_bytes(change.before))
-        if not (done.below or done.others):
-            swap(backend, head, change.acknowledged)
-    _edit(backend, name, lambda known: [later for later in known if later.revision > change.revision])
-    return restored
+    restored, change, own_effects = retrying(attempt)
+    retrying(lambda: _restore_acknowledgements(restored, change, own_effects))
+    # An earlier change is still listed only if it is in doubt whether this one landed, so it stays.
+    _edit(backend, name, lambda known: [other for other in known if other != change])
+    return restored.name
 
 
 def last_change(backend: Backend, name: str) -> Change | None:
     """The change that `undo` would reverse."""
-    return _last_landed(backend.head(UNDO + name), backend.head(RUN + name))
+    return _last_landed(backend.head(UNDO + name), View(backend, backend.head(RUN + name)))
+
+
+def forget_change(backend: Backend, name: str) -> None:
+    """Let go of what could be undone in one run."""
+    _edit(backend, name, lambda known: [])
 
 
 def forget_changes(backend: Backend) -> None:
@@ -121,8 +127,36 @@ def _changes(kept: Head) -> list[Change]:
     return [] if kept.value is None else unpack(kept.value, list[Change])
 
 
-def _last_landed(kept: Head, run: Head) -> Change | None:
-    return next((change for change in reversed(_changes(kept)) if change.revision < run.revision), None)
+def _before(change: Change, kept: Head, backend: Backend) -> View:
+    return View(backend, kept, Timeline.from_bytes(change.before))
+
+
+def _last_landed(kept: Head, run: View) -> Change | None:
+    """A change that has another before it was never confirmed, so its process may have been killed too early."""
+    changes = [change for change in _changes(kept) if change.revision < run.head.revision]
+    is_in_doubt = len(changes) > 1 and run.head.value != changes[-1].before
+    if is_in_doubt and _keeps_all_of(run, _before(changes[-1], kept, run.backend)):
+        changes.pop()
+    return changes[-1] if changes else None
+
+
+def _keeps_all_of(run: View, before: View) -> bool:
+    now, old = run.timeline, before.timeline
+    if now.uid != old.uid or now.journal.start > old.journal.start or not now.continues(run.reader, old):
+        return False
+    return all(now.holds(run.reader, entry) for entry in old.checkpoints.entries(before.reader))
+
+
+def _restore_acknowledgements(run: View, change: Change, own_effects: int) -> None:
+    """The effects before `own_effects` are for the run that went on to deliver."""
+    head, done = read_acknowledged(run.backend, run.name, run.timeline)
+    wanted = done.joined(Acknowledged(done.uid, own_effects))
+    if change.acknowledged is not None:
+        earlier = unpack(change.acknowledged, Acknowledged)
+        if earlier.uid == Timeline.from_bytes(change.before).uid:
+            wanted = wanted.joined(earlier)
+    if wanted != done:
+        swap(run.backend, head, pack(wanted))
 
 
 def _edit(
@@ -162,7 +196,7 @@ def _beside(old: Timeline, now: Timeline) -> Timeline:
     if old.uid != now.uid:
         return old.with_policy(None)
     own = copy(old)
-    own.uid, own.effects, own.writers, own.rewinds = b"", Chain(), {}, []
+    own.uid, own.writers, own.rewinds = b"", {}, []
     return own.next_version().with_policy(None)
 
 

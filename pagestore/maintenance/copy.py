@@ -1,18 +1,24 @@
 """Copies runs, with their tags and outboxes, between any two stores. Each head goes over in one commit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
+
+from msgspec.structs import replace
 
 from pagestore.errors import ConflictError, FormatError, NotFoundError, UsageError
+from pagestore.history.log import Log
 from pagestore.history.merging import joins_up, merged
-from pagestore.history.outbox import Acknowledged, read_acknowledged
+from pagestore.history.outbox import Acknowledged, read_acknowledged, shared_effects
+from pagestore.history.pruning import plan_prune, pruned
 from pagestore.history.tags import note_tags_changed
 from pagestore.history.view import RUN, TAG, View
 from pagestore.maintenance.transfer import transfer
+from pagestore.maintenance.upkeep import Upkeep
 from pagestore.names import checked_name
 from pagestore.pages.backend import Backend, DamagedHeadError, Head, Progress, no_progress, retrying, swap
-from pagestore.pages.page import checked_id
+from pagestore.pages.page import PageId, checked_id
 from pagestore.records import pack
 from pagestore.trees.writer import DraftWriter
 
@@ -23,6 +29,7 @@ class CopyReport:
     tags: list[str] = field(default_factory=list)
     up_to_date: list[str] = field(default_factory=list)  # runs that the target has as they are, or gone further
     held_back: list[str] = field(default_factory=list)  # those of them whose standing policy there released some
+    without_events: list[str] = field(default_factory=list)  # runs whose old events would leave a gap in the journal
     unreadable_tags: list[str] = field(default_factory=list)  # damaged, so it is not known whose they are
     sent_pages: int = 0
     sent_bytes: int = 0
@@ -66,6 +73,7 @@ class _Copier:
         self.diverged: list[str] = []
         self._target = target
         self._progress = progress
+        self._upkeep = Upkeep()
         self._branches: dict[str | None, str] | None = None  # by a run's name, a head of the target made from it
 
     def copy_run(self, run: View) -> None:
@@ -78,7 +86,7 @@ class _Copier:
         if there is None:
             self.diverged.append(f"run {run.name!r}")
         elif there.timeline.uid == done.uid:
-            retrying(lambda: self._acknowledge(there, done))
+            retrying(lambda: self._acknowledge(there, run, done))
 
     def copy_tag(self, tag: View) -> None:
         def attempt() -> None:
@@ -106,16 +114,22 @@ class _Copier:
             there = self._send(run, there, older=there, newer=run)
         elif not ahead:
             return None
-        elif (
-            complete := there.read(lambda at: merged(run, at, checked_id) == at.timeline)
-        ) or there.timeline.retention:
+        else:
+            return self._give_back(run, there)
+        self.report.runs.append(run.name)
+        return there
+
+    def _give_back(self, run: View, there: View) -> View:
+        """The target's run has gone at least as far, but may have pruned what the source still has."""
+        if (complete := there.read(lambda at: merged(run, at, checked_id) == at.timeline)) or there.timeline.retention:
             # A policy would release again what came back, and may be there because the disk is too small for it.
             self.report.up_to_date.append(run.name)
             self.report.held_back += [] if complete else [run.name]
-            return there
         else:
             there = self._send(run, there, older=run, newer=there)
-        self.report.runs.append(run.name)
+            self.report.runs.append(run.name)
+        if not joins_up(run.timeline, there.timeline):
+            self.report.without_events.append(run.name)
         return there
 
     def _send(self, view: View, replaced: View, *, older: View, newer: View) -> View:
@@ -123,16 +137,25 @@ class _Copier:
         with closing(self._target.begin(replaced.head)) as transaction:
             if replaced.head.value is None and (relative := self._relative(view)):
                 transaction.adopt(relative)
-            sent = transfer(view.reader.source, transaction, view.head.roots, self._progress)
-            timeline = merged(older, newer, DraftWriter(transaction).write_page)
-            timeline = timeline.with_policy(replaced.timeline.retention)
+            policy, writer = replaced.timeline.retention, DraftWriter(transaction)
+            # What the target's policy would release at once is not worth sending.
+            unwanted = set(plan_prune(replaced, view.timeline, view.reader, policy).released if policy else ())
+            sent = transfer(view.reader.source, transaction, _roots_without(view, unwanted), self._progress)
+            timeline = merged(older, newer, writer.write_page, unwanted).with_policy(policy)
+            if newer is view and view.head.name.startswith(RUN):
+                self._withdraw_acknowledgements(replaced, view)
+            if policy:
+                plan = plan_prune(replaced, timeline, writer.forms.reader, policy)
+                timeline = pruned(replaced, timeline, writer, plan.released, plan.dropped_events)
             head = transaction.commit(timeline.to_bytes(), timeline.roots())
         if self._branches is not None:
             self._branches[_parent(view)] = head.name
         self.report.sent_pages += sent.sent_pages
         self.report.sent_bytes += sent.sent_bytes
         self.report.reused_pages += sent.reused_pages
-        return View(self._target, head, timeline)
+        there = View(self._target, head, timeline)
+        self._upkeep.after_commit(replaced.timeline, there)
+        return there
 
     def _relative(self, view: View) -> Head | None:
         """Where each head has pages of its own, one that is likely to have these: a parent, a sibling or a child."""
@@ -147,14 +170,31 @@ class _Copier:
             names.append(self._branches.get(view.name))
         return next((head for head in map(self._target.head, filter(None, names)) if head.value is not None), None)
 
-    def _acknowledge(self, there: View, done: Acknowledged) -> None:
+    def _withdraw_acknowledgements(self, there: View, run: View) -> None:
+        """Before `run` takes the place of `there`, in which the same positions may have been those of other effects."""
+
+        def attempt() -> None:
+            head, done = read_acknowledged(self._target, there.name, run.timeline)
+            if (valid := done.before(shared_effects(there, run) if done.below or done.others else 0)) != done:
+                swap(self._target, head, pack(valid))
+
+        retrying(attempt)
+
+    def _acknowledge(self, there: View, run: View, done: Acknowledged) -> None:
         """An effect that was delivered from either store is not delivered again."""
         if done.below or done.others:
             head, theirs = read_acknowledged(self._target, there.name, there.timeline)
-            below = max(done.below, theirs.below)
-            both = Acknowledged(done.uid, below, sorted(at for at in {*done.others, *theirs.others} if at >= below))
-            if both != theirs:
+            shared = run.read(lambda ours: there.read(partial(shared_effects, ours)))
+            if (both := theirs.joined(done.before(shared))) != theirs:
                 swap(self._target, head, pack(both))
+
+
+def _roots_without(view: View, steps: set[int]) -> Sequence[PageId]:
+    """The roots of all that a head keeps but the checkpoints at these steps."""
+    if not steps:
+        return view.head.roots
+    rest = replace(view.timeline, checkpoints=Log())
+    return rest.roots() + [e.id for e in view.timeline.checkpoints.entries(view.reader) if e.step not in steps]
 
 
 def _checked(names: Iterable[str]) -> list[str]:

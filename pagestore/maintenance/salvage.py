@@ -13,7 +13,7 @@ from pagestore.history.log import Entry, Log
 from pagestore.history.manifest import Manifest
 from pagestore.history.segments import Chain, Position, read_segments
 from pagestore.history.tags import note_tags_changed
-from pagestore.history.timeline import Timeline, flags_of
+from pagestore.history.timeline import AMBIGUOUS, DISCONTINUITY, PICKLED, STEP_WENT_ON, Timeline, flags_of
 from pagestore.history.view import OUTBOX, RUN, TAG
 from pagestore.maintenance.repair import mend
 from pagestore.maintenance.survey import Item, Survey, Surveyor
@@ -213,7 +213,10 @@ class _Plan:
             events = self._kept["journal"]
             # Replay checks itself against the hashes of lost checkpoints, unless they are pickled or not its work.
             replayable = base is None or (
-                all(listed and not flags_of(entry) for entry, listed in later)
+                all(
+                    listed and not flags_of(entry) & (PICKLED | AMBIGUOUS | DISCONTINUITY | STEP_WENT_ON)
+                    for entry, listed in later
+                )
                 and any(entry.start == base.start for entry in events)
             )
             replayable = replayable and bool(events) and self._old.context not in self._lost

@@ -100,8 +100,10 @@ class SaveCache:
             self.capacity = min(self.capacity, held // 2)
         self.clear()
 
-    def yielding(self, action: Callable[[], Result]) -> Result:
-        """Run `action`. If it runs out of memory, give way and run it once more."""
+    def yielding(
+        self, action: Callable[[], Result], need: str = "a save needs up to 256 MiB beyond the state"
+    ) -> Result:
+        """Run `action`. If it runs out of memory, give way and run it once more. `need` goes into the error."""
         with suppress(MemoryError):  # Outside the handler, the failed attempt's memory is free again.
             return action()
         self.give_way()
@@ -110,7 +112,7 @@ class SaveCache:
         except MemoryError:
             raise LimitError(
                 "there is too little memory for this save, even without the cache; nothing was committed. "
-                "Raise the job's limit: a save needs up to 256 MiB beyond the state"
+                f"Raise the job's limit: {need}"
             ) from None
 
 

@@ -99,6 +99,15 @@ def test_the_demo_runs_and_resumes(no_store):
     assert no_store.steps("demo") == list(range(7))
 
 
+def test_the_demo_leaves_the_undo_of_other_runs(no_store):
+    no_store("demo", "--size", "64", "--steps", "2")
+    no_store("fork", "demo", "mine")
+    no_store("delete", "mine", "--yes")
+    no_store("demo", "--steps", "2")
+    no_store("undo", "mine")
+    assert no_store.steps("mine") == [0, 1, 2]
+
+
 def test_the_demo_leaves_a_users_run_of_its_name_alone(local):
     with pagestore.open(local.location) as store:
         store.run("demo").save("mine")

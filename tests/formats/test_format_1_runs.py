@@ -11,6 +11,7 @@ from pagestore import ReplayError, UnsupportedValueError, compare, state_hash
 from pagestore.engines import Driver, find_divergence
 from pagestore.format1.comparing import are_alike
 from tests.formats import runs_of_format_1 as runs
+from tests.formats.runs_of_format_1 import Team
 from tests.values.exact import assert_same
 
 FOLDER = Path(__file__).parent / "format_1_runs"
@@ -104,3 +105,18 @@ def test_a_value_is_alike_what_format_1_kept_of_it():
     kept = [runs.Team("red"), runs.Team("red"), cells.copy("C")]
     assert are_alike(kept, [team, team, cells])
     assert not are_alike(kept, [team, team, cells + 1])
+
+
+def test_parameters_and_records_match_apart_from_what_format_1_did_not_keep(local_store):
+    """Format 1 loads a frozen dataclass that was held twice as two, and a read-only array as a writeable one."""
+    as_loaded = {"teams": [Team("red"), Team("red")], "weights": np.ones(2)}
+    given = {"teams": [Team("red")] * 2, "weights": np.ones(2)}
+    given["weights"].flags.writeable = False
+    run = local_store.run("r")
+    run.resume(dict, as_loaded)
+    assert run.resume(dict, given) == ({}, 0)
+    for record in (as_loaded, given):
+        with run.commit() as commit:
+            commit.decide("key", record)
+    with pytest.raises(pagestore.EnvironmentMismatchError, match="teams"):
+        run.resume(dict, given | {"teams": [Team("blue")] * 2})

@@ -33,6 +33,10 @@ def six_steps(store):
     return store
 
 
+def pending(run):
+    return [effect.effect for effect in run.outbox.pending()]
+
+
 def require_six_steps(run):
     assert [checkpoint.step for checkpoint in run.checkpoints()] == [*range(6)]
     for step in range(6):
@@ -65,8 +69,8 @@ def test_a_run_that_has_gone_on_stays_as_it_is(six_steps, mistake):
     assert old.name == f"r-before-{mistake}-2"
     six_steps.gc(compact=True)
     require_six_steps(old)
-    # The effects of a run that still exists are for that run to deliver.
-    assert len(old.outbox.pending()) == (2 if mistake in ("deletion", "overwrite") else 0)
+    # Each effect that was not delivered is pending in exactly one of the two.
+    assert (pending(old), pending(newer)) == (([], [4, 5]) if mistake == "prune" else ([4, 5], []))
     assert six_steps.run("r").load() == "new"
     newer.save("its handle goes on")
 
@@ -116,11 +120,14 @@ def test_only_the_last_change_is_kept(six_steps):
     assert [checkpoint.step for checkpoint in six_steps.undo("r").checkpoints()] == [0, 3, 4, 5]
 
 
-def test_a_change_that_is_killed_before_it_lands_leaves_the_one_before(six_steps):
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_a_change_that_is_killed_before_it_lands_leaves_the_one_before(six_steps, goes_on):
     run = six_steps.run("r")
     run.prune(keep_last=3)
     with pytest.raises(KeyboardInterrupt), undo.undoable(six_steps.backend, run.view.head, "deletion", None):
         raise KeyboardInterrupt
+    if goes_on:
+        run.save("later")
     require_six_steps(six_steps.undo("r"))
 
 
@@ -149,3 +156,28 @@ def test_a_long_name_and_a_store_that_may_not_change(local_store):
             with pytest.raises(UsageError, match="readonly"):
                 change()
     assert local_store.undo(name).load() == "old"
+
+
+def test_a_rewound_effect_is_pending_again_whatever_was_delivered_around_it(store):
+    run = store.run("r")
+    for step in range(6):
+        with run.commit() as commit:
+            commit.save(step)
+            commit.emit(step)
+    run.outbox.acknowledge(run.outbox.pending()[4].delivery_id)
+    run.rewind(2)
+    assert run.outbox.deliver(lambda effect: None) == 3
+    assert pending(store.undo("r")) == [3, 5]
+
+
+def test_a_deleted_run_keeps_the_effects_that_its_backup_lacks(store):
+    run, backup = store.run("r"), pagestore.open("memory://")
+    for step in range(4):
+        with run.commit() as commit:
+            commit.save(step)
+            commit.emit(step)
+        if step == 1:
+            store.copy_to(backup)
+    store.delete_run("r")
+    backup.copy_to(store)
+    assert (pending(store.undo("r")), pending(store.run("r"))) == ([2, 3], [0, 1])

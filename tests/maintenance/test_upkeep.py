@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pagestore
+from pagestore.engines import Driver
 from pagestore.maintenance import upkeep
 from tests.backends.s3 import fake
 from tests.damage import delete_page
@@ -265,10 +266,49 @@ def test_a_backup_gives_back_what_was_pruned(store, later_saves, drop_journal):
     assert backup.copy_to(store).held_back == ["r"]
     run.set_retention()
     assert backup.copy_to(store).runs == ["r"]
-    assert backup.copy_to(store).up_to_date == ["r"]
+    again = backup.copy_to(store)
+    assert again.up_to_date == ["r"]
     run.refresh()
     assert steps(run) == [*range(6), *[7] * bool(later_saves)]
     require_right(run)
     has_gap = drop_journal and later_saves
+    assert again.without_events == ["r"] * bool(has_gap)
     assert [entry.event for entry in run.journal()] == ([] if has_gap else [*range(6 + later_saves)])
     assert store.verify().ok
+
+
+def test_a_bucket_of_short_runs_collects_though_no_run_is_due_by_itself():
+    bucket = fake.FakeBucket()
+    for member in range(40):
+        store, _ = open_on(bucket)
+        run = keep_last(store.run(f"member-{member}"), 1)
+        for step in range(12):
+            run.save(state(member * 100 + step))
+    assert bucket.size() < 40 * 12 * state(0).nbytes * 0.6
+    assert store.verify().ok
+
+
+def test_a_copy_stays_thin_under_the_policy_of_its_own_run(local_store):
+    source = pagestore.open("memory://")
+    run = source.run("r")
+    run.save(state(0))
+    source.copy_to(local_store)
+    keep_last(local_store.run("r"), 2)
+    for step in range(1, 151):
+        run.save(state(step))
+        if step % 10 == 0:
+            assert source.copy_to(local_store).sent_bytes < 3 * state(0).nbytes
+    assert steps(local_store.run("r")) == [149, 150]
+    require_right(local_store.run("r"))
+    assert real_size(local_store) < 2 * LEAST
+    assert local_store.verify().ok
+
+
+def test_a_driver_takes_up_a_policy_that_is_set_from_outside(store):
+    def step(total, context):
+        if context.step == 5:
+            keep_last(store.run("r"), 2)
+        return total + 1
+
+    assert Driver(lambda: 0, step, every_steps=1).record(store.run("r"), until=10) == 10
+    assert steps(store.run("r")) == [0, 9, 10]  # Its journal starts from step 0.

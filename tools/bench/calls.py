@@ -1,4 +1,4 @@
-"""Single calls that have targets of their own: update, background saves, resuming, verify and start-up."""
+"""Single calls that have targets of their own: update, background saves, resuming, policies, verify and start-up."""
 
 import random
 import subprocess
@@ -64,6 +64,20 @@ def resume(root: Path, scale: float) -> Iterator[list[str]]:
         yield [f"First save after reopening, `{name}`", mb(resumed), f"others: {mb(usual)}", times(usual / resumed)]
 
 
+def policy(root: Path, scale: float) -> Iterator[list[str]]:
+    """The two runs take turns, so that both meet the same disk."""
+    for name, size, count in (("tiny", 1, 4000), ("local", 1, 150), ("dense", 1 / 16, 150)):
+        with pagestore.open(root / f"{name}-thin") as thin, pagestore.open(root / f"{name}-full") as full:
+            runs = thin.run("a"), full.run("a")
+            runs[0].set_retention(keep_last=10)
+            states = zip(range(count), WORKLOADS[name](size * scale), strict=False)
+            seconds = [[timed(run.save, state)[0] for run in runs] for _, state in states]
+            require(runs[0].checkpoint().state_hash == runs[1].checkpoint().state_hash, "the runs differ")
+        ours, theirs = (mean(column) for column in zip(*seconds, strict=True))
+        label = f"`{name}`" + (" of 8 MiB" if size < 1 else "")
+        yield compared(f"Mean of {count:,} saves with `keep_last=10`, {label}", ours, "no policy", theirs)
+
+
 def verify(root: Path, scale: float) -> Iterator[list[str]]:
     with pagestore.open(root) as store:
         run = store.run("a")
@@ -99,4 +113,4 @@ def run_parts(parts: Iterable[Part], scale: float, only: tuple[str, ...]) -> Non
 
 
 def run(scale: float, *only: str) -> None:
-    run_parts((update, background, resume, verify, start), scale, only)
+    run_parts((update, background, resume, policy, verify, start), scale, only)

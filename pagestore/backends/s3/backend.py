@@ -103,7 +103,7 @@ class S3Backend:
             self._forget_deleted(collector.collect(AUTOMATIC, dry_run=False))
             return collector.cost
 
-        self._pacer.run_if_due(self._heads.version_of(head).record, least_bytes, collect)
+        self._pacer.run_if_due(head.name, self._heads.version_of(head).record, least_bytes, collect)
 
     def footprint(self, *, quick: bool) -> Footprint:
         limit = _OBJECTS_AT_A_GLANCE if quick else None

@@ -23,23 +23,33 @@ def collection_cost(heads: int, live_pages: int) -> int:
     return _FIXED_COST + heads + live_pages // _PAGES_FOR_A_COMMIT
 
 
+def _share(name: str, head: HeadRecord) -> float:
+    """How much of the usual work makes this head due, from above 0 to 1.
+
+    Of many short runs, none would ever be due by itself. So a head that no collection has seen yet draws its share by
+    lot, and together they collect as often as one long run does, with no request to count their work.
+    """
+    return 1.0 if head.stamp else (int.from_bytes(layout.digest(name.encode())[:2]) + 1) / 2**16
+
+
 class Pacer:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         self._needed = -1, 0  # a stamp, and the work that it takes under that stamp to be due
         self._may_delete = False
 
-    def run_if_due(self, head: HeadRecord, least_bytes: int, collect: Callable[[], int]) -> None:
+    def run_if_due(self, name: str, head: HeadRecord, least_bytes: int, collect: Callable[[], int]) -> None:
         """`collect` returns its cost."""
-        work = head.commits_since_stamp + head.bytes_since_stamp // _BYTES_FOR_A_COMMIT
+        share = _share(name, head)
+        work = (head.commits_since_stamp + head.bytes_since_stamp // _BYTES_FOR_A_COMMIT) / share
         needed = self._needed[1] if self._needed[0] == head.stamp else _WORK_FOR_A_COST * _FIXED_COST
-        if head.bytes_since_stamp < least_bytes or work < needed:
+        if head.bytes_since_stamp < least_bytes * share or work < needed:
             return
         last, stored = UpkeepRecord(_FIXED_COST, 0, b""), self._bucket.get(UPKEEP_KEY)
         with suppress(FormatError):
             last = layout.unseal(self._bucket.location, UPKEEP_KEY, stored.body, UpkeepRecord) if stored else last
         # If another writer has begun to collect, wait as long again in case that one was killed.
-        needed = _WORK_FOR_A_COST * last.cost * (2 if last.begun > head.stamp else 1)
+        needed = _WORK_FOR_A_COST * last.cost * (2 if last.begun > head.stamp > 0 else 1)
         self._needed = head.stamp, needed
         if work >= needed:
             self._require_right_to_delete()

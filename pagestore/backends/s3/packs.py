@@ -14,6 +14,7 @@ from pagestore.backends.s3 import layout
 from pagestore.backends.s3.bucket import Bucket, in_background
 from pagestore.backends.s3.layout import Extent, Ref
 from pagestore.errors import BackendError, CorruptPageError, DamageError, LimitError, MissingPageError, UsageError
+from pagestore.limits import memory_limit
 from pagestore.pages import zstd
 from pagestore.pages.page import Buffer, PageId
 
@@ -293,7 +294,9 @@ def _finished(result: Part) -> Future[Part]:
 
 
 def _cache_bytes() -> int:
-    setting = os.environ.get(CACHE_SETTING, str(_DEFAULT_CACHE_MIB))
+    setting = os.environ.get(CACHE_SETTING)
+    if setting is None:
+        return min(_DEFAULT_CACHE_MIB << 20, max(_MIN_CACHE_MIB << 20, memory_limit() // 8))
     if not setting.isdecimal() or int(setting) < _MIN_CACHE_MIB:
         raise UsageError(f"{CACHE_SETTING} is {setting!r}; give a whole number of MiB, at least {_MIN_CACHE_MIB}")
     return int(setting) << 20
