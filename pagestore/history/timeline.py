@@ -47,6 +47,10 @@ def flags_of(checkpoint: Entry) -> int:
     return checkpoint.note[ID_BYTES]
 
 
+def state_hash_of(reader: PageReader, checkpoint: Entry) -> PageId:
+    return hash_of(reader, state_of(checkpoint)) if flags_of(checkpoint) & LABELLED else state_of(checkpoint)
+
+
 class Witness(NamedTuple):
     """What a commit between or with events left, which outlives a pruned checkpoint and links to nothing."""
 
@@ -223,7 +227,7 @@ class Timeline(Record):
         for entry in in_steps(self.witnesses, reader, base.step + 1, step + 1) if base.step < step else ():
             if entry.start > base.start:
                 return
-            if Witness.of(entry).state not in (b"", hash_of(reader, state_of(base))):
+            if Witness.of(entry).state not in (b"", state_hash_of(reader, base)):
                 raise NotFoundError(f"the state of step {entry.step} was pruned; the checkpoint before is {base.step}")
 
     def _context_at(self, reader: PageReader, cut: "Timeline", base: Manifest) -> PageId:

@@ -1,5 +1,6 @@
 """A store together with its model. Each call changes both, and checks that they still agree."""
 
+import math
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -34,6 +35,7 @@ class Undoable:
     before: Model
     change: str  # "prune", "rewind" or "deletion"
     committed_since: bool = False
+    last_step_left: float = math.inf
 
 
 class Subject:
@@ -89,7 +91,7 @@ class Subject:
             self.run(name).rewind(step)
             self.models[name] = before.through(step)
             if step < before.step:
-                self.undoable[name] = Undoable(before, "rewind")
+                self.undoable[name] = Undoable(before, "rewind", last_step_left=step)
             self.counts["rewinds"] += 1
 
     def delete(self, name: str, *, by_overwriting: bool = False) -> None:
@@ -122,7 +124,8 @@ class Subject:
         if now is not None and (was_deleted or undoable.committed_since):
             assert restored.name not in self.models, f"undoing a {undoable.change} replaced the run {restored.name!r}"
             check_run(self.store.run(name), now)
-            self.receive(restored.name, model if was_deleted else replace(model, pending=()))
+            taken = tuple(effect for effect in model.pending if was_deleted or effect[1] > undoable.last_step_left)
+            self.receive(restored.name, replace(model, pending=taken))
             self.counts["undos under a new name"] += 1
         else:
             require_equal("the name of the restored run", restored.name, name)

@@ -23,13 +23,19 @@ def collection_cost(heads: int, live_pages: int) -> int:
     return _FIXED_COST + heads + live_pages // _PAGES_FOR_A_COMMIT
 
 
+def _is_new(head: HeadRecord) -> bool:
+    return head.commits_since_stamp >= head.revision
+
+
 def _share(name: str, head: HeadRecord) -> float:
     """How much of the usual work makes this head due, from above 0 to 1.
 
     Of many short runs, none would ever be due by itself. So a head that no collection has seen yet draws its share by
     lot, and together they collect as often as one long run does, with no request to count their work.
     """
-    return 1.0 if head.stamp else (int.from_bytes(layout.digest(name.encode())[:2]) + 1) / 2**16
+    if not _is_new(head):
+        return 1.0
+    return (int.from_bytes(layout.digest(name.encode())[:2]) + 1) / 2**16
 
 
 class Pacer:
@@ -49,7 +55,7 @@ class Pacer:
         with suppress(FormatError):
             last = layout.unseal(self._bucket.location, UPKEEP_KEY, stored.body, UpkeepRecord) if stored else last
         # If another writer has begun to collect, wait as long again in case that one was killed.
-        needed = _WORK_FOR_A_COST * last.cost * (2 if last.begun > head.stamp > 0 else 1)
+        needed = _WORK_FOR_A_COST * last.cost * (2 if last.begun > head.stamp and not _is_new(head) else 1)
         self._needed = head.stamp, needed
         if work >= needed:
             self._require_right_to_delete()
