@@ -11,7 +11,7 @@ import numpy as np
 
 from pagestore.pages import chains
 from pagestore.pages.chains import Base
-from pagestore.pages.page import Octets, Page, PageId, Positions, octets, page_id
+from pagestore.pages.page import Buffer, Octets, Page, PageId, Positions, octets, page_id
 from pagestore.pages.patch import changed_words, words
 from pagestore.pages.workers import CORES, parallel_map
 from pagestore.trees.blobs import MIXER, sliding_words
@@ -26,6 +26,7 @@ _SAMPLE_WORDS, _FEW_MARKS = 1 << 14, 32
 _READS_BEFORE_GIVING_UP = 8
 _NEGLIGIBLE_SHARE = 32
 _MOST_PAGES_TO_MOVE = 128
+_WORTH_PROBING, _PROBES = 128 << 10, 12
 
 
 def array_leaf(body: Octets, leaf_id: PageId) -> Leaf:
@@ -138,7 +139,11 @@ class ArrayWriter:
         if base is None:
             return None
         delta = chains.patch_form(new_id, page, self._width, base, age)
-        if delta is None and self._moved and (sources or self._count == 1):
+        if (
+            delta is None
+            and self._moved
+            and (sources or (self._count == 1 and _shares_runs(page.body, base.body, self._width)))
+        ):
             delta = chains.dictionary_form(new_id, page, self._width, [base], age)
         self._useless_reads = 0 if delta else self._useless_reads + 1
         return delta
@@ -209,6 +214,18 @@ class ArrayWriter:
 def _bucket(words: Array) -> Array:
     buckets: Array = (words * MIXER >> np.uint64(48)).view(np.intp)
     return buckets
+
+
+def _shares_runs(body: Buffer, base: Buffer, width: int) -> bool:
+    """Whether any of a few short runs of a page is in its base. It costs far less than a delta that finds nothing."""
+    if len(body) < _WORTH_PROBING:
+        return True
+    new, old = sliding_words(octets(body), width), sliding_words(octets(base), width)
+    step = 8 // width
+    for at in range(len(new) // _PROBES // 2, len(new) - step, len(new) // _PROBES + 1):
+        if (old[step:][old[:-step] == new[at]] == new[at + step]).any():
+            return True
+    return False
 
 
 def _alike(live: Octets, kept: Octets) -> bool:

@@ -10,6 +10,7 @@ from pagestore.pages.page import Buffer, Octets, PageId
 
 LABEL_BYTES = 4
 _PIECE = 1 << 20
+_ARRAYS_IN_A_PIECE = 64
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -47,14 +48,16 @@ class BlobDraft:
     id: PageId | None = None
 
     def pieces(self) -> Iterator[Buffer]:
-        for part in self.parts:
-            if isinstance(part, np.ndarray):
-                data = part.tobytes()
+        parts: list[Any] = self.parts
+        if parts and isinstance(parts[0], np.ndarray):
+            for at in range(0, len(parts), _ARRAYS_IN_A_PIECE):
+                data = b"".join(map(np.ndarray.tobytes, parts[at : at + _ARRAYS_IN_A_PIECE]))
                 yield data if self.significant is None else _masked(data, self.significant)
-            else:
-                for at in range(0, len(part), _PIECE):
-                    piece = part[at : at + _PIECE]
-                    yield piece.encode("utf-8", "surrogatepass") if isinstance(piece, str) else piece
+            return
+        for part in parts:
+            for at in range(0, len(part), _PIECE):
+                piece = part[at : at + _PIECE]
+                yield piece.encode("utf-8", "surrogatepass") if isinstance(piece, str) else piece
 
 
 class Chunk(NamedTuple):

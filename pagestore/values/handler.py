@@ -56,6 +56,9 @@ class Handler:
     choose: Callable[[Any], "Handler"] | None = None  # for a type whose values need different handlers
     to_states: Callable[[list[Any]], list[Any]] | None = None  # a quicker way than `map(to_state, ...)`
     from_states: Callable[[list[Any], list[Any] | None], list[Any]] | None = None  # likewise, perhaps into blanks
+    # Given the keys of states that are like dicts, a way to build the values from a column for each key, if any.
+    from_fields: Callable[[list[str]], Callable[[list[list[Any]], list[Any] | None], list[Any]] | None] | None = None
+    to_fields: Callable[[list[Any]], tuple[list[str], list[list[Any]]] | None] | None = None  # the reverse
     adopt: Callable[[Any, Any], object] | None = None  # on a cycle, turns a blank into a value built in one step
 
     @property

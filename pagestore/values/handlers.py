@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import repeat
 from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, Protocol, TypeVar
@@ -16,7 +17,7 @@ import numpy as np
 
 from pagestore.errors import UsageError
 from pagestore.values import hooks, instances, names, stand_ins
-from pagestore.values.bulk import Tags, deal, map_distinct, merge_groups, number_keys, number_types
+from pagestore.values.bulk import Tags, as_list, deal, gather, map_distinct, merge_groups, number_keys, number_types
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.names import MissingCodeError
 from pagestore.values.nodes import SCALAR_TYPES
@@ -192,9 +193,17 @@ class Table:
                 group = deal(values, tags, len(types), [each == tag for each in range(len(types))])[tag]
                 chosen = set(_choices(handler.choose, group))
                 if len(chosen) > 1:
-                    return number_keys(list(map(self.of, values)))
+                    return self._number_apart(values, types, tags)
                 handlers[tag] = chosen.pop()
         return merge_groups(handlers, tags) if len(handlers) > 1 else (handlers, tags)
+
+    def _number_apart(self, values: list[Any], types: list[type], tags: Tags) -> tuple[list[Handler], Tags]:
+        """For values of which some of one type need different handlers."""
+        groups = [
+            map(handler.choose, group) if handler.choose else repeat(handler)
+            for handler, group in zip(map(self.for_class, types), deal(values, tags, len(types)), strict=True)
+        ]
+        return number_keys(gather(groups, as_list(tags)) if len(tags) else list(groups[0]))
 
     def states(self, handler: Handler, values: list[Any]) -> list[Any]:
         """A hook runs once in a save, however many passes that takes, and its fresh objects keep their identity."""
@@ -297,12 +306,8 @@ class Table:
 
 
 def _choices(choose: Callable[[Any], Handler], values: list[Any]) -> Iterable[Handler]:
-    if type(values[0]) is np.ndarray:  # An array's handler depends on its dtype alone.
-        values = (
-            list(dict(zip(map(id, map(attrgetter("dtype"), values)), values, strict=True)).values())
-            if len(values) > 1
-            else values
-        )
+    if type(values[0]) is np.ndarray and not any(map(attrgetter("dtype.hasobject"), values)):
+        values = values[:1]  # An array's handler depends on that alone.
     return map_distinct(choose, values) if type(values[0]) is FunctionType else map(choose, values)
 
 

@@ -3,12 +3,13 @@
 import dataclasses
 import enum
 import struct
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, reduce
 from itertools import repeat
-from operator import itemgetter, or_, setitem
-from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType
+from operator import attrgetter, itemgetter, or_, setitem
+from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from pagestore.errors import FormatError, UnsupportedValueError
 from pagestore.values.bulk import exhaust, map_distinct, types_in
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.names import current_trust, module_of
+from pagestore.values.nodes import SCALAR_TYPES
 
 _HEAP_TYPE = 1 << 9
 _POINTER = struct.calcsize("P")
@@ -34,6 +36,7 @@ _COPIES: dict[type, Callable[[Any], Any]] = {
 }
 _FILLS: dict[type, Callable[[Any, Any], object]] = {dict: dict.update, list: list.extend, set: set.update}
 _HARMLESS_MODULES = {"collections", "random", "datetime"}
+_NO_SETTER = SCALAR_TYPES | {tuple, list, dict, FunctionType}  # of what a class may have under an attribute's name
 BUILT_IN_BASES = frozenset(_COPIES)
 _HARMLESS_CLASSES = BUILT_IN_BASES | {object, BaseException, np.matrix, np.recarray, np.memmap}
 
@@ -71,16 +74,42 @@ class Attributes:
     def of_all(self, instances: list[Any]) -> list[dict[str, Any]]:
         if not self._omit and self._dict and self.only_dict:
             return list(map(vars if self._direct else self._dict.__get__, instances))
-        if not self._omit and self.slots:
-            with suppress(AttributeError):  # Then a slot is empty.
-                columns = [list(map(slot.__get__, instances)) for slot in self.slots.values()]
-                found = list(map(dict.copy, repeat(dict.fromkeys(self.slots), len(instances))))
-                for name, column in zip(self.slots, columns, strict=True):
-                    exhaust(map(setitem, found, repeat(name), column))
-                if self._dict:
-                    exhaust(map(dict.update, found, map(self._dict.__get__, instances)))
-                return found
+        if fields := self.slot_columns(instances):
+            found = list(map(dict.copy, repeat(dict.fromkeys(self.slots), len(instances))))
+            for name, column in zip(*fields, strict=True):
+                exhaust(map(setitem, found, repeat(name), column))
+            if self._dict:
+                exhaust(map(dict.update, found, map(self._dict.__get__, instances)))
+            return found
         return list(map(self.of, instances))
+
+    def slot_columns(self, instances: list[Any]) -> tuple[list[str], list[list[Any]]] | None:
+        """The slots' names and a column for each, unless one is empty or left out."""
+        if self.slots and not self._omit:
+            with suppress(AttributeError):
+                return list(self.slots), [list(map(self._reader(name), instances)) for name in self.slots]
+        return None
+
+    def _reader(self, name: str) -> Callable[[Any], Any]:
+        is_plain = self._direct and name.isidentifier() and _in_class(self._cls, "__getattr__") is None
+        slot = self.slots[name]
+        return attrgetter(name) if is_plain and _in_class(self._cls, name) is slot else slot.__get__
+
+    def can_assign(self, names: list[str]) -> bool:
+        """Whether `setattr` just stores each of these where `set_all` would, and runs no code."""
+        for name in ("__setattr__", "__delattr__"):
+            if _in_class(self._cls, name) is not vars(object)[name]:
+                return False
+        if _in_class(self._cls, "__dict__") is not self._dict:
+            return False
+        for name in names:
+            found = _in_class(self._cls, name)
+            if name in self.slots:
+                if found is not self.slots[name]:
+                    return False
+            elif self._dict is None or type(found) not in _NO_SETTER:
+                return False
+        return True
 
     def set_all(self, instances: list[Any], attributes: list[dict[str, Any]]) -> None:
         """Without slots, each dict becomes its instance's own, so whatever else holds it still does."""
@@ -113,6 +142,14 @@ class Attributes:
             del self._dict.__get__(instance)[name]
 
 
+def _in_class(cls: type, name: str) -> Any:
+    """What the class or its bases have under the name, or None."""
+    for base in cls.__mro__:
+        if name in (members := vars(base)):
+            return members[name]
+    return None
+
+
 def without(attributes: dict[str, Any], omit: tuple[str, ...]) -> dict[str, Any]:
     return {name: None if name in omit else value for name, value in attributes.items()} if omit else attributes
 
@@ -135,8 +172,14 @@ def allow_calls(modules: set[str]) -> None:
 
 def hook_modules(cls: type, *hooks: str) -> set[str]:
     """The modules that define these methods of the class. Those of the plain types that it extends do no harm."""
-    definers = [next(base for base in cls.__mro__ if hook in vars(base) or base is object) for hook in hooks]
-    return {module_of(base) for base in definers if base not in _HARMLESS_CLASSES} - _HARMLESS_MODULES
+    modules = set()
+    for hook in hooks:
+        for base in cls.__mro__:
+            if hook in vars(base):
+                if base not in _HARMLESS_CLASSES:
+                    modules.add(module_of(base))
+                break
+    return modules - _HARMLESS_MODULES
 
 
 def field_names(cls: type) -> tuple[str, ...]:
@@ -161,6 +204,15 @@ def attribute_handler(cls: type, name: str, omit: tuple[str, ...] = (), saved: l
         attributes.set_all(instances, states)
         return instances
 
+    def assign(keys: list[str], columns: list[list[Any]], blanks: list[Any] | None) -> list[Any]:
+        instances = blanks or list(map(object.__new__, repeat(cls, len(columns[0]))))
+        for key, column in zip(keys, columns, strict=True):
+            exhaust(map(setattr, instances, repeat(sys.intern(key)), column))
+        return instances
+
+    def from_fields(keys: list[str]) -> Any:
+        return partial(assign, keys) if not gained and attributes.can_assign(keys) else None
+
     return Handler(
         "dataclass" if "__dataclass_fields__" in vars(cls) else "object",
         name,
@@ -173,6 +225,8 @@ def attribute_handler(cls: type, name: str, omit: tuple[str, ...] = (), saved: l
         keeps_state=attributes.only_dict and not gained and not omit,
         repeatable=True,
         to_states=attributes.of_all,
+        to_fields=None if cls.__dictoffset__ else attributes.slot_columns,
+        from_fields=from_fields,
         from_states=from_states,
     )
 

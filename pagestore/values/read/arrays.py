@@ -1,9 +1,10 @@
 """The columns that are made of bytes: arrays, views of them, NumPy's numbers and long text."""
 
 import math
-from functools import cached_property, partial
-from itertools import accumulate
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from itertools import accumulate, repeat
+from operator import mul
+from typing import TYPE_CHECKING, Annotated, Any, NewType
 
 import msgspec
 import numpy as np
@@ -14,6 +15,7 @@ from pagestore.pages.page import Octets
 from pagestore.trees.drafts import Array
 from pagestore.values import dtypes, nodes
 from pagestore.values.read.columns import COLUMNS, Blanks, Column, Natural, Rows, pick
+from pagestore.values.read.lazy import lazy
 from pagestore.values.read.source import counted
 from pagestore.values.read.spans import Blob, Cells
 from pagestore.values.read.stored import Boxed, StoredArray, Text, resolve
@@ -23,14 +25,14 @@ if TYPE_CHECKING:
 
     from pagestore.values.read.loader import Loader
 
-_MAX_AXES = 64
+_MAX_AXES, _FEW_AXES = 64, 32
 Shape = Annotated[tuple[Natural, ...], msgspec.Meta(max_length=_MAX_AXES)]
-_SHAPES = list[Shape]
-_LAYOUTS = list[tuple[Natural, Shape, tuple[int, ...]]]
+_SHAPES = NewType("_SHAPES", list[Shape])
+_LAYOUTS = NewType("_LAYOUTS", list[tuple[Natural, Shape, tuple[int, ...]]])
 
 
 class _Typed(Column):
-    @cached_property
+    @lazy
     def dtype(self) -> np.dtype[Any]:
         return dtypes.rebuild(self.node.dtype)
 
@@ -41,7 +43,7 @@ class _Typed(Column):
 
 
 class Numbers(_Typed):
-    @cached_property
+    @lazy
     def _values(self) -> list[Any]:
         if self.dtype.kind not in "biufcmM":
             raise FormatError(f"stored numbers have the dtype {self.dtype}")
@@ -55,15 +57,15 @@ class Numbers(_Typed):
 
 
 class ShortArrays(_Typed):
-    @cached_property
+    @lazy
     def _shapes(self) -> list[tuple[int, ...]]:
         return self.source.listed(self.node.shapes, self.count, _SHAPES)
 
-    @cached_property
+    @lazy
     def _starts(self) -> list[int]:
-        return [0, *accumulate(math.prod(shape) * self.dtype.itemsize for shape in self._shapes)]
+        return [0, *accumulate(map(mul, map(math.prod, self._shapes), repeat(self.dtype.itemsize)))]
 
-    @cached_property
+    @lazy
     def _blob(self) -> Blob:
         return self.blob(self.node.data)
 
@@ -79,10 +81,15 @@ class ShortArrays(_Typed):
         if rows is not None:
             return [self.peek(row).cells.load().copy(order) for row in rows]
         data = self.source.data(self.node.data)
-        if self._starts[-1] != len(data):
+        are_rows = len(shapes) > 1 and order == "C" and 0 < len(shapes[0]) < _FEW_AXES and 0 not in shapes[0]
+        are_rows = are_rows and not dtype.subdtype and shapes.count(shapes[0]) == len(shapes)
+        if len(data) != (len(shapes) * math.prod(shapes[0]) * dtype.itemsize if are_rows else self._starts[-1]):
             raise FormatError("stored arrays do not add up to their data")
-        pairs = zip(shapes, self._starts, strict=False)
-        return [np.ndarray(shape, dtype, data, at, None, order).copy(order) for shape, at in pairs]
+        if are_rows:  # Taking a row of one array is several times as fast as constructing an array.
+            return list(map(np.ndarray.copy, np.ndarray((len(shapes), *shapes[0]), dtype, data)))
+        view: Any = np.ndarray
+        views = map(view, shapes, repeat(dtype), repeat(data), self._starts, repeat(None), repeat(order))
+        return list(map(np.ndarray.copy, views, repeat(order)))
 
 
 class LongArray(_Typed):
@@ -114,15 +121,15 @@ class LongText(_Typed):
 
 
 class Views(_Typed):
-    @cached_property
+    @lazy
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(object) if self.node.dtype == "|O" else dtypes.rebuild(self.node.dtype)
 
-    @cached_property
+    @lazy
     def layouts(self) -> list[tuple[int, tuple[int, ...], tuple[int, ...]]]:
         return self.source.listed(self.node.layouts, self.count, _LAYOUTS)
 
-    @cached_property
+    @lazy
     def hosts(self) -> Column:
         return self.part("hosts", self.node.hosts, self.count)
 
@@ -146,7 +153,7 @@ class Views(_Typed):
 
 
 class Arranged(Column):
-    @cached_property
+    @lazy
     def _arrays(self) -> Column:
         return self.part("arrays", self.node.arrays, self.count)
 

@@ -7,20 +7,23 @@ values in bulk. It reads and decodes its parts only when one of those needs them
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, groupby, repeat
 from operator import setitem
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, NewType, TypeAlias
 
 import msgspec
+import numpy as np
 
 from pagestore.errors import FormatError
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import read_pages, require_room
 from pagestore.trees.tree import Leaf
 from pagestore.values import nodes
+from pagestore.values.addresses import FEW
 from pagestore.values.bulk import deal, exhaust, flatten, gather
 from pagestore.values.nodes import SEQUENCE_TYPES, Node
+from pagestore.values.read.lazy import lazy
 from pagestore.values.read.source import Source, counted
 from pagestore.values.read.stored import Apart, Boxed, Chunk, Collection, Reference
 
@@ -28,7 +31,8 @@ if TYPE_CHECKING:
     from pagestore.values.read.loader import Loader
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
-NATURALS = list[Natural]
+# Decoders are looked up by their schema, and a `NewType` is far quicker to hash than what it stands for.
+NATURALS = NewType("NATURALS", list[Natural])
 
 Rows: TypeAlias = list[int] | None
 """Some of a column's values, in rising order, or None for all."""
@@ -73,7 +77,7 @@ def pick(values: list[Any], rows: Rows) -> list[Any]:
 
 
 class Scalars(Column):
-    @cached_property
+    @lazy
     def _values(self) -> list[Any]:
         return self.source.scalars(self.node.values, self.count)
 
@@ -104,15 +108,18 @@ class Separate(Column):
 
 
 class Mixed(Column):
-    @cached_property
+    @lazy
     def _tags(self) -> list[int]:
         return self.source.listed(self.node.tags, self.count, NATURALS)
 
-    @cached_property
+    @lazy
     def _sizes(self) -> Counter[int]:
-        return Counter(self._tags)
+        tags, count = self._tags, len(self.node.columns)
+        if len(tags) < FEW or count > 256:
+            return Counter(tags)
+        return Counter(dict(enumerate(np.bincount(np.frombuffer(bytes(tags), np.uint8)).tolist())))
 
-    @cached_property
+    @lazy
     def _places(self) -> list[int]:
         """Each value's place in its own column."""
         return gather([range(self._sizes[tag]) for tag in range(len(self.node.columns))], self._tags)
@@ -135,7 +142,7 @@ class Mixed(Column):
 
 
 class Elsewhere(Column):
-    @cached_property
+    @lazy
     def _inner(self) -> Column:
         page = self.source.reader.read(self.source.target(self.node.page))
         node, source = self.source.open(page, self.source.first_wire)
@@ -160,15 +167,15 @@ class Pages(Column):
         super().__init__(link, count, source)
         self._wired = wired
 
-    @cached_property
+    @lazy
     def leaves(self) -> list[Leaf]:
         return self.source.leaves(self.node, self.count)
 
-    @cached_property
+    @lazy
     def starts(self) -> list[int]:
         return [0, *accumulate(leaf.size for leaf in self.leaves)]
 
-    @cached_property
+    @lazy
     def first_wires(self) -> list[int]:
         """Each page's first wire, and then the end of the last one's."""
         if self._wired is None:
@@ -240,7 +247,7 @@ class Containers(Column):
         ]
         self.keys, self.items = opened[0] if self.cls is dict else None, opened[-1]
 
-    @cached_property
+    @lazy
     def _starts(self) -> list[int]:
         return [0, *accumulate(self.lengths)]
 
@@ -279,9 +286,19 @@ class Table(Column):
         return self.part(position, self.node.columns[position], self.count)
 
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
-        count, keys, waiting = self.count if rows is None else len(rows), self.node.keys, loader.tasks.count
-        columns = [loader.column(column, rows) for column in self.parts()]
-        if loader.tasks.count != waiting:
+        waiting = loader.tasks.count
+        columns = self.build_fields(loader, rows)
+        return self.joined(loader, columns, rows, blanks, has_tasks=loader.tasks.count != waiting)
+
+    def build_fields(self, loader: "Loader", rows: Rows) -> list[list[Any]]:
+        return [loader.column(column, rows) for column in self.parts()]
+
+    def joined(
+        self, loader: "Loader", columns: list[list[Any]], rows: Rows, blanks: Blanks, *, has_tasks: bool
+    ) -> list[Any]:
+        """The dicts or tuples that have these fields."""
+        count, keys = self.count if rows is None else len(rows), self.node.keys
+        if has_tasks:
             cls = tuple if keys is None else dict
             rows_of_parts = zip(*columns, strict=True)
             return list(map(loader.tasks.container, repeat(cls), repeat(keys), rows_of_parts, blanks or repeat(None)))
@@ -330,7 +347,7 @@ class States(Column):
 
 
 class References(Column):
-    @cached_property
+    @lazy
     def entries(self) -> Array:
         require_room(self.count * _POINTER_BYTES)
         wires = self.source.root.wires(self.source.first_wire + self.node.start, 1 if self.node.same else self.count)

@@ -18,7 +18,7 @@ from pagestore.pages.page import Octets, PageId
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import fill_arrays, require_room
 from pagestore.values import stand_ins
-from pagestore.values.addresses import same_objects, take
+from pagestore.values.addresses import FEW, addresses, same_objects, take
 from pagestore.values.bulk import exhaust, types_in, unflatten
 from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity, itself
 from pagestore.values.handlers import DICT, USER
@@ -26,7 +26,7 @@ from pagestore.values.lookup import stored_handler
 from pagestore.values.names import UntrustedError
 from pagestore.values.nodes import SCALAR_TYPES, ClassName
 from pagestore.values.read.arrays import view_of
-from pagestore.values.read.columns import Blanks, Column, Rows, States
+from pagestore.values.read.columns import Blanks, Column, Rows, States, Table
 from pagestore.values.read.needs import needs_of
 from pagestore.values.read.source import decoding
 from pagestore.values.read.tasks import Task, Tasks
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 _VISITS_BEFORE_WHOLE_TABLE = 64
 _MOST_TABLES_UNDER_WAY = 3
+_WORTH_ASSIGNING = 32
 _PLAIN_STATES = {tuple, dict, set, np.ndarray, Task}
 _ANY_STATE = "numpy.Generator", "numpy.StringDType", "python.mappingproxy"  # They only hold on to it.
 
@@ -64,6 +65,7 @@ class Loader:
         self._tables_under_way = 0
         self._has_tasks_for_entries = False
         self._complete: set[int] = set()  # entries that are known to need nothing more
+        self._referred: list[Array] | None = None  # the entries that the table being read refers to
         self._unfilled: list[tuple[PageId, Octets]] = []
         self._read_only: list[Any] = []
         self._claimed = 0
@@ -107,6 +109,8 @@ class Loader:
     def entries(self, entries: Array) -> list[Any]:
         values = self._objects_of(entries)
         self._foreign += 1
+        if self._referred is not None:
+            self._referred.append(entries)
         has_tasks = self._has_tasks_for_entries and Task in types_in(values)
         if has_tasks and self._unread:
             waiting = (entry for entry, value in zip(entries.tolist(), values, strict=True) if type(value) is Task)
@@ -159,7 +163,18 @@ class Loader:
     def from_states(self, column: States, rows: Rows, blanks: Blanks) -> list[Any]:
         handler = self.handler(column.kind, column.cls)
         unsettled, waiting, foreign = self.unsettled, self.tasks.count, self._foreign
-        states = self.states(handler, column.states, rows)
+        table = column.states
+        if isinstance(table, Table) and (assign := self._assigner(handler, table)):
+            fields = table.build_fields(self, rows)
+            if self.tasks.count == waiting:
+                self._foreign += 1
+                if self.unsettled != unsettled:
+                    self.tasks.walkable.add(handler.cls)
+                self.tasks.without_dicts.add(handler.cls)
+                return _guarded(handler, assign, fields, blanks)  # type: ignore[no-any-return]
+            states = table.joined(self, fields, rows, None, has_tasks=True)
+        else:
+            states = self.states(handler, table, rows)
         _require_plain(handler, states, self._foreign != foreign)
         self._foreign += not handler.leaf or handler.name == "python.name"
         has_references, has_tasks = self.unsettled != unsettled, self.tasks.count != waiting
@@ -180,6 +195,13 @@ class Loader:
         if handler.from_states:
             return _guarded(handler, handler.from_states, states, blanks)  # type: ignore[no-any-return]
         return _guarded(handler, list, map(handler.build, states, blanks or repeat(None)))  # type: ignore[no-any-return]
+
+    def _assigner(self, handler: Handler, table: Table) -> Callable[..., list[Any]] | None:
+        """Many instances are quicker to build, and smaller, if no dict is made for each."""
+        keys = table.node.keys
+        if table.count < _WORTH_ASSIGNING or not keys or table is self._watched[0] or stand_ins.wanted.get():
+            return None
+        return handler.from_fields(keys) if handler.from_fields else None
 
     def states(self, handler: Handler, column: Column, rows: Rows) -> list[Any]:
         return self.column(column, rows)
@@ -242,7 +264,7 @@ class Loader:
             for number in sorted(self._unread):
                 self._read_table(number)
             for number in blank:
-                self._read_rows(number, None)
+                self._read_blank_table(number)
         return self.column(root.column)
 
     def _objects_of(self, entries: Array) -> list[Any]:
@@ -267,6 +289,16 @@ class Loader:
         if is_complete:
             self._complete.update(range(rows.start, rows.stop))
         self._tables_under_way -= 1
+
+    def _read_blank_table(self, number: int) -> None:
+        """One that has no tasks and refers only to itself cannot lead to a task, so the search for those skips it."""
+        start, stop = self.root.table_starts[number : number + 2]
+        waiting, self._referred = self.tasks.count, []
+        self._read_rows(number, None)
+        referred, self._referred = self._referred, None
+        is_plain = stop - start >= FEW and self.tasks.count == waiting
+        if is_plain and all(start <= entries.min() and entries.max() < stop for entries in referred):
+            self.tasks.rule_out(addresses(self._objects, start, stop))
 
     def _blanks(self, number: int, count: int) -> list[Any]:
         table = self.root.tables[number]

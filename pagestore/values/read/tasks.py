@@ -11,17 +11,15 @@ from functools import partial
 from itertools import compress, count
 from typing import Any
 
-import numpy as np
-
 from pagestore.errors import FormatError
+from pagestore.trees.drafts import Array
 from pagestore.values.addresses import addresses
 from pagestore.values.bulk import deal, flatten, number_types
-from pagestore.values.nodes import SCALAR_TYPES
 
 _UNSET: Any = object()
 _CONTAINERS = frozenset({dict, list, tuple, set, frozenset})
 _ARGUMENT_DEPTH = 4
-_MANY_PARTS, _MOST_PARTS, _MOST_WASTED_SEARCHES = 1024, 1 << 20, 4
+_MANY_PARTS, _MOST_PARTS = 64, 1 << 20
 
 
 class Task:
@@ -49,8 +47,11 @@ class Tasks:
     def __init__(self, before_each: Callable[[], None]) -> None:
         self.count = 0  # rises whenever something is left incomplete
         self.walkable: set[type] = set(_CONTAINERS)  # the classes whose instances may lead to a task
+        self.without_dicts: set[type] = set()  # those whose instances may have been given attributes but no dict yet
         self._before_each = before_each
-        self._started = self._wasted_searches = 0
+        self._started = 0
+        self._worth_a_search = _MANY_PARTS  # rises with each search that is wasted, so that there are few of those
+        self._ruled_out: list[Array] = []
         self._by_value: dict[int, Task] = {}
         self._unfinished: dict[Task, None] = {}
 
@@ -63,6 +64,10 @@ class Tasks:
         task.value, self._by_value[id(value)] = value, task
         self.walkable.add(type(value))
         return value
+
+    def rule_out(self, objects: Array) -> None:
+        """The objects at these addresses lead to no task."""
+        self._ruled_out.append(objects)
 
     def stand_for(self, waiting: Task, value: Any) -> None:
         """`waiting` has taken the place of an entry, which has now been read as a value or as a task."""
@@ -132,20 +137,30 @@ class Tasks:
                     if task and not task.started:
                         stack.append(self._run(task))
                         break
+                    if cls in _CONTAINERS and len(value) >= _MANY_PARTS and self._is_ruled_out(value):
+                        continue
+                    if cls in self.without_dicts and cls.__dictoffset__:
+                        object.__getattribute__(value, "__dict__")  # Only a dict shows the attributes in their order.
                     if self._may_lead_to_tasks(parts := _parts(value), seen):
                         stack.append(iter(parts))
                         break
             else:
                 stack.pop()
 
+    def _is_ruled_out(self, value: Any) -> bool:
+        return any(id(value) in objects for objects in self._ruled_out)
+
     def _may_lead_to_tasks(self, parts: list[Any], seen: set[int]) -> bool:
         """All that lies under many parts is ruled out a level at a time, which is far quicker than walking it."""
-        if len(parts) < _MANY_PARTS or self._wasted_searches >= _MOST_WASTED_SEARCHES:
-            return not SCALAR_TYPES.issuperset(map(type, parts))
+        if len(parts) < self._worth_a_search:
+            return Task in (kinds := set(map(type, parts))) or not self.walkable.isdisjoint(kinds)
         found: set[int] = set()
         for depth in count():
             types, tags = number_types(parts)
-            if not any(wanted := [cls is Task or cls in self.walkable for cls in types]):
+            if Task in types:
+                self._worth_a_search *= 4
+                return True
+            if not any(wanted := [cls in self.walkable for cls in types]):
                 break
             level = flatten(compress(deal(parts, tags, len(types), wanted), wanted))
             met = addresses(level)
@@ -160,8 +175,8 @@ class Tasks:
                 found |= new
                 level = list(map(by_id.__getitem__, new))
                 met = addresses(level)
-            if Task in types or np.isin(met, list(self._by_value)).any():
-                self._wasted_searches += 1
+            if not self._by_value.keys().isdisjoint(met.tolist()):
+                self._worth_a_search *= 4
                 return True
             parts = gc.get_referents(*level)
         seen |= found

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from pagestore.values.addresses import FEW, addresses, lengths
 from pagestore.values.bulk import flatten, types_in
+from pagestore.values.handler import Handler
 from pagestore.values.nodes import LONG_BYTES
 
 MAX_FIELDS = 256
@@ -56,6 +57,12 @@ def fields_of(dicts: list[dict[str, Any]]) -> Fields | None:
         for at, column in enumerate(found.columns):
             column += values[at :: len(found.keys)]
     return found
+
+
+def slot_fields(handler: Handler, instances: list[Any]) -> Fields | None:
+    """For instances that have only slots, all of them filled. It makes no dict for each."""
+    found = handler.to_fields(instances) if handler.to_fields else None
+    return Fields(*found) if found and same_keys(found[0], 1) else None
 
 
 def is_plain_text(text: str) -> bool:

@@ -18,7 +18,7 @@ from pagestore.values.bulk import Tags, deal, flatten, number_types, types_in
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import ARRAY, DICT, FROZENSET, LIST, SET, Table
 from pagestore.values.nodes import LONG_ITEMS, SCALAR_TYPES
-from pagestore.values.write.fields import CACHED_DICTS, Fields, fetch, fields_of, keys_and_values
+from pagestore.values.write.fields import CACHED_DICTS, Fields, fetch, fields_of, keys_and_values, slot_fields
 from pagestore.values.write.memo import Memo
 from pagestore.values.write.ordering import SetOrder, natural_order
 from pagestore.values.write.views import BUFFER_TYPES, Buffers, View
@@ -204,27 +204,22 @@ class Survey(Graph):
             if handler.kind == "container":
                 self._add_parts(handler, group, following, attributes)
             elif not handler.leaf and handler is not ARRAY:
-                states = self.table.states(handler, group)
-                if (
-                    handler.is_attributes
-                    and len(group) >= _WORTH_KEEPING
-                    and self._add_fields(group, states, following)
-                ):
+                is_many = handler.is_attributes and len(group) >= _WORTH_KEEPING
+                fields = slot_fields(handler, group) if is_many else None
+                states = [] if fields else self.table.states(handler, group)
+                if fields := fields or (_unshared_fields(states) if is_many else None):
+                    self._add_fields(group, fields, following)
                     continue
                 if handler.contents is not None:  # A load copies a container's items, so those cannot be an entry.
                     states = flatten(state if type(state) is tuple else [state] for state in states)
                 self._visit(states, following, attributes=handler.is_attributes)
 
-    def _add_fields(self, instances: list[Any], dicts: list[Any], following: list[Any]) -> bool:
-        """Take many like instances apart now, and keep their columns for the encoder. False if they are not alike."""
-        # If only its instance and this list refer to a dict, nothing else in the state can hold it.
-        fields = fields_of(dicts) if types_in(dicts) == {dict} and reference_counts(dicts).max() <= 2 else None
-        if fields is None:
-            return False
+    def _add_fields(self, instances: list[Any], fields: Fields, following: list[Any]) -> None:
+        """Meet the attributes of many like instances, and keep their columns for the encoder."""
         self._taken_apart.append((self._index.size - len(instances), instances, fields))
         found = [set(self.table.number(column)[0]) for column in fields.columns]
         for column, handlers in zip(fields.columns, found, strict=True):
-            if handlers in ({LIST}, {DICT}) and reference_counts(column).max() <= 2:  # its dict and its column
+            if handlers in ({LIST}, {DICT}) and reference_counts(column).max() <= 2:  # its holder and its column
                 self._lone.append(column)
         found = [{handler for handler in handlers if handler.mutable or not handler.leaf} for handlers in found]
         columns = [column for column, handlers in zip(fields.columns, found, strict=True) if handlers]
@@ -234,7 +229,6 @@ class Survey(Graph):
             flatten(zip(*columns, strict=True), following)
         else:  # Of a column that is one object throughout, such as the model, two are enough to show that it is shared.
             flatten((column[:2] if _is_one_mutable(self.table, column) else column for column in columns), following)
-        return True
 
     def _are_lone(self, values: list[Any]) -> bool:
         """Whether these are known to be held by one attribute each, so that they need not be looked up."""
@@ -329,6 +323,11 @@ class Survey(Graph):
             inner = self.table.of(part)
             if _needs_parts(inner) or (inner.kind == "container" and self._entry_of[self._index.number(part)] < 0):
                 yield part
+
+
+def _unshared_fields(dicts: list[Any]) -> Fields | None:
+    """If only its instance and this list refer to a dict, nothing else in the state can hold it."""
+    return fields_of(dicts) if types_in(dicts) == {dict} and reference_counts(dicts).max() <= 2 else None
 
 
 def _is_one_mutable(table: Table, values: list[Any]) -> bool:

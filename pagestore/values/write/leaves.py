@@ -1,7 +1,8 @@
 """Lays out columns of the values that hold no others: scalars, text, NumPy's numbers and arrays."""
 
 from functools import partial
-from operator import attrgetter, length_hint
+from itertools import repeat
+from operator import attrgetter, is_, length_hint
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,17 +11,19 @@ from pagestore.records import pack
 from pagestore.trees.drafts import Array, ArrayDraft, BlobDraft
 from pagestore.values import dtypes, nodes
 from pagestore.values.addresses import FEW, lengths
-from pagestore.values.bulk import number_keys
+from pagestore.values.bulk import number_keys, types_in
 from pagestore.values.handler import RefusedError
 from pagestore.values.handlers import OBJECT_ARRAY, converter_named
 from pagestore.values.nodes import LONG_BYTES, SCALAR_TYPES, Data, Node
 from pagestore.values.write.fields import is_plain_text
 from pagestore.values.write.page import Place
 from pagestore.values.write.placeholders import Unread
-from pagestore.values.write.views import axis_order
+from pagestore.values.write.views import View, axis_order
 
 if TYPE_CHECKING:
     from pagestore.values.write.encoder import Encoder
+
+_FEW_ARRAYS = 8
 
 
 class Layout(NamedTuple):
@@ -76,7 +79,20 @@ def arrays(encoder: "Encoder", values: list[Any], place: Place) -> Node:
             return "long", b"", False, None if fortran else axes, writeable
         return "short", dtype, fortran, None if fortran else axes, writeable
 
-    return encoder.split(number_keys(list(map(layout, values))), partial(_arrays_of_layout, encoder), values, place)
+    is_one_layout = len(values) >= _FEW_ARRAYS and _are_alike(values, views)
+    layouts = number_keys(list(map(layout, values[:1] if is_one_layout else values)))
+    return encoder.split(layouts, partial(_arrays_of_layout, encoder), values, place)
+
+
+def _are_alike(values: list[Any], views: dict[int, View]) -> bool:
+    """Whether all are short, writeable and in C order, with the very same dtype, and none is stored as a view."""
+    return (
+        types_in(values) == {np.ndarray}
+        and all(map(is_, map(attrgetter("dtype"), values), repeat(values[0].dtype)))
+        and all(map(attrgetter("flags.carray"), values))
+        and max(map(attrgetter("nbytes"), values)) <= LONG_BYTES
+        and (not views or views.keys().isdisjoint(map(id, values)))
+    )
 
 
 def rows_of(rows: list[Node]) -> Node:

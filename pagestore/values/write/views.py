@@ -4,8 +4,8 @@ import array as arrays
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import combinations, repeat
-from operator import attrgetter, is_
+from itertools import combinations, compress, count, repeat
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from pagestore.values import dtypes
 from pagestore.values.handler import RefusedError
 
 BUFFER_TYPES = bytearray, arrays.array
+_MAY_BORROW = np.ndarray, np.generic
 _OWNERS = np.ndarray, bytes, *BUFFER_TYPES
 
 
@@ -61,11 +62,17 @@ class Buffers:
     def _clusters(self) -> Iterator[list[_Extent]]:
         """The sets of buffers whose ranges of addresses overlap, and that are not all private."""
         buffers = self.values
-        if len(buffers) < 2 or all(map(is_, map(getattr, buffers, repeat("base"), repeat(None)), repeat(None))):
+        bases = list(map(getattr, buffers, repeat("base"), repeat(None)))
+        borrowers = list(compress(count(), map(is_not, bases, repeat(None))))
+        if len(buffers) < 2 or not borrowers:
             return
+        owners: list[int | None] = list(map(id, buffers))
+        for order in borrowers:
+            owners[order] = _owner(bases[order])
+        lenders = set(map(owners.__getitem__, borrowers))
         by_owner = defaultdict(list)
-        for order, buffer in enumerate(buffers):
-            by_owner[_owner(buffer)].append(order)
+        for order in compress(count(), map(lenders.__contains__, owners)):
+            by_owner[owners[order]].append(order)
         # Memory that something else lends, such as a tensor, may be anyone's. Then all go by their addresses.
         for relatives in [list(range(len(buffers)))] if None in by_owner else by_owner.values():
             if len(relatives) > 1 and not self.private.issuperset(id(buffers[order]) for order in relatives):
@@ -84,7 +91,7 @@ def _owner(buffer: Any) -> int | None:
     while True:
         if isinstance(buffer, memoryview):
             buffer = buffer.obj
-        elif isinstance(buffer, np.ndarray | np.generic) and buffer.base is not None:
+        elif isinstance(buffer, _MAY_BORROW) and buffer.base is not None:
             buffer = buffer.base
         else:
             return id(buffer) if isinstance(buffer, _OWNERS) else None
