@@ -27,9 +27,11 @@ def compress(data: Buffer) -> bytes:
 def compress_against(data: Buffer, reference: Buffer) -> bytes:
     """Compress `data` as if `reference` came right before it."""
     bits = max((len(data) + len(reference)).bit_length(), 10)
-    # The level's own table is too small to index the whole reference.
+    # The level's own table is too small: zstd indexes only the last 8 << hash_log bytes of a reference. A larger one
+    # than that needs is slow to fill, once it has outgrown the processor's cache.
+    hash_log = min(max(bits - 2, 10), 17 if len(reference) <= 8 << 17 else 18)
     parameters = zstandard.ZstdCompressionParameters.from_level(
-        1, window_log=bits, hash_log=min(max(bits - 2, 10), 18), min_match=7, write_content_size=True
+        1, window_log=bits, hash_log=hash_log, min_match=7, write_content_size=True
     )
     try:
         return zstandard.ZstdCompressor(compression_params=parameters, dict_data=_dictionary(reference)).compress(data)

@@ -21,7 +21,8 @@ FEW = 96
 
 _WORD = 8
 _COUNT_WORD, _TYPE_WORD, _LENGTH_WORD, _ITEMS_WORD = 0, 1, 2, 3
-_WORTH_A_TABLE, _FEW_PROBES = 2048, 48
+_KEYS_WORD, _VALUES_WORD = 4, 5  # of a dict
+_WORTH_A_TABLE, _FEW_PROBES, _WORTH_BORROWING = 2048, 48, 512
 
 
 class _Portable:
@@ -45,6 +46,10 @@ class _Portable:
         """The values at these positions."""
         return list(map(values.__getitem__, positions.tolist()))
 
+    def key_tables(self, dicts: list[Any]) -> Array | None:
+        """For each exact dict, the address of the keys that it shares with others, or 0. None if that is not known."""
+        return None
+
 
 class _Direct(_Portable):
     """Its two arrays span all of memory, so they stay in here, where no debugger will try to print them."""
@@ -54,6 +59,7 @@ class _Direct(_Portable):
         layout = {"version": 3, "shape": (1 << 54,), "data": (_WORD, True)}
         self._words: Array = np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": "=i8"}))
         self._objects = np.asarray(SimpleNamespace(__array_interface__=layout | {"typestr": "|O"}))
+        self.reads_dicts = dict.__basicsize__ == 6 * _WORD
 
     def addresses(self, values: list[Any], start: int = 0, stop: int | None = None) -> Array:
         return self._words[self._items(values)][start:stop].copy()
@@ -68,8 +74,20 @@ class _Direct(_Portable):
         return self._header(values, _COUNT_WORD)
 
     def take(self, values: list[Any], positions: Array) -> list[Any]:
-        taken: list[Any] = self._objects[self._items(values)][positions].tolist()
+        taken: list[Any]
+        if len(positions) < _WORTH_BORROWING:
+            taken = self._objects[self._items(values)][positions].tolist()
+        else:  # An array of objects would visit each object twice more, to count its own references up and down.
+            picked = self._words[self._items(values)].take(positions)
+            start = picked.__array_interface__["data"][0] // _WORD - 1
+            taken = self._objects[start : start + len(picked)].tolist()
         return taken
+
+    def key_tables(self, dicts: list[Any]) -> Array | None:
+        if not self.reads_dicts:
+            return None
+        tables: Array = self._header(dicts, _KEYS_WORD) * (self._header(dicts, _VALUES_WORD) != 0)
+        return tables
 
     def _header(self, values: list[Any], word: int) -> Array:
         positions = self._words[self._items(values)] >> 3
@@ -94,17 +112,37 @@ def _quickest() -> _Portable:
     readers = "addresses", "type_addresses", "lengths"
     agree = all(np.array_equal(getattr(direct, name)(sample), getattr(portable, name)(sample)) for name in readers)
     counts = [reader.reference_counts([sample[-1], []]).tolist() for reader in (direct, portable)]
-    return direct if agree and counts == [[2, 1]] * 2 else portable
+    if not agree or counts != [[2, 1]] * 2:
+        return portable
+    direct.reads_dicts = _tells_shared_keys(direct)
+    return direct
+
+
+def _tells_shared_keys(reader: _Direct) -> bool:
+    class Sample:
+        def __init__(self) -> None:
+            self.attribute = 1
+
+    tables = reader.key_tables([vars(Sample()), vars(Sample()), {"attribute": 1}, {1: 2}, {}])
+    return tables is not None and bool(tables[0] == tables[1] != 0) and not tables[2:].any()
 
 
 _reader = _quickest()
 addresses, type_addresses, lengths, take = _reader.addresses, _reader.type_addresses, _reader.lengths, _reader.take
-reference_counts = _reader.reference_counts
+reference_counts, key_tables = _reader.reference_counts, _reader.key_tables
 
 
 def same_objects(kept: list[Any], values: list[Any], start: int = 0) -> bool:
     """Whether `values`, from `start` on, begins with the very objects of `kept`."""
     return addresses(kept).tobytes() == addresses(values, start, start + len(kept)).tobytes()
+
+
+def _first_slot(address: Any, mask: int) -> Any:
+    """Objects that were made together stay together, which suits the cache.
+
+    Those of one size use only every few slots, so each stretch of memory is shifted into the gaps of the one before.
+    """
+    return (address >> 5) + (address >> 5 + mask.bit_length()) & mask
 
 
 class AddressIndex:
@@ -152,7 +190,7 @@ class AddressIndex:
         if (number := self._recent.get(address, -1)) >= 0 or not len(self._keys):
             return number
         mask = len(self._keys) - 1
-        slot = address >> 4 & mask
+        slot = _first_slot(address, mask)
         while self._keys.item(slot) not in (address, 0):
             slot = slot + ((address * int(MIXER) & 2**64 - 1) >> 40 | 1) & mask
         found: int = self._numbers.item(slot)
@@ -187,7 +225,7 @@ class AddressIndex:
     def _slots(self, wanted: Array) -> Array:
         """For each address, the slot that holds it, or the empty one where it belongs."""
         mask = len(self._keys) - 1
-        slots: Array = wanted >> 4 & mask  # Objects that were made together stay together, which suits the cache.
+        slots: Array = _first_slot(wanted, mask)
         found = self._keys[slots]
         looking = np.flatnonzero((found != wanted) & (found != 0))
         while len(looking):

@@ -6,10 +6,12 @@ alter which objects are entries needs the whole state. Either way no hook runs, 
 """
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
+from pagestore.cycle_collector import paused_cycle_collector
 from pagestore.errors import UsageError
 from pagestore.trees.drafts import Array
 from pagestore.values import nodes, stand_ins
@@ -52,7 +54,9 @@ def edited(
     with stand_ins.stand_ins():
         if not whole and _can_stay_in_place(root, [copy for _, copy in copies]):
             try:
-                return _InPlace(root, [path for path, _ in copies] + list(deletions)).edit(copies, deletions)
+                paths = [path for path, _ in copies] + list(deletions)
+                with paused_cycle_collector(), closing(_InPlace(root, paths)) as in_place:
+                    return in_place.edit(copies, deletions)
             except (NeedsWholeStateError, NeedsLiveValueError, NotATreeError, RefusedError):
                 pass
         values = [(path, _load(copy, _Loader)) for path, copy in copies]
@@ -219,6 +223,11 @@ class _InPlace(Tree):
             raise NeedsWholeStateError
         return finish(encoder, column, tables, None, root.labels)
 
+    def close(self) -> None:
+        """The edit is on cycles, so the pages that it opened would otherwise be left for the collector to walk."""
+        self.table.close()
+        vars(self).clear()
+
     def pointer(self, entry: int) -> Pointer:
         self._references_read += 1
         return self._pointers.get(entry) or self._pointers.setdefault(entry, Pointer(entry, self._entry))
@@ -233,7 +242,8 @@ class _InPlace(Tree):
         return [value.entry if type(value) is Pointer else -1 for value in values]
 
     def note_buffers(self, handler: Handler, values: list[Any]) -> None:
-        super().note_buffers(handler, [value for value in values if not isinstance(value, Unread)])
+        if handler.kind != "container":
+            super().note_buffers(handler, [value for value in values if not isinstance(value, Unread)])
 
     def _entry(self, entry: int) -> Any:
         number, row = self._root.locate(entry)

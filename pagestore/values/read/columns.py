@@ -213,6 +213,7 @@ class Pages(Column):
             loader.claim(self.count * _POINTER_BYTES)
             for page in self.parts():
                 values += loader.column(page, None, blanks and blanks[len(values) : len(values) + page.count])
+                loader.page_built()
             return values
         for following, group in groupby(rows, partial(bisect_right, self.starts)):
             inner = [row - self.starts[following - 1] for row in group]

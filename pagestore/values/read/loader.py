@@ -4,6 +4,7 @@ An entry is created blank when it is first referred to, and filled when its tabl
 chain makes the load recurse. What must wait for complete parts is left to `tasks`.
 """
 
+import gc
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -69,6 +70,7 @@ class Loader:
         self._unfilled: list[tuple[PageId, Octets]] = []
         self._read_only: list[Any] = []
         self._claimed = 0
+        self._collector_was_on = False
         self._foreign = 0  # rises with each column of values that may have code of their own
         self._watched: tuple[Column | None, int] = None, 0
         self._sightings: list[Any] = []
@@ -230,12 +232,17 @@ class Loader:
         """Arrays are read together, which keeps all cores busy and asks a remote store for much at once."""
         self._unfilled.append((root, memory))
 
+    def page_built(self) -> None:
+        """The collector must look at each new object once, which is far quicker while they are still in the cache."""
+        if self._collector_was_on and gc.get_count()[0] > gc.get_threshold()[0] > 0:
+            gc.collect(0)
+
     def claim(self, size: int) -> None:
         self._claimed += max(size, 0)
         require_room(self._claimed)
 
     def _loading(self, build: Callable[[], list[Any]]) -> list[Any]:
-        trust = self.root.trust
+        trust, self._collector_was_on = self.root.trust, gc.isenabled()
         try:
             with decoding(), trust.applied():
                 values = self.tasks.finish(build())

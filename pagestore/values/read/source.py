@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NewType, Self
 
 from pagestore.cycle_collector import paused_cycle_collector
 from pagestore.errors import FormatError, LimitError, PagestoreError
@@ -16,7 +16,8 @@ from pagestore.values.nodes import MAX_PAGE_ITEMS, SCALAR_TYPES, Data, Link, Nod
 if TYPE_CHECKING:
     from pagestore.values.read.root import StoredRoot
 
-_WITHOUT_BYTES = list[bool | int | float | str | None]
+_WITHOUT_BYTES = NewType("_WITHOUT_BYTES", list[bool | int | float | str | None])
+_WORTH_THREADS = 256 << 10
 
 
 @contextmanager
@@ -42,7 +43,7 @@ class Source:
         self.links = links
         self.first_wire = first_wire
 
-    def open(self, page: Page, first_wire: int, schema: Any = Node) -> tuple[Any, Self]:
+    def open(self, page: Page, first_wire: int, schema: Any = Node) -> tuple[Any, NewType, Self]:
         """Another page's content, and the source for that."""
         content = unpack(memoryview(page.body)[LABEL_BYTES * len(page.links) :], schema)
         return content, type(self)(self.root, page.links, first_wire)
@@ -56,10 +57,10 @@ class Source:
         if isinstance(data, bytes):
             return data
         leaves = self.leaves(data)
-        require_room(sum(leaf.size for leaf in leaves))
+        require_room(size := sum(leaf.size for leaf in leaves))
         bodies = []
         for leaf, page in zip(
-            leaves, read_pages(self.reader, [leaf.id for leaf in leaves], large=len(leaves) > 4), strict=True
+            leaves, read_pages(self.reader, [leaf.id for leaf in leaves], large=size > _WORTH_THREADS), strict=True
         ):
             if len(page.body) != leaf.size:
                 raise FormatError(f"page {leaf.id.hex()} is not of the size that its tree records")

@@ -63,11 +63,12 @@ def capture(
             except RefusedError as refusal:
                 places = " and ".join(_find(values, table, refusal, name))
                 raise UnsupportedValueError(f"{places} {refusal.reason}") from None
+            finally:
+                table.close()  # Before the collector resumes, or it would first walk all that the table holds.
     except RecursionError:
         raise LimitError(f"the {name} has a value whose saved form holds another like it, without end") from None
     finally:
         memo.before = None
-        table.close()
     if checking.lacking:
         raise UntrustedError(trust, checking.lacking, name)
     return captured

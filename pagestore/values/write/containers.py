@@ -1,6 +1,6 @@
 """Lays out columns of dicts, lists, tuples and sets: short ones as columns of their parts, long ones as pages."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,7 +16,7 @@ from pagestore.values.handler import Handler
 from pagestore.values.handlers import DICT, FROZENSET, SCALAR, SET, TUPLE
 from pagestore.values.nodes import LONG_ITEMS, SEQUENCE_KINDS, Node
 from pagestore.values.write.cuts import Cutter
-from pagestore.values.write.fields import fetch, keys_and_values, same_keys
+from pagestore.values.write.fields import columns_from, fetch, keys_and_values, same_keys
 from pagestore.values.write.graph import SHALLOW
 from pagestore.values.write.leaves import rows_of
 from pagestore.values.write.memo import Encoded
@@ -178,11 +178,13 @@ def _is_record(encoder: "Encoder", first: tuple[Any, ...]) -> bool:
 
 
 def _dicts(encoder: "Encoder", values: list[Any], sizes: Any, uniform: bool, place: Place) -> Node:
-    both = keys_and_values(values, fetch(values)) if len(values) >= FEW else None
+    fetched = fetch(values) if len(values) >= FEW else []
+    both = keys_and_values(values, fetched) if fetched else None
     keys = both[0] if both else flatten(values)
     if len(values) > 1 and keys and type(keys[0]) is str:
         if uniform and (fields := same_keys(keys, len(values))):
-            return nodes.Table(fields, _fields(encoder, fields, values, place))
+            columns = columns_from(values, fetched) if fetched else None
+            return nodes.Table(fields, _fields(encoder, fields, values, place, columns))
         if len(values) >= 8 and types_in(keys) == {str}:
             shapes = number_keys(list(map(tuple, values)))
             if 1 < len(shapes[0]) <= min(_MAX_SHAPES, len(values) // 4):
@@ -202,8 +204,11 @@ def _of_one_shape(encoder: "Encoder", keys: tuple[str, ...], values: list[Any], 
     return containers(encoder, DICT, values, place)
 
 
-def _fields(encoder: "Encoder", names: Iterable[Any], rows: list[Any], place: Place) -> list[Node]:
-    return [encoder.column(list(map(itemgetter(name), rows)), place.field(name)) for name in names]
+def _fields(
+    encoder: "Encoder", names: Sequence[Any], rows: list[Any], place: Place, known: list[list[Any]] | None = None
+) -> list[Node]:
+    columns = known or (list(map(itemgetter(name), rows)) for name in names)
+    return [encoder.column(column, place.field(name)) for name, column in zip(names, columns, strict=True)]
 
 
 def _separately(encoder: "Encoder", items: list[Any], place: Place) -> Node:

@@ -1,9 +1,10 @@
 """Dicts with the same text keys, taken apart into a column for each key."""
 
 import gc
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-from pagestore.values.addresses import FEW, addresses, lengths
+from pagestore.values.addresses import FEW, addresses, key_tables, lengths
 from pagestore.values.bulk import flatten, types_in
 from pagestore.values.handler import Handler
 from pagestore.values.nodes import LONG_BYTES
@@ -12,6 +13,7 @@ MAX_FIELDS = 256
 CACHED_DICTS = 1024
 """About as many dicts as the processor's cache holds, so that a second pass over them is cheap."""
 _PAIRS_IN_ORDER = gc.get_referents({3: 4, 1: 2}) == [4, 3, 2, 1]
+_VALUES_IN_ORDER = gc.get_referents({"b": 2, "c": 3, "a": 1}) == [2, 3, 1]
 
 
 class Fields(NamedTuple):
@@ -43,6 +45,23 @@ def same_keys(keys: list[Any], count: int) -> list[str] | None:
     return fields if types_in(keys) == {str} and keys == fields * count else None
 
 
+def columns_from(dicts: list[dict[str, Any]], fetched: list[Any]) -> list[list[Any]] | None:
+    """For dicts with the same keys, a column for each, from what `fetch` gave, if the order of that is known.
+
+    It is the same for dicts that all have keys of their own, or that all share one table of keys, as attributes do.
+    """
+    width = len(dicts[0])
+    if len(fetched) != width * len(dicts) or not _VALUES_IN_ORDER:
+        return None
+    probe = dicts[0].copy()
+    for place, key in enumerate(dicts[0]):
+        probe[key] = place
+    tables = key_tables([*dicts, probe])
+    if tables is None or (tables != tables[0]).any() or len(order := fetch([probe])) != width:
+        return None
+    return [fetched[order.index(place) :: width] for place in range(width)]
+
+
 def fields_of(dicts: list[dict[str, Any]]) -> Fields | None:
     """For many dicts, or None if their keys differ."""
     sizes = lengths(dicts)
@@ -51,11 +70,12 @@ def fields_of(dicts: list[dict[str, Any]]) -> Fields | None:
     found = Fields(list(dicts[0]), [[] for _ in dicts[0]])
     for start in range(0, len(dicts), CACHED_DICTS):
         some = dicts[start : start + CACHED_DICTS]
+        fetched = fetch(some)
         if same_keys(flatten(some), len(some)) != found.keys:
             return None
-        values = flatten(map(dict.values, some))
-        for at, column in enumerate(found.columns):
-            column += values[at :: len(found.keys)]
+        parts = columns_from(some, fetched) or [map(itemgetter(key), some) for key in found.keys]
+        for column, part in zip(found.columns, parts, strict=True):
+            column += part
     return found
 
 
