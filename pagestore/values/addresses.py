@@ -7,7 +7,7 @@ time than pickle takes. Nothing is ever written. An interpreter that fails the s
 """
 
 import sys
-from itertools import repeat
+from itertools import count, repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +22,7 @@ FEW = 96
 _WORD = 8
 _COUNT_WORD, _TYPE_WORD, _LENGTH_WORD, _ITEMS_WORD = 0, 1, 2, 3
 _KEYS_WORD, _VALUES_WORD = 4, 5  # of a dict
-_WORTH_A_TABLE, _FEW_PROBES, _WORTH_BORROWING = 2048, 48, 512
+_WORTH_A_TABLE, _FEW_PROBES, _WORTH_BORROWING = 4096, 48, 512
 
 
 class _Portable:
@@ -74,13 +74,13 @@ class _Direct(_Portable):
         return self._header(values, _COUNT_WORD)
 
     def take(self, values: list[Any], positions: Array) -> list[Any]:
-        taken: list[Any]
         if len(positions) < _WORTH_BORROWING:
-            taken = self._objects[self._items(values)][positions].tolist()
+            objects = self._objects[self._items(values)][positions]
         else:  # An array of objects would visit each object twice more, to count its own references up and down.
             picked = self._words[self._items(values)].take(positions)
             start = picked.__array_interface__["data"][0] // _WORD - 1
-            taken = self._objects[start : start + len(picked)].tolist()
+            objects = self._objects[start : start + len(picked)]
+        taken: list[Any] = objects.tolist()
         return taken
 
     def key_tables(self, dicts: list[Any]) -> Array | None:
@@ -213,6 +213,10 @@ class AddressIndex:
         recent, numbers = self._recent, self.numbers(values)
         if min(numbers, default=0) >= 0:
             return [], numbers
+        if len(values) > _FEW_PROBES and max(numbers) < 0 and len(set(map(id, values))) == len(values):
+            recent.update(zip(map(id, values), count(self.size)))
+            self.size += len(values)
+            return values, []
         new, repeats = [], []
         for value, number in zip(values, numbers, strict=True):
             if number < 0 and (number := recent.setdefault(id(value), self.size)) == self.size:

@@ -43,7 +43,7 @@ class Source:
         self.links = links
         self.first_wire = first_wire
 
-    def open(self, page: Page, first_wire: int, schema: Any = Node) -> tuple[Any, NewType, Self]:
+    def open(self, page: Page, first_wire: int, schema: Any = Node) -> tuple[Any, Self]:
         """Another page's content, and the source for that."""
         content = unpack(memoryview(page.body)[LABEL_BYTES * len(page.links) :], schema)
         return content, type(self)(self.root, page.links, first_wire)

@@ -16,7 +16,7 @@ from pagestore.values.handler import Handler
 from pagestore.values.handlers import DICT, FROZENSET, SCALAR, SET, TUPLE
 from pagestore.values.nodes import LONG_ITEMS, SEQUENCE_KINDS, Node
 from pagestore.values.write.cuts import Cutter
-from pagestore.values.write.fields import columns_from, fetch, keys_and_values, same_keys
+from pagestore.values.write.fields import columns_from, fetch, have_text_keys, keys_and_values, same_keys
 from pagestore.values.write.graph import SHALLOW
 from pagestore.values.write.leaves import rows_of
 from pagestore.values.write.memo import Encoded
@@ -79,7 +79,7 @@ def long(encoder: "Encoder", value: Any, place: Place) -> Node:
         columns = [list(value), list(value.values())]
     else:
         columns = [list(value) if cls in (list, tuple) else _members(encoder, value)]
-    if cls is not dict and encoder.graph.tables and (entries := _all_entries(encoder, columns[0])) is not None:
+    if cls is not dict and (entries := encoder.graph.all_entries(columns[0])) is not None:
         # The pages would hold nothing but how many references each has.
         return nodes.Sequences(
             SEQUENCE_KINDS[cls], encoder.data([len(value)], place, "lengths"), encoder.references(entries)
@@ -155,14 +155,6 @@ def _members(encoder: "Encoder", value: Any) -> list[Any]:
     return members
 
 
-def _all_entries(encoder: "Encoder", items: list[Any]) -> Array | None:
-    ends = [items[0], items[-1]]
-    if encoder.graph.entries(ends, encoder.table.number(ends)[0]) is None:
-        return None
-    entries = np.asarray(encoder.graph.entries(items, encoder.table.number(items)[0]))
-    return entries if entries.min() >= 0 else None
-
-
 def _is_record(encoder: "Encoder", first: tuple[Any, ...]) -> bool:
     """Whether a tuple's fields are of different kinds, so that each is better off in a column of its own."""
     fields = list(first)
@@ -178,17 +170,21 @@ def _is_record(encoder: "Encoder", first: tuple[Any, ...]) -> bool:
 
 
 def _dicts(encoder: "Encoder", values: list[Any], sizes: Any, uniform: bool, place: Place) -> Node:
-    fetched = fetch(values) if len(values) >= FEW else []
-    both = keys_and_values(values, fetched) if fetched else None
-    keys = both[0] if both else flatten(values)
-    if len(values) > 1 and keys and type(keys[0]) is str:
+    if uniform and len(values) >= FEW and (known := encoder.graph.fields(values)):
+        return nodes.Table(known.keys, _fields(encoder, known.keys, values, place, known.columns))
+    are_empty = uniform and not sizes[0]
+    fetched = fetch(values) if len(values) >= FEW and not are_empty else []
+    both = ([], []) if are_empty else keys_and_values(values, fetched) if fetched else None
+    are_ragged_records = not uniform and bool(fetched) and have_text_keys(sizes, fetched)
+    if are_ragged_records and (mixed := _by_shape(encoder, values, place)):
+        return mixed
+    keys: list[Any] = both[0] if both else flatten(values)
+    if len(values) > 1 and keys and type(keys[0]) is str and not are_ragged_records:
         if uniform and (fields := same_keys(keys, len(values))):
             columns = columns_from(values, fetched) if fetched else None
             return nodes.Table(fields, _fields(encoder, fields, values, place, columns))
-        if len(values) >= 8 and types_in(keys) == {str}:
-            shapes = number_keys(list(map(tuple, values)))
-            if 1 < len(shapes[0]) <= min(_MAX_SHAPES, len(values) // 4):
-                return encoder.split(shapes, partial(_of_one_shape, encoder), values, place)
+        if len(values) >= 8 and types_in(keys) == {str} and (mixed := _by_shape(encoder, values, place)):
+            return mixed
     key_column = encoder.column(keys, Place(place.path + "/keys", place.depth + 1))
     items, inner = both[1] if both else flatten(map(dict.values, values)), place.inside(keys)
     if len(values) == 1 and len(keys) <= _SEPARATE_KEYS and place.depth < SEPARATE_DEPTH:
@@ -198,9 +194,19 @@ def _dicts(encoder: "Encoder", values: list[Any], sizes: Any, uniform: bool, pla
     return nodes.Dicts(encoder.data(as_list(sizes), place, "lengths"), key_column, column)
 
 
+def _by_shape(encoder: "Encoder", values: list[Any], place: Place) -> Node | None:
+    """For dicts with text keys, a table for each list of keys, if there are few of those."""
+    keys, tags = number_keys(list(map(tuple, values)))
+    if not 1 < len(keys) <= min(_MAX_SHAPES, len(values) // 4):
+        return None
+    shapes = keys, tags if len(tags) < 4 * FEW else np.frombuffer(bytes(tags), np.uint8)
+    return encoder.split(shapes, partial(_of_one_shape, encoder), values, place)
+
+
 def _of_one_shape(encoder: "Encoder", keys: tuple[str, ...], values: list[Any], place: Place) -> Node:
     if len(values) > 1 and (fields := same_keys(list(keys), 1)):
-        return nodes.Table(fields, _fields(encoder, fields, values, place))
+        columns = columns_from(values, fetch(values)) if len(values) >= FEW else None
+        return nodes.Table(fields, _fields(encoder, fields, values, place, columns))
     return containers(encoder, DICT, values, place)
 
 

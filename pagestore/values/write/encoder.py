@@ -26,6 +26,7 @@ from pagestore.values.write.placeholders import Sealed
 Encode: TypeAlias = Callable[[Any, list[Any], Place], Node]
 
 _SEALED_INLINE_BYTES = 1 << 20
+_WORTH_A_GUESS = 1024
 _NO_WIRES = np.zeros(0, "<i4")
 
 
@@ -45,6 +46,8 @@ class Encoder:
     def column(self, values: list[Any], place: Place) -> Node:
         if len(values) < 2 * FEW and SCALAR_TYPES.issuperset(types := set(map(type, values))):
             return leaves.scalars(self, values, list(types), place)
+        if len(values) >= _WORTH_A_GUESS and (wires := self.graph.all_entries(values)) is not None:
+            return self.references(wires)
         typed = number_types(values)
         if SCALAR_TYPES.issuperset(typed[0]):
             return leaves.scalars(self, values, typed[0], place)

@@ -4,6 +4,8 @@ import gc
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pagestore.values.addresses import FEW, addresses, key_tables, lengths
 from pagestore.values.bulk import flatten, types_in
 from pagestore.values.handler import Handler
@@ -33,6 +35,11 @@ def keys_and_values(dicts: list[dict[Any, Any]], fetched: list[Any]) -> tuple[li
     """Both in order, from what `fetch` gave, if that has every key. It does where no dict has only text keys."""
     is_whole = _PAIRS_IN_ORDER and len(fetched) == 2 * lengths(dicts).sum()
     return (fetched[1::2], fetched[::2]) if is_whole else None
+
+
+def have_text_keys(sizes: Any, fetched: list[Any]) -> bool:
+    """True only if all keys of dicts of these sizes are exactly `str`, which is when `fetch` leaves them out."""
+    return _VALUES_IN_ORDER and _PAIRS_IN_ORDER and len(fetched) == np.sum(sizes)
 
 
 def same_keys(keys: list[Any], count: int) -> list[str] | None:
@@ -65,7 +72,7 @@ def columns_from(dicts: list[dict[str, Any]], fetched: list[Any]) -> list[list[A
 def fields_of(dicts: list[dict[str, Any]]) -> Fields | None:
     """For many dicts, or None if their keys differ."""
     sizes = lengths(dicts)
-    if sizes.min() != sizes.max():
+    if not 0 < sizes.min() == sizes.max() <= MAX_FIELDS:
         return None
     found = Fields(list(dicts[0]), [[] for _ in dicts[0]])
     for start in range(0, len(dicts), CACHED_DICTS):
@@ -73,7 +80,7 @@ def fields_of(dicts: list[dict[str, Any]]) -> Fields | None:
         fetched = fetch(some)
         if same_keys(flatten(some), len(some)) != found.keys:
             return None
-        parts = columns_from(some, fetched) or [map(itemgetter(key), some) for key in found.keys]
+        parts = columns_from(some, fetched) or [list(map(itemgetter(key), some)) for key in found.keys]
         for column, part in zip(found.columns, parts, strict=True):
             column += part
     return found

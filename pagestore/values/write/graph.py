@@ -58,11 +58,22 @@ class Graph:
         """Each value's entry or -1, or None if none is an entry."""
         raise NotImplementedError
 
+    def all_entries(self, values: list[Any]) -> Array | None:
+        """Each value's entry, if all have one. It visits only a few of them, as they may be far apart."""
+        sample = [values[0], values[len(values) // 3], values[len(values) // 2], values[-1]]
+        if not self.tables or not SCALAR_TYPES.isdisjoint(map(type, sample)):
+            return None
+        handlers = self.table.number(sample)[0]
+        if (sampled := self.entries(sample, handlers)) is None or min(sampled) < 0:
+            return None
+        entries = np.asarray(self.entries(values, handlers))
+        return entries if entries.min() >= 0 else None
+
     def note(self, handler: Handler, values: list[Any], depth: int) -> None:
         """The encoder is about to store these values themselves."""
 
     def fields(self, instances: list[Any], most: int | None = None) -> Fields | None:
-        """The first `most` attributes of these instances, if they have been taken apart already."""
+        """The first `most` attributes of these instances, or values of these dicts, if they have been taken apart already."""
 
     def members(self, value: Collection[Any]) -> list[Any]:
         """A set's members, in the order that they are stored."""
@@ -193,18 +204,22 @@ class Survey(Graph):
             handler, group = handlers[tag], groups[tag]
             if not wanted[tag]:
                 continue
+            are_lone = handler.mutable and not deep and self._are_lone(group)
             if handler.mutable or deep:
-                group = group if not deep and self._are_lone(group) else self._new(group)
+                group = group if are_lone else self._new(group)
                 if deep:
                     self._deep += group
                 if not group:
                     continue
                 self._depth = self._level
             self.note_buffers(handler, group)
-            if handler.kind == "container":
+            is_many = len(group) >= _WORTH_KEEPING
+            if handler is DICT and is_many and not (attributes or are_lone) and (fields := fields_of(group)):
+                self._add_fields(group, fields, following)
+            elif handler.kind == "container":
                 self._add_parts(handler, group, following, attributes)
             elif not handler.leaf and handler is not ARRAY:
-                is_many = handler.is_attributes and len(group) >= _WORTH_KEEPING
+                is_many &= handler.is_attributes
                 fields = slot_fields(handler, group) if is_many else None
                 states = [] if fields else self.table.states(handler, group)
                 if fields := fields or (_unshared_fields(states) if is_many else None):
@@ -215,7 +230,7 @@ class Survey(Graph):
                 self._visit(states, following, attributes=handler.is_attributes)
 
     def _add_fields(self, instances: list[Any], fields: Fields, following: list[Any]) -> None:
-        """Meet the attributes of many like instances, and keep their columns for the encoder."""
+        """Meet the attributes of many like instances or dicts, and keep their columns for the encoder."""
         self._taken_apart.append((self._index.size - len(instances), instances, fields))
         found = [set(self.table.number(column)[0]) for column in fields.columns]
         for column, handlers in zip(fields.columns, found, strict=True):
@@ -245,6 +260,7 @@ class Survey(Graph):
 
     def _add_parts(self, handler: Handler, values: list[Any], following: list[Any], attributes: bool) -> None:
         if handler is DICT:
+            values = values if len(values) < FEW or lengths(values).any() else []
             for start in range(0, len(values), CACHED_DICTS):
                 _add_items(values[start : start + CACHED_DICTS], following, attributes)
         elif handler in (SET, FROZENSET):
