@@ -26,7 +26,7 @@ _SAMPLE_WORDS, _FEW_MARKS = 1 << 14, 32
 _READS_BEFORE_GIVING_UP = 8
 _NEGLIGIBLE_SHARE = 32
 _MOST_PAGES_TO_MOVE = 128
-_WORTH_PROBING, _PROBES = 128 << 10, 12
+_WORTH_PROBING, _PROBES, _TINY_SHARE = 128 << 10, 12, 128
 
 
 def array_leaf(body: Octets, leaf_id: PageId) -> Leaf:
@@ -139,11 +139,7 @@ class ArrayWriter:
         if base is None:
             return None
         delta = chains.patch_form(new_id, page, self._width, base, age)
-        if (
-            delta is None
-            and self._moved
-            and (sources or (self._count == 1 and _shares_runs(page.body, base.body, self._width)))
-        ):
+        if delta is None and self._moved and (_may_pay(page.body, base, self._width) if self._count == 1 else sources):
             delta = chains.dictionary_form(new_id, page, self._width, [base], age)
         self._useless_reads = 0 if delta else self._useless_reads + 1
         return delta
@@ -216,11 +212,13 @@ def _bucket(words: Array) -> Array:
     return buckets
 
 
-def _shares_runs(body: Buffer, base: Buffer, width: int) -> bool:
-    """Whether any of a few short runs of a page is in its base. It costs far less than a delta that finds nothing."""
+def _may_pay(body: Buffer, base: Base, width: int) -> bool:
+    """Whether a dictionary delta may pay: the page is not tiny when whole, and some run of it is in the base."""
     if len(body) < _WORTH_PROBING:
         return True
-    new, old = sliding_words(octets(body), width), sliding_words(octets(base), width)
+    if not base.header.bases and base.header.stored_bytes * _TINY_SHARE < len(base.body):
+        return False
+    new, old = sliding_words(octets(body), width), sliding_words(octets(base.body), width)
     step = 8 // width
     for at in range(len(new) // _PROBES // 2, len(new) - step, len(new) // _PROBES + 1):
         if (old[step:][old[:-step] == new[at]] == new[at + step]).any():

@@ -6,8 +6,11 @@ from pagestore.errors import FormatError, LimitError
 from pagestore.limits import memory_limit
 from pagestore.pages.page import Octets, Page, PageId
 from pagestore.pages.reader import PageReader
-from pagestore.pages.workers import parallel_map
+from pagestore.pages.workers import CORES, parallel_map
 from pagestore.trees.tree import read_leaves
+
+WORTH_THREADS = 256 << 10
+"""Fewer bytes than this are read sooner than another thread would wake up."""
 
 _WINDOW_BYTES = 256 << 20
 _WINDOW_PAGES = 512
@@ -44,5 +47,6 @@ def fill_arrays(reader: PageReader, arrays: Sequence[tuple[PageId, Octets]]) -> 
             at += leaf.size
     for window in windows:
         reader.source.prefetch([page_id for page_id, _ in window])
-        parallel_map(lambda job: reader.read(*job), window)
+        threads = CORES if sum(len(part) for _, part in window) > WORTH_THREADS else 1
+        parallel_map(lambda job: reader.read(*job), window, threads)
     reader.forget()  # A checkpoint's handle keeps its reader.

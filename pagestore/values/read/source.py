@@ -9,7 +9,7 @@ from pagestore.errors import FormatError, LimitError, PagestoreError
 from pagestore.pages.page import Page, PageId
 from pagestore.records import unpack
 from pagestore.trees.drafts import LABEL_BYTES
-from pagestore.trees.reading import read_pages, require_room
+from pagestore.trees.reading import WORTH_THREADS, read_pages, require_room
 from pagestore.trees.tree import Leaf, read_leaves
 from pagestore.values.nodes import MAX_PAGE_ITEMS, SCALAR_TYPES, Data, Link, Node
 
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from pagestore.values.read.root import StoredRoot
 
 _WITHOUT_BYTES = NewType("_WITHOUT_BYTES", list[bool | int | float | str | None])
-_WORTH_THREADS = 256 << 10
 
 
 @contextmanager
@@ -60,7 +59,7 @@ class Source:
         require_room(size := sum(leaf.size for leaf in leaves))
         bodies = []
         for leaf, page in zip(
-            leaves, read_pages(self.reader, [leaf.id for leaf in leaves], large=size > _WORTH_THREADS), strict=True
+            leaves, read_pages(self.reader, [leaf.id for leaf in leaves], large=size > WORTH_THREADS), strict=True
         ):
             if len(page.body) != leaf.size:
                 raise FormatError(f"page {leaf.id.hex()} is not of the size that its tree records")

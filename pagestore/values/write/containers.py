@@ -65,7 +65,8 @@ def containers(encoder: "Encoder", handler: Handler, values: list[Any], place: P
         return _dicts(encoder, values, sizes, least == most, place)
     if handler is TUPLE and least == most <= _MAX_TUPLE_FIELDS and len(values) > 1 and _is_record(encoder, values[0]):
         return nodes.Table(None, _fields(encoder, range(most), values, place))
-    items = flatten(map(partial(_members, encoder), values) if handler is SET or handler is FROZENSET else values)
+    is_unordered = (handler is SET or handler is FROZENSET) and most > 0
+    items = flatten(map(partial(_members, encoder), values) if is_unordered else values)
     column = encoder.column(items, place.inside())
     return nodes.Sequences(SEQUENCE_KINDS[handler.cls], encoder.data(as_list(sizes), place, "lengths"), column)
 

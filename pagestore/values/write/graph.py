@@ -73,7 +73,7 @@ class Graph:
         """The encoder is about to store these values themselves."""
 
     def fields(self, instances: list[Any], most: int | None = None) -> Fields | None:
-        """The first `most` attributes of these instances, or values of these dicts, if they have been taken apart already."""
+        """The first `most` fields of these instances or dicts, if they have been taken apart already."""
 
     def members(self, value: Collection[Any]) -> list[Any]:
         """A set's members, in the order that they are stored."""
@@ -264,7 +264,7 @@ class Survey(Graph):
             for start in range(0, len(values), CACHED_DICTS):
                 _add_items(values[start : start + CACHED_DICTS], following, attributes)
         elif handler in (SET, FROZENSET):
-            flatten(filter(None, map(self._known_members, values)), following)
+            flatten(filter(None, map(self._known_members, filter(None, values))), following)
         elif handler is LIST and (max(map(len, values)) if len(values) < FEW else lengths(values).max()) > LONG_ITEMS:
             for value in values:
                 is_remembered = len(value) > LONG_ITEMS and self._level < SHALLOW
