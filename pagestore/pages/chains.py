@@ -12,12 +12,13 @@ from typing import NamedTuple
 from pagestore.pages import zstd
 from pagestore.pages.form import DICTIONARY, MAX_RANK, PATCH, Header, Recipe, least_rank, pack_form
 from pagestore.pages.page import Buffer, Page, PageId, Positions, octets
-from pagestore.pages.patch import changed_words, encode_patch
+from pagestore.pages.patch import changed_words, encode_patch, shares_runs
 from pagestore.pages.whole import encode_whole
 
 _RADIX = 16
 _MAX_AGE = _RADIX**3 - 1
 _BUDGET_IN_WHOLE_PAGES = 2
+_WORTH_PROBING, _TINY_SHARE = 128 << 10, 64
 
 
 class Base(NamedTuple):
@@ -84,7 +85,17 @@ def dictionary_form(page_id: PageId, page: Page, width: int, bases: Sequence[Bas
 def delta_form(page_id: PageId, page: Page, width: int, base: Base, age: int) -> bytes | None:
     """A patch where the numbers stayed in place, or else a dictionary delta."""
     form = patch_form(page_id, page, width, base, age) if width else None
-    return form or dictionary_form(page_id, page, width, [base], age)
+    if form or not may_have_moved(page, width, base):
+        return form
+    return dictionary_form(page_id, page, width, [base], age)
+
+
+def may_have_moved(page: Page, width: int, base: Base) -> bool:
+    """False for a large page of numbers on which a dictionary delta would take long and save next to nothing."""
+    if not width or len(page.body) < _WORTH_PROBING:
+        return True
+    is_tiny_whole = not base.header.bases and base.header.stored_bytes * _TINY_SHARE < len(base.body)
+    return not is_tiny_whole and shares_runs(octets(base.body), octets(page.body), width)
 
 
 def _delta_form(

@@ -12,6 +12,7 @@ from pagestore.pages.page import Buffer, Octets, Positions, octets
 _PREFIX = struct.Struct("<?BI")
 _RUNS = 0
 _MIN_MEAN_RUN = 48
+_PROBES, _RUN_BYTES = 12, 16
 _WORDS: dict[int, np.dtype[Any]] = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 
 
@@ -27,6 +28,18 @@ def changed_words(base: Octets, body: Octets, width: int, limit: int) -> Positio
     if count > min(len(differing) // 2, limit):
         return None
     return differing.nonzero()[0] if count else np.empty(0, np.intp)
+
+
+def shares_runs(base: Octets, body: Octets, width: int) -> bool:
+    """Whether any of a few short runs of the body's words is anywhere in the base."""
+    old, new, length = words(base, width), words(body, width), _RUN_BYTES // width
+    for at in np.linspace(0, len(new) - length, _PROBES, dtype=np.intp).tolist():
+        places = np.flatnonzero(old[:-length] == new[at])
+        for offset in range(1, length):
+            places = places[old[places + offset] == new[at + offset]]
+        if len(places):
+            return True
+    return False
 
 
 def encode_patch(body: Octets, width: int, base_bytes: int, positions: Positions) -> list[Buffer]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from pagestore.pages import chains
 from pagestore.pages.chains import Base
-from pagestore.pages.page import Buffer, Octets, Page, PageId, Positions, octets, page_id
+from pagestore.pages.page import Octets, Page, PageId, Positions, octets, page_id
 from pagestore.pages.patch import changed_words, words
 from pagestore.pages.workers import CORES, parallel_map
 from pagestore.trees.blobs import MIXER, sliding_words
@@ -26,7 +26,6 @@ _SAMPLE_WORDS, _FEW_MARKS = 1 << 14, 32
 _READS_BEFORE_GIVING_UP = 8
 _NEGLIGIBLE_SHARE = 32
 _MOST_PAGES_TO_MOVE = 128
-_WORTH_PROBING, _PROBES, _TINY_SHARE = 128 << 10, 12, 128
 
 
 def array_leaf(body: Octets, leaf_id: PageId) -> Leaf:
@@ -139,7 +138,11 @@ class ArrayWriter:
         if base is None:
             return None
         delta = chains.patch_form(new_id, page, self._width, base, age)
-        if delta is None and self._moved and (_may_pay(page.body, base, self._width) if self._count == 1 else sources):
+        if (
+            delta is None
+            and self._moved
+            and (chains.may_have_moved(page, self._width, base) if self._count == 1 else sources)
+        ):
             delta = chains.dictionary_form(new_id, page, self._width, [base], age)
         self._useless_reads = 0 if delta else self._useless_reads + 1
         return delta
@@ -210,20 +213,6 @@ class ArrayWriter:
 def _bucket(words: Array) -> Array:
     buckets: Array = (words * MIXER >> np.uint64(48)).view(np.intp)
     return buckets
-
-
-def _may_pay(body: Buffer, base: Base, width: int) -> bool:
-    """Whether a dictionary delta may pay: the page is not tiny when whole, and some run of it is in the base."""
-    if len(body) < _WORTH_PROBING:
-        return True
-    if not base.header.bases and base.header.stored_bytes * _TINY_SHARE < len(base.body):
-        return False
-    new, old = sliding_words(octets(body), width), sliding_words(octets(base.body), width)
-    step = 8 // width
-    for at in range(len(new) // _PROBES // 2, len(new) - step, len(new) // _PROBES + 1):
-        if (old[step:][old[:-step] == new[at]] == new[at + step]).any():
-            return True
-    return False
 
 
 def _alike(live: Octets, kept: Octets) -> bool:

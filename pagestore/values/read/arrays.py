@@ -88,7 +88,8 @@ class ShortArrays(_Typed):
         if are_rows:  # Taking a row of one array is several times as fast as constructing an array.
             return list(map(np.ndarray.copy, np.ndarray((len(shapes), *shapes[0]), dtype, data)))
         view: Any = np.ndarray
-        views = map(view, shapes, repeat(dtype), repeat(data), self._starts, repeat(None), repeat(order))
+        memory = np.frombuffer(data, np.uint8).copy()  # Views of an array are quicker to make than views of bytes.
+        views = map(view, shapes, repeat(dtype), repeat(memory), self._starts, repeat(None), repeat(order))
         return list(map(np.ndarray.copy, views, repeat(order)))
 
 

@@ -16,7 +16,7 @@ from pagestore.trees.drafts import Array
 from pagestore.values.addresses import FEW, AddressIndex, addresses, lengths, reference_counts, same_objects, take
 from pagestore.values.bulk import Tags, deal, flatten, number_types, types_in
 from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import ARRAY, DICT, FROZENSET, LIST, SET, Table
+from pagestore.values.handlers import ARRAY, DICT, FROZENSET, LIST, SET, TUPLE, Table
 from pagestore.values.nodes import LONG_ITEMS, SCALAR_TYPES
 from pagestore.values.write.fields import CACHED_DICTS, Fields, fetch, fields_of, keys_and_values, slot_fields
 from pagestore.values.write.memo import Memo
@@ -28,6 +28,7 @@ SHALLOW = MAX_DEPTH // 2
 """Above this depth, a value that is itself less deep than this cannot become an entry for lying too deep."""
 _FIRST_CHECK = 4096
 _WORTH_KEEPING = 256
+_FEW_TO_WALK = 8
 
 
 class NotATreeError(Exception):
@@ -311,7 +312,7 @@ class Survey(Graph):
         """No load can build a value that is among its own constructor's arguments."""
         done: set[int] = set()
         for handler, values in self.tables:
-            for value in values if _needs_parts(handler) else ():
+            for value in values if _needs_parts(handler) and not self._have_plain_arguments(handler, values) else ():
                 path, stack = {id(value): value}, [self._arguments(value)]
                 while stack and id(value) not in done:
                     if (part := next(stack[-1], None)) is None:
@@ -326,6 +327,19 @@ class Survey(Graph):
                     elif id(part) not in done:
                         path[id(part)] = part
                         stack.append(self._arguments(part))
+
+    def _have_plain_arguments(self, handler: Handler, values: list[Any]) -> bool:
+        """Whether all are built from just leaves and tuples of those, which is quick to see for many at once."""
+        if handler.kind == "container" or len(values) < _FEW_TO_WALK:
+            return False
+        states = [self.table.state(handler, value) for value in values]
+        parts = flatten(state[: handler.head] for state in states) if handler.fill else states
+        while parts:
+            handlers, tags = self.table.number(parts)
+            if not all(each.leaf or each is TUPLE for each in handlers):
+                return False
+            parts = flatten(deal(parts, tags, len(handlers))[handlers.index(TUPLE)]) if TUPLE in handlers else []
+        return True
 
     def _arguments(self, value: Any) -> Iterator[Any]:
         """The parts that must be built before the value can be: all but those that a load creates blank."""
