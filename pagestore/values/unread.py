@@ -131,7 +131,7 @@ class Paged(Unread):
 
     @cached_property
     def _unsearched(self) -> Iterator[int]:
-        return likely_first(self._trees[0], self._wanted)
+        return likely_first(self._trees[0], self._wanted, self._page_of_key)
 
     def _find(self, key: Any, *, changing: bool = False) -> tuple[Any, Any]:
         """The open page that holds `key`, or would get it, and the key within that page."""

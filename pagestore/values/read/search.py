@@ -1,6 +1,6 @@
 """Finds the pages of a long dict's keys that are worth decoding first, from their bytes alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate, islice
 from typing import Any
 
@@ -14,13 +14,17 @@ _PAGES_PER_SEARCH = 32
 _MAX_NEEDLES = 100  # With more, decoding every page is quicker.
 
 
-def likely_first(keys: Any, wanted: Sequence[Any]) -> Iterator[int]:
-    """The number of every page of a `Pages` column, starting with those whose bytes hold a wanted key."""
-    needles = [pack(key) for key in wanted if type(key) is int and abs(key) < 2**63]
-    needles += [pack(key) for key in wanted if type(key) is str and key.isprintable()]
+def likely_first(keys: Any, wanted: Sequence[Any], found: Container[Any] = ()) -> Iterator[int]:
+    """The number of every page of a `Pages` column, starting with those whose bytes hold a wanted key.
+
+    The search for a key ends when the caller adds it to `found`.
+    """
+    sought: list[Any] = [key for key in wanted if type(key) is int and abs(key) < 2**63]
+    sought += [key for key in wanted if type(key) is str and key.isprintable()]
     later = []
     pages = enumerate(read_pages(keys.source.reader, [leaf.id for leaf in keys.leaves]))
     while batch := list(islice(pages, _PAGES_PER_SEARCH)):
+        needles = [pack(key) for key in sought if key not in found]
         likely = _containing([page.body for _, page in batch], needles)
         for index, (number, page) in enumerate(batch):
             if index in likely:
