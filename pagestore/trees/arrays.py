@@ -138,7 +138,11 @@ class ArrayWriter:
         if base is None:
             return None
         delta = chains.patch_form(new_id, page, self._width, base, age)
-        if delta is None and self._moved and (sources or self._count == 1):
+        if (
+            delta is None
+            and self._moved
+            and (chains.may_have_moved(page, self._width, base) if self._count == 1 else sources)
+        ):
             delta = chains.dictionary_form(new_id, page, self._width, [base], age)
         self._useless_reads = 0 if delta else self._useless_reads + 1
         return delta

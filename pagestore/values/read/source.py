@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NewType, Self
 
 from pagestore.cycle_collector import paused_cycle_collector
 from pagestore.errors import FormatError, LimitError, PagestoreError
 from pagestore.pages.page import Page, PageId
 from pagestore.records import unpack
 from pagestore.trees.drafts import LABEL_BYTES
-from pagestore.trees.reading import read_pages, require_room
+from pagestore.trees.reading import WORTH_THREADS, read_pages, require_room
 from pagestore.trees.tree import Leaf, read_leaves
 from pagestore.values.nodes import MAX_PAGE_ITEMS, SCALAR_TYPES, Data, Link, Node
 
 if TYPE_CHECKING:
     from pagestore.values.read.root import StoredRoot
 
-_WITHOUT_BYTES = list[bool | int | float | str | None]
+_WITHOUT_BYTES = NewType("_WITHOUT_BYTES", list[bool | int | float | str | None])
 
 
 @contextmanager
@@ -56,10 +56,10 @@ class Source:
         if isinstance(data, bytes):
             return data
         leaves = self.leaves(data)
-        require_room(sum(leaf.size for leaf in leaves))
+        require_room(size := sum(leaf.size for leaf in leaves))
         bodies = []
         for leaf, page in zip(
-            leaves, read_pages(self.reader, [leaf.id for leaf in leaves], large=len(leaves) > 4), strict=True
+            leaves, read_pages(self.reader, [leaf.id for leaf in leaves], large=size > WORTH_THREADS), strict=True
         ):
             if len(page.body) != leaf.size:
                 raise FormatError(f"page {leaf.id.hex()} is not of the size that its tree records")

@@ -16,9 +16,9 @@ from pagestore.trees.drafts import Array
 from pagestore.values.addresses import FEW, AddressIndex, addresses, lengths, reference_counts, same_objects, take
 from pagestore.values.bulk import Tags, deal, flatten, number_types, types_in
 from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import ARRAY, DICT, FROZENSET, LIST, SET, Table
+from pagestore.values.handlers import ARRAY, DICT, FROZENSET, LIST, SET, TUPLE, Table
 from pagestore.values.nodes import LONG_ITEMS, SCALAR_TYPES
-from pagestore.values.write.fields import CACHED_DICTS, Fields, fetch, fields_of, keys_and_values
+from pagestore.values.write.fields import CACHED_DICTS, Fields, fetch, fields_of, keys_and_values, slot_fields
 from pagestore.values.write.memo import Memo
 from pagestore.values.write.ordering import SetOrder, natural_order
 from pagestore.values.write.views import BUFFER_TYPES, Buffers, View
@@ -28,6 +28,7 @@ SHALLOW = MAX_DEPTH // 2
 """Above this depth, a value that is itself less deep than this cannot become an entry for lying too deep."""
 _FIRST_CHECK = 4096
 _WORTH_KEEPING = 256
+_FEW_TO_WALK = 8
 
 
 class NotATreeError(Exception):
@@ -58,11 +59,22 @@ class Graph:
         """Each value's entry or -1, or None if none is an entry."""
         raise NotImplementedError
 
+    def all_entries(self, values: list[Any]) -> Array | None:
+        """Each value's entry, if all have one. It visits only a few of them, as they may be far apart."""
+        sample = [values[0], values[len(values) // 3], values[len(values) // 2], values[-1]]
+        if not self.tables or not SCALAR_TYPES.isdisjoint(map(type, sample)):
+            return None
+        handlers = self.table.number(sample)[0]
+        if (sampled := self.entries(sample, handlers)) is None or min(sampled) < 0:
+            return None
+        entries = np.asarray(self.entries(values, handlers))
+        return entries if entries.min() >= 0 else None
+
     def note(self, handler: Handler, values: list[Any], depth: int) -> None:
         """The encoder is about to store these values themselves."""
 
     def fields(self, instances: list[Any], most: int | None = None) -> Fields | None:
-        """The first `most` attributes of these instances, if they have been taken apart already."""
+        """The first `most` fields of these instances or dicts, if they have been taken apart already."""
 
     def members(self, value: Collection[Any]) -> list[Any]:
         """A set's members, in the order that they are stored."""
@@ -193,38 +205,37 @@ class Survey(Graph):
             handler, group = handlers[tag], groups[tag]
             if not wanted[tag]:
                 continue
+            are_lone = handler.mutable and not deep and self._are_lone(group)
             if handler.mutable or deep:
-                group = group if not deep and self._are_lone(group) else self._new(group)
+                group = group if are_lone else self._new(group)
                 if deep:
                     self._deep += group
                 if not group:
                     continue
                 self._depth = self._level
             self.note_buffers(handler, group)
-            if handler.kind == "container":
+            is_many = len(group) >= _WORTH_KEEPING
+            if handler is DICT and is_many and not (attributes or are_lone) and (fields := fields_of(group)):
+                self._add_fields(group, fields, following)
+            elif handler.kind == "container":
                 self._add_parts(handler, group, following, attributes)
             elif not handler.leaf and handler is not ARRAY:
-                states = self.table.states(handler, group)
-                if (
-                    handler.is_attributes
-                    and len(group) >= _WORTH_KEEPING
-                    and self._add_fields(group, states, following)
-                ):
+                is_many &= handler.is_attributes
+                fields = slot_fields(handler, group) if is_many else None
+                states = [] if fields else self.table.states(handler, group)
+                if fields := fields or (_unshared_fields(states) if is_many else None):
+                    self._add_fields(group, fields, following)
                     continue
                 if handler.contents is not None:  # A load copies a container's items, so those cannot be an entry.
                     states = flatten(state if type(state) is tuple else [state] for state in states)
                 self._visit(states, following, attributes=handler.is_attributes)
 
-    def _add_fields(self, instances: list[Any], dicts: list[Any], following: list[Any]) -> bool:
-        """Take many like instances apart now, and keep their columns for the encoder. False if they are not alike."""
-        # If only its instance and this list refer to a dict, nothing else in the state can hold it.
-        fields = fields_of(dicts) if types_in(dicts) == {dict} and reference_counts(dicts).max() <= 2 else None
-        if fields is None:
-            return False
+    def _add_fields(self, instances: list[Any], fields: Fields, following: list[Any]) -> None:
+        """Meet the attributes of many like instances or dicts, and keep their columns for the encoder."""
         self._taken_apart.append((self._index.size - len(instances), instances, fields))
         found = [set(self.table.number(column)[0]) for column in fields.columns]
         for column, handlers in zip(fields.columns, found, strict=True):
-            if handlers in ({LIST}, {DICT}) and reference_counts(column).max() <= 2:  # its dict and its column
+            if handlers in ({LIST}, {DICT}) and reference_counts(column).max() <= 2:  # its holder and its column
                 self._lone.append(column)
         found = [{handler for handler in handlers if handler.mutable or not handler.leaf} for handlers in found]
         columns = [column for column, handlers in zip(fields.columns, found, strict=True) if handlers]
@@ -234,7 +245,6 @@ class Survey(Graph):
             flatten(zip(*columns, strict=True), following)
         else:  # Of a column that is one object throughout, such as the model, two are enough to show that it is shared.
             flatten((column[:2] if _is_one_mutable(self.table, column) else column for column in columns), following)
-        return True
 
     def _are_lone(self, values: list[Any]) -> bool:
         """Whether these are known to be held by one attribute each, so that they need not be looked up."""
@@ -251,10 +261,11 @@ class Survey(Graph):
 
     def _add_parts(self, handler: Handler, values: list[Any], following: list[Any], attributes: bool) -> None:
         if handler is DICT:
+            values = values if len(values) < FEW or lengths(values).any() else []
             for start in range(0, len(values), CACHED_DICTS):
                 _add_items(values[start : start + CACHED_DICTS], following, attributes)
         elif handler in (SET, FROZENSET):
-            flatten(filter(None, map(self._known_members, values)), following)
+            flatten(filter(None, map(self._known_members, filter(None, values))), following)
         elif handler is LIST and (max(map(len, values)) if len(values) < FEW else lengths(values).max()) > LONG_ITEMS:
             for value in values:
                 is_remembered = len(value) > LONG_ITEMS and self._level < SHALLOW
@@ -301,7 +312,7 @@ class Survey(Graph):
         """No load can build a value that is among its own constructor's arguments."""
         done: set[int] = set()
         for handler, values in self.tables:
-            for value in values if _needs_parts(handler) else ():
+            for value in values if _needs_parts(handler) and not self._have_plain_arguments(handler, values) else ():
                 path, stack = {id(value): value}, [self._arguments(value)]
                 while stack and id(value) not in done:
                     if (part := next(stack[-1], None)) is None:
@@ -317,6 +328,19 @@ class Survey(Graph):
                         path[id(part)] = part
                         stack.append(self._arguments(part))
 
+    def _have_plain_arguments(self, handler: Handler, values: list[Any]) -> bool:
+        """Whether all are built from just leaves and tuples of those, which is quick to see for many at once."""
+        if handler.kind == "container" or len(values) < _FEW_TO_WALK:
+            return False
+        states = [self.table.state(handler, value) for value in values]
+        parts = flatten(state[: handler.head] for state in states) if handler.fill else states
+        while parts:
+            handlers, tags = self.table.number(parts)
+            if not all(each.leaf or each is TUPLE for each in handlers):
+                return False
+            parts = flatten(deal(parts, tags, len(handlers))[handlers.index(TUPLE)]) if TUPLE in handlers else []
+        return True
+
     def _arguments(self, value: Any) -> Iterator[Any]:
         """The parts that must be built before the value can be: all but those that a load creates blank."""
         handler = self.table.of(value)
@@ -329,6 +353,11 @@ class Survey(Graph):
             inner = self.table.of(part)
             if _needs_parts(inner) or (inner.kind == "container" and self._entry_of[self._index.number(part)] < 0):
                 yield part
+
+
+def _unshared_fields(dicts: list[Any]) -> Fields | None:
+    """If only its instance and this list refer to a dict, nothing else in the state can hold it."""
+    return fields_of(dicts) if types_in(dicts) == {dict} and reference_counts(dicts).max() <= 2 else None
 
 
 def _is_one_mutable(table: Table, values: list[Any]) -> bool:
