@@ -1,5 +1,7 @@
 """pagestore: a content-addressed, paged checkpoint store for simulations."""
 
+from typing import TYPE_CHECKING, Any
+
 from pagestore.background import PendingSave
 from pagestore.checkpoint import Archive, Checkpoint
 from pagestore.commit import Commit
@@ -29,10 +31,14 @@ from pagestore.store import Store, open
 from pagestore.values.copies import state_hash
 from pagestore.values.handlers import register
 
+if TYPE_CHECKING:
+    from pagestore.checking import CheckReport, check
+
 __all__ = [
     "Archive",
     "ArchiveParticipant",
     "BackendError",
+    "CheckReport",
     "Checkpoint",
     "Commit",
     "CommitUnknownError",
@@ -58,8 +64,18 @@ __all__ = [
     "Store",
     "UnsupportedValueError",
     "UsageError",
+    "check",
     "compare",
     "open",
     "register",
     "state_hash",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`check` is imported when it is first used, since it would slow every program's start."""
+    if name not in ("check", "CheckReport"):
+        raise AttributeError(f"module 'pagestore' has no attribute {name!r}")
+    from pagestore import checking
+
+    return getattr(checking, name)

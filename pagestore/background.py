@@ -68,10 +68,10 @@ class Saver:
                 if unreported:
                     save.wait()
             else:
-                self._spare, save._buffers = self._pending.popleft()._buffers, []
+                self._spare, save._buffers = self._pending.popleft()._buffers or self._spare, []
 
-    def submit(self, step: int, drafts: Iterable[Draft], store: Callable[[], "Checkpoint"]) -> PendingSave:
-        buffers = self._detach(drafts)
+    def submit(self, step: int, drafts: list[Draft], store: Callable[[], "Checkpoint"]) -> PendingSave:
+        buffers = self._detach(drafts) if drafts else []
         previous = self._pending[-1] if self._pending else None
 
         def run() -> "Checkpoint":

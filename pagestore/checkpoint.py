@@ -2,20 +2,32 @@
 
 import datetime
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pagestore.errors import NotFoundError, UsageError
+from pagestore.errors import EnvironmentMismatchError, NotFoundError, UsageError
 from pagestore.history.decisions import Decisions
 from pagestore.history.environment import Environment, require_environment
 from pagestore.history.log import Entry
 from pagestore.history.manifest import ArchiveRoot, Context, Manifest
-from pagestore.history.timeline import AMBIGUOUS, DISCONTINUITY, FORMAT_2, LABELLED, PICKLED, flags_of, state_of
+from pagestore.history.timeline import (
+    AMBIGUOUS,
+    DISCONTINUITY,
+    FORMAT_2,
+    LABELLED,
+    PICKLED,
+    SURROUNDED,
+    flags_of,
+    state_of,
+)
 from pagestore.history.view import View
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
+from pagestore.surroundings.classes import ABSENT, Place
+from pagestore.surroundings.keeper import Surroundings
 from pagestore.values.fingerprints import Fingerprint
 from pagestore.values.names import Trust
 from pagestore.values.paths import as_path, show_path
@@ -85,6 +97,15 @@ class Checkpoint:
     def parent(self) -> str | None:
         """The id of the checkpoint before it, which may have been pruned."""
         return self._manifest.parent.hex() or None
+
+    @property
+    def corrected(self) -> "Checkpoint | None":
+        """The checkpoint of the same step that this one replaced, if it is a correction, migration or reseeding."""
+        if not (self.discontinuity and self._manifest.corrected):
+            return None
+        earlier = self.read(lambda reader: Manifest.read(reader, self._manifest.corrected))
+        place = earlier.journal.size, 1, self.step, earlier.time, self._entry.created
+        return Checkpoint(self._view, Entry(self._manifest.corrected, *place, self._manifest.corrected_note))
 
     @property
     def meta(self) -> Any:
@@ -159,6 +180,35 @@ class Checkpoint:
         """Internal: like `read`, on the open root of its state."""
         trust = Trust(self._view.trust, allow_pickle)
         return self.read(lambda reader: action(StoredRoot(reader, state_of(self._entry), trust)))
+
+    def _under(self, environment: Environment | None) -> "Checkpoint":
+        """The one that a migration replaced, for a program that declares the environment of before. Else itself."""
+        found: Checkpoint | None = self
+        while environment is not None and found is not None:
+            with suppress(EnvironmentMismatchError):
+                found.check_environment(environment)
+                return found
+            found = found.corrected
+        return self
+
+    def surroundings(self, allow_pickle: bool = False) -> Surroundings:
+        """Internal: what it keeps of the process. That may include a copy of its state, if the two share objects."""
+        if not flags_of(self._entry) & SURROUNDED:
+            return Surroundings()
+        root, trust = self._manifest.surroundings, Trust(self._view.trust, allow_pickle)
+        return Surroundings.of(self.read(lambda reader: StoredRoot(reader, root, trust).load()))
+
+    def first_class_values(self) -> dict[Place, Any]:
+        """Internal: what the class attributes that it keeps were before the run changed them."""
+        if not flags_of(self._entry) & SURROUNDED:
+            return {}
+        root, trust = self._manifest.surroundings, Trust(self._view.trust)
+        return dict(self.read(lambda reader: StoredRoot(reader, root, trust).load(("first_values",))))
+
+    def load_with_surroundings(self, allow_pickle: bool) -> tuple[Any, Surroundings]:
+        """Internal: its state and its surroundings, sharing whatever they shared. It changes nothing in the process."""
+        kept = self.surroundings(allow_pickle)
+        return self.load(allow_pickle=allow_pickle) if kept.state is ABSENT else kept.state, kept
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Checkpoint) and other.id == self.id

@@ -1,86 +1,47 @@
 """One atomic change to a run: a checkpoint, events, decisions, archive roots and effects, in any mix."""
 
-import time as clock
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
+from pagestore.author import Author, Snapshot
 from pagestore.checkpoint import Checkpoint
-from pagestore.errors import NotFoundError, UsageError
+from pagestore.errors import DamageError, NotFoundError, UsageError
 from pagestore.history import decisions, journal, outbox
-from pagestore.history.archives import ArchiveParticipant, EnginePages, PageRoot
-from pagestore.history.environment import Environment, require_environment
-from pagestore.history.key_index import TierCache
-from pagestore.history.log import Entry
+from pagestore.history.archives import EnginePages, PageRoot
+from pagestore.history.environment import require_environment
 from pagestore.history.manifest import ArchiveRoot, Context, Manifest
+from pagestore.history.placing import Evidence, Place, Saved, with_changes
 from pagestore.history.pruning import plan_prune, pruned
+from pagestore.history.redo import Redo, Repetition
 from pagestore.history.timeline import (
     AMBIGUOUS,
     DISCONTINUITY,
     FORMAT_2,
     LABELLED,
     PICKLED,
-    UNCOMPARABLE,
-    Signature,
+    SURROUNDED,
     Timeline,
-    Witness,
     flags_of,
     state_of,
 )
+from pagestore.history.undo import undoable
 from pagestore.history.view import View
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.pages.backend import Transaction
 from pagestore.pages.page import PageId, parse_id
-from pagestore.records import pack
-from pagestore.trees.cache import Baseline, BaselineReader, SaveCache
+from pagestore.surroundings.classes import ABSENT
+from pagestore.surroundings.keeper import STATE, Kept
+from pagestore.trees.cache import Baseline, BaselineReader
 from pagestore.trees.drafts import PageDraft
 from pagestore.trees.writer import DraftWriter
 from pagestore.values.copies import private_copy
 from pagestore.values.names import Trust
-from pagestore.values.paths import as_path
+from pagestore.values.paths import Path, as_path
 from pagestore.values.read.root import StoredRoot
 from pagestore.values.write.capture import Capture, capture
-from pagestore.values.write.memo import Memo
-
-
-@dataclass
-class Author:
-    """What one handle brings to each of its commits."""
-
-    signatures: dict[str, Signature]
-    cache: SaveCache
-    environment: Environment | None
-    trust: tuple[str, ...]
-    name: str = ""  # of the run
-    participants: dict[str, ArchiveParticipant] = field(default_factory=dict)
-    tiers: TierCache = field(default_factory=dict)
-    in_flight: Timeline | None = None  # what it is committing, for `Run` to recognise after an interrupt
-
-    def capture(self, state: Any, allow_pickle: bool) -> Capture:
-        def attempt() -> Capture:
-            memo = Memo(self.cache.take((Memo, self.name)))
-            captured = capture([state], trust=Trust(self.trust), allow_pickle=allow_pickle, memo=memo)
-            self.cache.put((Memo, self.name), memo, memo.nbytes)
-            return captured
-
-        return self.cache.yielding(attempt)
-
-    def capture_meta(self, meta: Any) -> PageDraft | None:
-        return None if meta is None else capture([meta], trust=Trust(self.trust), name="meta").draft
-
-    def swap_head(self, view: View, transaction: Transaction, timeline: Timeline) -> View:
-        self.in_flight = timeline
-        return view.at(transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
-
-
-class _Saved(NamedTuple):
-    state: PageId
-    hash: PageId
-    meta: PageId
-    flags: int
 
 
 def next_step(name: str, newest: int | None, step: int | None) -> int:
@@ -96,15 +57,35 @@ class Commit:
     """Use it through `with run.commit() as commit:`. Each call captures its values at once."""
 
     def __init__(
-        self, view: View, author: Author, step: int | None, time: float | None, migrating: bool = False
+        self,
+        view: View,
+        author: Author,
+        step: int | None,
+        time: float | None,
+        *,
+        correcting: bool = False,
+        migrating: bool = False,
+        transaction: Transaction | None = None,
     ) -> None:
-        before = view.timeline
-        self.step = next_step(view.name, before.step, step)
+        """With `correcting`, its checkpoint takes the place of the newest one, and it takes that one's step."""
+        before, redo = view.timeline, author.redo
+        self._corrected = before.checkpoints.newest if correcting else None
+        if self._corrected:
+            step, time = self._corrected.step, self._corrected.time
+            redo = Redo.after(view, step, before.journal.end.size)
+        reached = redo or before
+        self.step = next_step(view.name, reached.step, step)
         self.time = None if time is None else checked_time(time)
         self.checkpoint: Checkpoint | None = None  # set once the commit has landed, if it saved a state
-        if self.time is not None and before.time is not None and self.time < before.time:
-            raise UsageError(f"run {view.name!r} is already at time {before.time}, past {self.time}; rewind or fork it")
-        self._context = view.context
+        if self.time is not None and reached.time is not None and self.time < reached.time and not correcting:
+            raise UsageError(
+                f"run {view.name!r} is already at time {reached.time}, past {self.time}; rewind or fork it"
+            )
+        self._repetition = Repetition(view, redo, self.step) if redo else None
+        if self.step > (before.step or 0):
+            self._repetition = None
+        self._chose_its_step = step is None
+        self._context = self._first_context = self._repetition.redo.context if self._repetition else view.context
         self._migrated_from = [self._context.environment] if migrating else []
         if migrating or before.step is None:
             self._context = Context(author.environment, self._context.archives)
@@ -117,17 +98,18 @@ class Commit:
         self._events: list[Any] = []
         self._decided: dict[decisions.Key, Any] = {}
         self._effects: dict[str, Any] = {}
-        self._saved: _Saved | None = None
+        self._saved: Saved | None = None
+        self._evidence: Evidence | None = None
         self._partial = False
-        self._discontinuity = migrating
+        self._discontinuity = correcting
         self._unusable: str | None = None
-        self._transaction = view.backend.begin(view.head)
+        self._transaction = transaction or view.backend.begin(view.head)
         self._writer = DraftWriter(self._transaction)
 
     def save(self, state: Any, *, meta: Any = None, allow_pickle: bool = False) -> None:
         """Make this commit a checkpoint. Its state counts as including all of this commit's events."""
         self._require_free_step()
-        self._save_captured(self._author.capture(state, allow_pickle), self._author.capture_meta(meta))
+        self._save_snapshot(self._author.snapshot(self._view, state, meta, allow_pickle))
         self._secure()
 
     def update(
@@ -153,9 +135,24 @@ class Commit:
         # Pages that are passed over unread could be among the damaged, or be cut as format 1 cut them.
         whole = bool(self._transaction.damaged) or not flags_of(newest) & FORMAT_2
         reader = BaselineReader(self._transaction.source, self._baseline)
-        root = StoredRoot(reader, state_of(newest), Trust(self._author.trust, allow_pickle))
-        captured = edited(root, assignments, deletions, whole=whole, allow_pickle=allow_pickle)
-        self._save_captured(captured, self._author.capture_meta(meta), partial=True)
+
+        def changed(root: PageId, sets: list[tuple[Path, Any]], deletes: list[Path]) -> Capture:
+            stored = StoredRoot(reader, root, Trust(self._author.trust, allow_pickle))
+            return edited(stored, sets, deletes, whole=whole, allow_pickle=allow_pickle)
+
+        kept, keeper = None, self._author.keeper
+        manifest = Manifest.read(reader, newest.id) if flags_of(newest) & SURROUNDED else None
+        if keeper.is_following and not (self._corrected or (manifest and manifest.is_joint)):
+            kept = keeper.capture(ABSENT, self._trust, allow_pickle)
+        elif manifest:
+            # A fork must not make its parent's streams its own.
+            sets: list[tuple[Path, Any]] = [(("generators",), {})] * self._view.timeline.is_inherited(newest)
+            sets += [((STATE, *path), value) for path, value in assignments if manifest.is_joint]
+            deletes = [(STATE, *path) for path in deletions if manifest.is_joint]
+            root = manifest.surroundings
+            kept = Kept(changed(root, sets, deletes).draft if sets or deletes else root, manifest.is_joint)
+        captured = changed(state_of(newest), assignments, deletions)
+        self._save_snapshot(Snapshot(captured, kept, self._author.capture_meta(meta)), partial=True)
         self._secure()
 
     def mark_discontinuity(self) -> None:
@@ -211,7 +208,7 @@ class Commit:
         """Stop keeping an archive. Earlier checkpoints still have it."""
         with self._writing():
             archives = dict(self._context.archives)
-        if archives.pop(name, None) is None:
+        if archives.pop(name, None) is None and not self._repetition:
             raise NotFoundError(f"run {self._view.name!r} has no archive {name!r}")
         self._context = Context(self._context.environment, archives)
 
@@ -219,7 +216,14 @@ class Commit:
         """Put an effect in the outbox, and return its delivery id."""
         copy = private_copy(effect, trust=self._trust, name=outbox.KIND)
         with self._writing():
-            new_id = outbox.delivery_id(self._timeline.uid, self.step, self._earlier_effects + len(self._effects), copy)
+            if self._repetition:
+                new_id = outbox.delivery_id(self._timeline.uid, self.step, self._repetition.effects, copy)
+                self._part_ways_at(self._repetition.effect_fault(new_id))
+            if self._repetition is None:
+                index = self._earlier_effects + len(self._effects)
+                new_id = outbox.delivery_id(self._timeline.uid, self.step, index, copy)
+            elif self._repetition.is_repeated_effect():
+                return new_id
         self._effects[new_id] = copy
         return new_id
 
@@ -229,17 +233,34 @@ class Commit:
         with self._writing():
             return EnginePages(self._writer.forms)
 
-    def _save_captured(self, captured: Capture, meta: PageDraft | None, *, partial: bool = False) -> None:
+    def _save_snapshot(self, snapshot: Snapshot, *, partial: bool = False) -> None:
         """The second half of `save`. `partial` says that the draft reuses stored parts unread."""
         self._require_free_step()
-        newest = self._view.timeline.checkpoints.newest
+        newest, (captured, kept, meta) = self._view.timeline.checkpoints.newest, snapshot
         with self._writing():
             self._partial = partial
             self._writer.forms.baseline = self._baseline
             state = self._writer.write(captured.draft, state_of(newest) if newest else None)
             flags = FORMAT_2 | PICKLED * captured.pickled | AMBIGUOUS * (not captured.comparable)
-            flags |= LABELLED * (captured.root is not captured.draft)
-            self._saved = _Saved(state, captured.root.id or state, self._writer.write(meta) if meta else b"", flags)
+            flags |= LABELLED * (captured.root is not captured.draft) | SURROUNDED * (kept is not None)
+            meta_root = self._writer.write(meta) if meta else b""
+            if self._corrected and not meta:
+                meta_root = Manifest.read(self._writer.forms.reader, self._corrected.id).meta
+            surroundings = self._write_surroundings(kept), bool(kept and kept.is_joint)
+            self._saved = Saved(state, captured.root.id or state, meta_root, flags, *surroundings)
+
+    def _write_surroundings(self, kept: Kept | None) -> PageId:
+        if kept is None:
+            return b""
+        newest, previous = self._view.timeline.checkpoints.newest, self._view.timeline.surroundings
+        if not previous and newest and flags_of(newest) & SURROUNDED:
+            with suppress(DamageError):
+                previous = Manifest.read(self._writer.forms.reader, newest.id).surroundings
+        return self._writer.write(kept.draft, previous or None)
+
+    def _attest(self, evidence: Evidence) -> None:
+        """For the driver, which checks against it whenever it computes this step's state again."""
+        self._evidence = evidence
 
     def _set_params(self, params: PageDraft) -> None:
         self._timeline.params = self._writer.write(params)
@@ -247,23 +268,40 @@ class Commit:
     def _land(self) -> View:
         """Commit, and return the run's new view."""
         with self._writing():
-            changed = self._events or self._decided or self._effects or self._saved
-            if not (
-                changed or self._timeline.journal != self._view.timeline.journal or self._context != self._view.context
-            ):
-                return self._view
+            self._write_records()
         if self._saved:
             self._ask_participants()
-        timeline = self._final_timeline()
-        view = self._author.swap_head(self._view, self._transaction, timeline)
-        self._author.signatures[view.name] = timeline.signature
-        view.context = self._context
-        if self._saved and timeline.checkpoints.newest:
-            self.checkpoint = Checkpoint(view, timeline.checkpoints.newest, self._saved.hash)
+        view, timeline, repetition = self._view, self._timeline, self._repetition
+        place = Place(view, self._writer, self.step, self.time, repetition)
+        head_context, context = place.contexts(self._first_context, self._context, has_checkpoint=bool(self._saved))
+        before = view.timeline
+        has_records = (timeline.journal, timeline.decisions, timeline.effects) != (
+            before.journal,
+            before.decisions,
+            before.effects,
+        )
+        if has_records or self._saved or head_context != view.context or (self._decided and not repetition):
+            saved = self._saved and self._saved._replace(flags=self._saved.flags | self._discontinuity * DISCONTINUITY)
+            place.enter(timeline, head_context, context, saved, self._corrected, self._migrated_from, self._evidence)
+            view = self._swap(self._with_policy_applied(timeline) if not place.is_before_the_end else timeline)
+            view.context = head_context
+        if self._corrected is None:
+            self._author.redo = repetition.reached(view, self.time, context) if repetition else None
+        if self._saved and view.timeline.checkpoints.newest:
+            self.checkpoint = Checkpoint(view, view.timeline.checkpoints.newest, self._saved.hash)
             self._author.cache.check_in(view.name, self._writer.forms.baseline, partial=self._partial)
         return view
 
-    def _close(self) -> None:
+    def _swap(self, timeline: Timeline) -> View:
+        view = self._view
+        can_undo = self._corrected is not None and view.head.value is not None
+        with undoable(view.backend, view.head, "correction", timeline) if can_undo else nullcontext():
+            view = self._author.swap_head(view, self._transaction, timeline)
+        self._author.signatures[view.name] = timeline.signature
+        return view
+
+    def close(self) -> None:
+        """Internal: let go of whatever was not committed."""
         self._unusable = "this commit has ended; start another with run.commit()"
         self._transaction.close()
         for name in ("_writer", "_baseline", "pages"):  # The caller may keep this commit, but not a cache with it.
@@ -288,7 +326,7 @@ class Commit:
 
     def _require_free_step(self) -> None:
         newest = self._view.timeline.checkpoints.newest
-        if self._saved or (newest and newest.step == self.step):
+        if self._saved or (newest and newest.step == self.step and not self._corrected):
             raise _step_taken(self._view.name, f"already has a checkpoint at step {self.step}")
 
     @cached_property
@@ -302,6 +340,8 @@ class Commit:
 
     def _write_events(self, events: list[Any]) -> None:
         timeline, self._events = self._timeline, []
+        if self._repetition:
+            events = self._repetition.new_events(events)
         timeline.journal = timeline.journal.extended(
             self._writer, journal.KIND, events, [], self.step, self.time, self._trust
         )
@@ -316,40 +356,44 @@ class Commit:
             for name, value in wanted.items():
                 self.retain(name, value)
 
-    def _final_timeline(self) -> Timeline:
-        timeline, writer, step, time = self._timeline, self._writer, self.step, self.time
-        timeline.step, timeline.time = step, timeline.time if time is None else time
+    def _part_ways_at(self, fault: str | None) -> None:
+        """This commit neither repeats the run's records of its step, nor can it be added to them."""
+        repetition = self._repetition
+        if fault is None or repetition is None:
+            return
+        if not self._chose_its_step or repetition.has_repeated or repetition.has_events_to_come or self._has_new_events:
+            raise repetition.refusal(fault)
+        # A program that leaves its steps to be counted has nothing to repeat, and goes on after those records.
+        self.step, self._repetition = (self._view.timeline.step or 0) + 1, None
+        self._context = with_changes(self._view.context, self._first_context, self._context)
+        self._first_context = self._view.context
+
+    @property
+    def _has_new_events(self) -> bool:
+        return self._timeline.journal.end != self._view.timeline.journal.end
+
+    def _write_records(self) -> None:
+        timeline, writer, repetition = self._timeline, self._writer, self._repetition
+        if repetition and not self._saved:
+            self._part_ways_at(repetition.archive_fault(self._context))
+        if repetition and self._repetition and not all(map(repetition.decisions.__contains__, self._decided)):
+            self._part_ways_at(repetition.addition_fault(timeline.decisions, "decision"))
         if self._events:
             self._write_events(self._events)
         if self._decided:
-            decisions.with_decisions(
-                timeline, writer, self._decided, step, time, self._author.tiers, self._author.trust
-            )
+            author = self._author
+            decisions.with_decisions(timeline, writer, self._decided, self.step, self.time, author.tiers, author.trust)
         if self._effects:
             effects, ids = list(self._effects.values()), list(self._effects)
-            timeline.effects = timeline.effects.extended(writer, outbox.KIND, effects, ids, step, time)
-        new_context = self._context != self._view.context
-        if new_context:
-            timeline.context = writer.write_page(self._context.page())
-        events, newest = timeline.journal.end.size, timeline.checkpoints.newest
-        parent, witnessed = newest.id if newest else b"", b""
-        if self._saved:
-            state, state_hash, meta, flags = self._saved
-            positions = timeline.journal.end, timeline.decisions.end
-            manifest = Manifest(state, meta, timeline.context, parent, step, time, *positions, self._migrated_from)
-            note = state + bytes([flags | self._discontinuity * DISCONTINUITY])
-            entry = Entry(writer.write_page(manifest.page()), events, 1, step, time, clock.time(), note)
-            timeline.checkpoints = timeline.checkpoints.appended(entry, writer.write_page)
-            witnessed = UNCOMPARABLE if flags & AMBIGUOUS else state_hash
-        elif new_context:
-            change = Entry(timeline.context, events, 1, step, time, clock.time(), parent)
-            timeline.contexts = timeline.contexts.appended(change, writer.write_page)
-        if (events or timeline.witnesses.levels) if self._saved else new_context:
-            witness = Entry(b"", events, 1, step, time, clock.time(), pack(Witness(witnessed, timeline.context)))
-            timeline.witnesses = timeline.witnesses.appended(witness, writer.write_page)
+            timeline.effects = timeline.effects.extended(writer, outbox.KIND, effects, ids, self.step, self.time)
+        if self._has_new_events and self._author.keeper.is_following and not (self._saved or self._evidence):
+            # With `apply`, the job is resumed from this event, and must not draw again what it drew for it.
+            timeline.surroundings = self._write_surroundings(self._author.keeper.capture(ABSENT, self._trust, False))
+
+    def _with_policy_applied(self, timeline: Timeline) -> Timeline:
         if self._saved and timeline.retention and timeline.checkpoints.size >= timeline.prune_at:
-            plan = plan_prune(self._view, timeline, writer.forms.reader, timeline.retention)
-            return pruned(self._view, timeline, writer, plan.released, plan.dropped_events)
+            plan = plan_prune(self._view, timeline, self._writer.forms.reader, timeline.retention)
+            return pruned(self._view, timeline, self._writer, plan.released, plan.dropped_events)
         return timeline
 
 

@@ -6,12 +6,15 @@ import time as clock
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
 from pagestore.after_fork import now_and_after_fork
+from pagestore.author import Author
+from pagestore.awaitables import not_awaitable
 from pagestore.background import PendingSave, Saver
 from pagestore.checkpoint import Checkpoint
-from pagestore.commit import Author, Commit, next_step
+from pagestore.commit import Commit, next_step
 from pagestore.errors import (
     BackendError,
     ConflictError,
@@ -21,13 +24,16 @@ from pagestore.errors import (
     PagestoreError,
     UsageError,
 )
+from pagestore.forking import checked_seed, name_is_taken, new_fork, require_same_fork
 from pagestore.history.archives import ArchiveParticipant
 from pagestore.history.branching import create_branch
 from pagestore.history.environment import Environment, require_environment
-from pagestore.history.journal import Reducer
+from pagestore.history.journal import Reducer, require_no_events_after, require_repeatable_events
+from pagestore.history.moments import require_no_unrecorded_steps
 from pagestore.history.outbox import Outbox
 from pagestore.history.params import capture_params, require_params
-from pagestore.history.pruning import PruneReport, plan_prune, pruned
+from pagestore.history.pruning import PruneReport, plan_prune, pruned, require_prunable
+from pagestore.history.redo import Redo
 from pagestore.history.retention import Retention
 from pagestore.history.tags import note_tags_changed
 from pagestore.history.timeline import Timeline
@@ -35,8 +41,15 @@ from pagestore.history.undo import undoable
 from pagestore.history.view import RUN, TAG, View
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.pages.backend import NoRoomError, RetryError, conflict, retrying
+from pagestore.rebuilding import Rebuilding
 from pagestore.run_reader import RunReader
+from pagestore.surroundings import generators, sharing
+from pagestore.surroundings.classes import ABSENT
+from pagestore.surroundings.keeper import Keeper, Surroundings, left_as_they_are
+from pagestore.trees.drafts import Draft, PageDraft
 from pagestore.trees.writer import DraftWriter
+from pagestore.values.names import Trust
+from pagestore.values.read.root import StoredRoot
 
 if TYPE_CHECKING:
     from pagestore.store import Store
@@ -54,7 +67,7 @@ class Run(RunReader):
         self.name = view.name
         self.declared_environment = environment
         self._view = view
-        self._author = Author(store._signatures, store.cache, environment, view.trust, view.name)
+        self._author = _author(store, view.name, environment, is_new_run=view.head.value is None)
         self._saver: Saver | None = None
         now_and_after_fork(self, Run._reset_lock)
 
@@ -69,7 +82,12 @@ class Run(RunReader):
         """The newest step, counting background saves that are under way; None in a new run."""
         self._settle(self.store.background_queue)
         queued = self._saver.newest_step if self._saver else None
-        return self._view.timeline.step if queued is None else queued
+        return (self._author.redo or self._view.timeline).step if queued is None else queued
+
+    @property
+    def _redo(self) -> Redo | None:
+        self.wait()
+        return self._author.redo
 
     @property
     def outbox(self) -> Outbox:
@@ -82,6 +100,8 @@ class Run(RunReader):
             newest = known.newest()
             if known.head.value is None and newest.head.value is None:
                 newest.timeline.retention = known.timeline.retention  # It waits for the first commit.
+            if newest.head.revision != known.head.revision:
+                self._author.redo = None
             self._view = newest
 
     def wait(self) -> None:
@@ -122,39 +142,41 @@ class Run(RunReader):
         allow_pickle: bool = False,
         background: bool = False,
     ) -> Checkpoint | PendingSave:
-        """Commit a checkpoint, durably. With `background`, return as soon as the state is copied."""
+        """Commit a checkpoint of `state`, durably, and return it.
+
+        The process-wide random generators and the class attributes that the run has changed are kept with it.
+
+        Args:
+            step: By default the newest step plus one. A step holds at most one checkpoint.
+            time: The simulated time, which never decreases.
+            meta: Any value to keep beside the state.
+            allow_pickle: Store lambdas, closures and local classes by value.
+            background: Return a `PendingSave` as soon as the state is copied.
+
+        Raises:
+            UnsupportedValueError: A part of the state cannot be saved. The message has its path.
+            ConflictError: Someone else has changed the run since this handle read it.
+        """
         with self._changing(self.store.background_queue - 1 if background else 0):
-            if background and self._author.participants:
-                raise UsageError("archive participants must be asked in step with the state; save in the foreground")
             at = next_step(self.name, self.step, step)
             when = None if time is None else checked_time(time)
-            captured, meta_draft = self._author.capture(state, allow_pickle), self._author.capture_meta(meta)
-
-            def store() -> Checkpoint:
-                return self._checkpoint(at, when, lambda commit: commit._save_captured(captured, meta_draft))
-
-            if not background:
-                return store()
-            saver = self._saver = self._saver or Saver(self.store.writer_id, self.name)
-            return self.store.cache.yielding(
-                lambda: saver.submit(at, filter(None, (captured.draft, meta_draft)), store),
-                "a background save needs a copy of the state's arrays, which one in the foreground does not",
-            )
+            snapshot = self._author.snapshot(self._view, state, meta, allow_pickle)
+            if background:
+                return self._in_background(at, when, snapshot.drafts(), lambda commit: commit._save_snapshot(snapshot))
+            return self._checkpoint(at, when, lambda commit: commit._save_snapshot(snapshot))
 
     @contextmanager
     def commit(self, step: int | None = None, *, time: float | None = None) -> Iterator[Commit]:
         """All that the `with` block does lands together when it ends, or none of it does."""
-        with self._changing(), self._then_upkeep(), self._settling_outcome():
-            commit = Commit(self._view, self._author, step, time)
-            try:
+        with self._changing(), self._then_upkeep(), self._settling_outcome():  # noqa: SIM117
+            with closing(Commit(self._view, self._author, step, time)) as commit:
                 yield commit
                 self._view = commit._land()
-            finally:
-                commit._close()
 
     def append(self, event: Any, step: int | None = None, *, time: float | None = None) -> None:
         """Commit one event."""
-        self._commit_by(lambda commit: commit.append(event), step, time)
+        with self._changing():
+            self._commit(step, time, lambda commit: commit.append(event))
 
     def update(
         self,
@@ -176,50 +198,67 @@ class Run(RunReader):
     def resume(
         self, init: Callable[[], Any], params: Any = None, *, apply: Reducer | None = None, allow_pickle: bool = False
     ) -> tuple[Any, int]:
-        """The newest state and its step. A new run gets `init()`, saved as step 0 along with `params`."""
+        """The newest state, and the step that it is the state of. A new run gets `init()`, saved as step 0.
+
+        It also puts back the process-wide random generators and the class attributes that the run had changed. If the
+        run has records of later steps, take those steps again: what they commit again is recognised, and left out.
+
+        Args:
+            params: Stored with a new run, and compared with those of one that exists.
+            apply: `apply(state, event)` returns the next state. With it, the state is that of the newest event.
+
+        Raises:
+            EnvironmentMismatchError: The run has other parameters, or another environment than this handle declares.
+            ReplayError: Only `apply`, or the driver, can lead to the newest state.
+        """
         if not callable(init):
             raise UsageError("resume takes a function that builds the first state, such as lambda: state")
-        view = self.view
-        if view.timeline.step is not None:
-            require_environment(self.environment, self.declared_environment, f"run {self.name!r}")
-            if params is not None:
-                require_params(view, params)
-            return self.load(apply=apply, allow_pickle=allow_pickle), view.timeline.step
-        self.store.require_writable()
-        params_draft = capture_params(view, params)
-        state = init()
-
-        def build(commit: Commit) -> None:
-            commit.save(state, allow_pickle=allow_pickle)
-            if params_draft:
-                commit._set_params(params_draft)
-
-        with self._changing():
-            return state, self._checkpoint(0, None, build).step
+        if self.view.timeline.step is None:
+            self.store.require_writable()
+            params_draft = capture_params(self.view, params)
+            state = self._first_state(init)
+            return state, self._start(params_draft, lambda commit: commit.save(state, allow_pickle=allow_pickle))
+        self._require_same_setting(params)
+        return self._resumed(lambda checkpoint: checkpoint.load_with_surroundings(allow_pickle), apply)
 
     def migrate(
         self, function: Callable[[Any], Any], *, apply: Reducer | None = None, allow_pickle: bool = False
     ) -> Checkpoint:
-        """Move on to this handle's declared environment, by saving `function(newest state)` as the next step."""
+        """Move on to this handle's declared environment, by saving `function(newest state)` in that state's place.
+
+        It takes no step. The result's `corrected` is the checkpoint of the state before.
+        """
         if self.declared_environment is None:
             raise UsageError("declare the environment to move on to, with store.run(name, environment=...)")
         old = Run(self.store, self.view, self.environment)
-        state = function(old.load(apply=apply, allow_pickle=allow_pickle))
+        if apply is not None and old.checkpoint().journal_position < old.view.timeline.journal.end.size:
+            with left_as_they_are():  # So that there is a checkpoint of the state before.
+                state, step = old._resumed(lambda checkpoint: checkpoint.load_with_surroundings(allow_pickle), apply)
+                with old._changing():
+                    is_taken = old.checkpoint().step == step
+                    old._checkpoint(step, None, lambda c: c.save(state, allow_pickle=allow_pickle), correcting=is_taken)
+            self._view = old.view
+        require_no_events_after(self.view, self.checkpoint()._entry)
+        state, kept = self.checkpoint().load_with_surroundings(allow_pickle)
+        state = not_awaitable(function(state), "the migration")
         if state is None:
             raise UsageError("the migration returned None; it must return the new state")
+        streams = {} if self.view.timeline.is_inherited(self.checkpoint()._entry) else kept.generators
+        kept = replace(kept, generators=streams, state=ABSENT if kept.state is ABSENT else state)
         with self._changing():
-            return self._checkpoint(None, None, lambda c: c.save(state, allow_pickle=allow_pickle), migrating=True)
+            snapshot = self._author.snapshot(self._view, state, None, allow_pickle, kept)
+            return self._checkpoint(None, None, lambda c: c._save_snapshot(snapshot), correcting=True, migrating=True)
 
     def retry(self, change: Callable[["Run"], Result], *, attempts: int = 100) -> Result:
         """Call `change(run)`, which reads and commits, again on a refreshed view after each `ConflictError`."""
         for attempt in range(attempts - 1):
             self.refresh()
             try:
-                return change(self)
+                return not_awaitable(change(self), "the change")
             except ConflictError:
                 clock.sleep(_jitter.uniform(0, 0.001 * 2 ** min(attempt, 8)))
         self.refresh()
-        return change(self)
+        return not_awaitable(change(self), "the change")
 
     def add_participant(self, name: str, participant: ArchiveParticipant) -> None:
         """Ask `participant` for its roots at each checkpoint of this handle, and keep them as `name/root`."""
@@ -230,23 +269,39 @@ class Run(RunReader):
         self.wait()
         self._author.participants[checked_name(name, "a participant")] = participant
 
-    def fork(self, name: str, step: int | None = None, *, params: Any = None, exist_ok: bool = False) -> "Run":
-        """A new run with this one's history up to `step`. It copies no state.
+    def fork(
+        self,
+        name: str,
+        step: int | None = None,
+        *,
+        time: float | None = None,
+        params: Any = None,
+        reseed: int | None = None,
+        exist_ok: bool = False,
+    ) -> "Run":
+        """A new run with this one's history up to `step` or `time`, by default all of it. It copies no state.
 
-        With `exist_ok`, an earlier fork of this run at that step, with the same `params`, is returned as it is now.
+        Args:
+            params: The fork's parameters, in place of this run's.
+            reseed: Give every random generator in the state a new stream, which follows from this number.
+            exist_ok: Return an earlier fork of this very point, with the same `params` and `reseed`, as it is now.
+
+        Raises:
+            NotFoundError: That step has no checkpoint, and no events lead to it.
+            ConflictError: The name is taken by any other run.
         """
         self.store.require_writable()
-        head = RUN + checked_name(name, "a run")
+        author, seed = _author(self.store, checked_name(name, "a run"), None), checked_seed(reseed)
+        if time is not None:
+            step = self._step_at(step, time)
+            self.view.read(partial(require_no_unrecorded_steps, step=step, time=time))
         try:
-            view = create_branch(self.view, head, self._step_or_newest(step), params=params)
+            view = new_fork(self.view, author, self._step_or_newest(step), params, seed)
         except ConflictError:
-            view = self._view.at(self.store.backend.head(head))
-            origin = view.timeline.origin
-            if not exist_ok or origin is None or origin.run != self.name or step not in (None, origin.step):
-                why = f"as a fork of {origin.run!r} at step {origin.step}" if origin else "and is not a fork"
-                raise ConflictError(f"run {name!r} already exists, {why}; choose another name, or delete it") from None
-            if params is not None:
-                require_params(view, params)
+            view = self._view.at(self.store.backend.head(RUN + name))
+            if not exist_ok:
+                raise name_is_taken(view) from None
+            require_same_fork(view, self.view, step, params, seed)
         return Run(self.store, view, self.declared_environment)
 
     def tag(self, name: str, step: int | None = None) -> Checkpoint:
@@ -267,10 +322,11 @@ class Run(RunReader):
         Raises `NotFoundError` if the run's state at `step` is not kept, and `ConflictError` if this handle is behind.
         """
         at = checked_step(step)
-        if at == self.step:
+        if at == self.view.timeline.step:
             self.rewrite(lambda timeline, writer: timeline)  # It drops nothing, but a stale handle must hear of it.
         else:
             self.rewrite(lambda timeline, writer: timeline.rewound(writer.forms.reader, at), "rewind")
+            self._author.redo = None
 
     def prune(self, *, dry_run: bool = False, **rules: Any) -> PruneReport:
         """Release the checkpoints that the rules of `Retention`, or with none the standing policy, do not keep.
@@ -297,6 +353,8 @@ class Run(RunReader):
         with self._lock:
             with self._changing():
                 view = self._view
+                if policy:
+                    require_prunable(self.name, view.timeline, policy)
                 if view.head.value is None:  # It is stored with the run's first commit.
                     self._view = view.at(view.head, view.timeline.with_policy(policy))
                     return
@@ -355,21 +413,101 @@ class Run(RunReader):
                     f"run {self.name!r} was deleted or overwritten since this handle read it; call refresh()"
                 )
 
-    def _commit_by(self, build: Callable[[Commit], None], step: int | None, time: float | None) -> None:
-        """Unlike a `with` block, `build` can be called again, as it is after a change of policy."""
-        with self._changing():
-            self._commit(step, time, build)
+    def _first_state(self, init: Callable[[], Any]) -> Any:
+        self._author.keeper.start_a_new_run()
+        return not_awaitable(init(), "init")
 
-    def _commit(
-        self, step: int | None, time: float | None, build: Callable[[Commit], None], *, migrating: bool = False
-    ) -> Commit:
+    def _start(self, params: PageDraft | None, save: Callable[[Commit], None], time: float | None = None) -> int:
+        def build(commit: Commit) -> None:
+            save(commit)
+            if params:
+                commit._set_params(params)
+
+        with self._changing():
+            return self._checkpoint(0, time, build).step
+
+    def _require_same_setting(self, params: Any) -> None:
+        view = self.view
+        require_environment(self.environment, self.declared_environment, f"run {self.name!r}")
+        if params is None:
+            return
+        if view.timeline.params or not self._is_just_imported():
+            require_params(view, params)
+        elif not self.store.readonly and (draft := capture_params(view, params)):
+
+            def with_params(timeline: Timeline, writer: DraftWriter) -> Timeline:
+                changed = timeline.next_version()
+                changed.params = writer.write(draft)
+                return changed
+
+            self.rewrite(with_params)
+
+    def _is_just_imported(self) -> bool:
+        """Its one state came from a file, and has no parameters that others could differ from."""
+        checkpoint: Checkpoint | None = self.checkpoint()
+        while checkpoint and checkpoint.discontinuity and checkpoint.step == self.step:
+            if checkpoint.parent is None:
+                return True
+            checkpoint = checkpoint.corrected
+        return False
+
+    def _resumed(
+        self, load: Callable[[Checkpoint], tuple[Any, Surroundings]], apply: Reducer | None
+    ) -> tuple[Any, int]:
+        """The newest state and its step, with the process set as it was then."""
+        known, keeper, base = self.view, self._author.keeper, self.checkpoint()
+        timeline, own_streams = known.timeline, generators.read_all()
+
+        def load_and_restore(checkpoint: Checkpoint) -> Any:
+            state, kept = load(checkpoint)
+            keeper.restore(kept)
+            return state
+
+        step, events, has_own_streams = base.step, base.journal_position, not timeline.is_inherited(base._entry)
+        if apply is None or events == timeline.journal.end.size:
+            known.read(lambda view: require_repeatable_events(view, base._entry))
+            state = load_and_restore(base)
+        else:
+            newest = timeline.journal.log.newest
+            step, events = newest.step if newest else step, timeline.journal.end.size
+            rebuild = partial(
+                Rebuilding, known, apply=apply, environment=self.declared_environment, load=load_and_restore
+            )
+            state = known.read(lambda view: rebuild(view).state_at(step, None))
+            # A rewind or a fork between checkpoints has no record of how far the generators had got.
+            has_own_streams = bool(timeline.surroundings) and (timeline.origin is None or step > timeline.origin.step)
+            if timeline.surroundings:
+                later = known.read(lambda at: StoredRoot(at.reader, timeline.surroundings, Trust(at.trust)).load())
+                keeper.catch_up(Surroundings.of(later))
+        if not has_own_streams:
+            keeper.part_from_parent(self.name, own_streams)
+        else:
+            sharing.note_resume(self.name, keeper, base._entry.created, own_streams)
+        sharing.note_keeper(timeline.uid, keeper)
+        self._author.redo = known.read(lambda view: Redo.after(view, step, events))
+        return state, step
+
+    def _about_to_load(self) -> None:
+        timeline = self.view.timeline
+        if timeline.origin and timeline.origin.step == timeline.step:
+            sharing.part_at_a_load(self.name, timeline.origin.run, self._author.keeper)
+
+    def _in_background(
+        self, step: int, time: float | None, drafts: list[Draft], build: Callable[[Commit], None]
+    ) -> PendingSave:
+        if drafts and self._author.participants:
+            raise UsageError("archive participants must be asked in step with the state; save in the foreground")
+        saver = self._saver = self._saver or Saver(self.store.writer_id, self.name)
+        return self.store.cache.yielding(
+            lambda: saver.submit(step, drafts, lambda: cast(Checkpoint, self._commit(step, time, build).checkpoint)),
+            "a background save needs a copy of the state's arrays, which one in the foreground does not",
+        )
+
+    def _commit(self, step: int | None, time: float | None, build: Callable[[Commit], None], **kind: bool) -> Commit:
         def attempt() -> Commit:
-            commit = Commit(self._view, self._author, step, time, migrating)
-            try:
+            with closing(Commit(self._view, self._author, step, time, transaction=None, **kind)) as commit:
                 build(commit)
                 self._view = commit._land()
-            finally:
-                commit._close()
             return commit
 
         with self._then_upkeep():
@@ -388,9 +526,9 @@ class Run(RunReader):
         self.store.upkeep.after_commit(before, self._view)
 
     def _checkpoint(
-        self, step: int | None, time: float | None, build: Callable[[Commit], None], *, migrating: bool = False
+        self, step: int | None, time: float | None, build: Callable[[Commit], None], **kind: bool
     ) -> Checkpoint:
-        checkpoint = self._commit(step, time, build, migrating=migrating).checkpoint
+        checkpoint = self._commit(step, time, build, **kind).checkpoint
         assert checkpoint is not None
         return checkpoint
 
@@ -450,10 +588,15 @@ class Run(RunReader):
             raise conflict(newest.head.name)
 
     def _step_or_newest(self, step: int | None) -> int:
-        newest = self.view.timeline.step
+        newest = (self._redo or self.view.timeline).step
         if newest is None:
             raise NotFoundError(f"run {self.name!r} has no commit yet")
         return newest if step is None else checked_step(step)
+
+
+def _author(store: "Store", name: str, environment: Environment | None, *, is_new_run: bool = False) -> Author:
+    keeper = Keeper(watching=not store.readonly, is_new_run=is_new_run)
+    return Author(store._signatures, store.cache, environment, store.trust, name, keeper)
 
 
 def _reopen(store: "Store", name: str, environment: Environment | None) -> Run:

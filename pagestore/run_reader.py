@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import MissingPageError, NotFoundError, UsageError
 from pagestore.history.decisions import Decisions
 from pagestore.history.environment import Environment
-from pagestore.history.journal import JournalEntry, Reducer, read_journal, replay, require_no_events_after
-from pagestore.history.log import Entry
+from pagestore.history.journal import JournalEntry, Reducer, read_journal, require_no_events_after
+from pagestore.history.moments import as_recorded, require_none_pruned, step_at
 from pagestore.history.params import read_params
+from pagestore.history.redo import Redo
 from pagestore.history.retention import Retention
 from pagestore.history.segments import in_steps
 from pagestore.history.timeline import Origin, state_of
@@ -20,6 +21,7 @@ from pagestore.history.view import View
 from pagestore.names import checked_step, checked_time
 from pagestore.pages.bulk import BulkReader
 from pagestore.pages.reader import PageReader
+from pagestore.rebuilding import Rebuilding
 from pagestore.values.names import Trust
 from pagestore.values.paths import as_path, follow, no_such_path
 from pagestore.values.read.root import StoredRoot
@@ -30,6 +32,7 @@ _SERIES_READ_AHEAD = 256
 class RunReader:
     name: str
     declared_environment: Environment | None
+    _params_were_read = False  # by the program, which an ensemble wants to know
 
     @property
     def view(self) -> View:
@@ -37,9 +40,17 @@ class RunReader:
         raise NotImplementedError
 
     @property
+    def _redo(self) -> Redo | None:
+        """While a resumed job takes its last steps again, it sees the run as it did the first time."""
+        raise NotImplementedError
+
+    def _about_to_load(self) -> None:
+        raise NotImplementedError
+
+    @property
     def time(self) -> float | None:
         """The latest simulated time that a commit gave."""
-        return self.view.timeline.time
+        return (self._redo or self.view.timeline).time
 
     @property
     def origin(self) -> Origin | None:
@@ -48,6 +59,8 @@ class RunReader:
 
     @property
     def params(self) -> Any:
+        """The parameters that it was started or forked with, or None."""
+        self._params_were_read = True
         return read_params(self.view)
 
     @property
@@ -62,11 +75,11 @@ class RunReader:
     @property
     def decisions(self) -> Decisions:
         view = self.view
-        return Decisions(view, view.timeline.decisions.end.size)
+        return Decisions(view, self._redo.decisions if self._redo else view.timeline.decisions.end.size)
 
     def checkpoint(self, step: int | None = None, *, time: float | None = None) -> Checkpoint:
         """The checkpoint at exactly `step`, or the last one at or before `time`, or the newest."""
-        step, time = _checked_point(step, time)
+        step, time = self._time_as_recorded(step, time)
         known = self.view
         if known.timeline.checkpoints.newest is None:
             raise NotFoundError(f"run {self.name!r} has no checkpoint yet")
@@ -118,14 +131,23 @@ class RunReader:
         """The newest state, or the one at `step` or `time`, or only the part of it at `path`.
 
         With `apply`, the nearest checkpoint is loaded and `state = apply(state, event)` runs on the events after it.
-        Without it, a state that needs events is an error.
+        Nothing in the process changes; `resume` is what also restores random generators and class attributes.
+
+        Raises:
+            NotFoundError: That step has no state, or the one at that time was pruned.
+            ReplayError: The state needs events, and there is no `apply`.
+            EnvironmentMismatchError: This handle declares another environment than the state was saved under.
         """
-        step, time = _checked_point(step, time)
+        step, time = self._time_as_recorded(step, time)
         known = self.view
+        if not as_path(path):
+            self._about_to_load()
         if apply is not None:
-            return follow(
-                known.read(lambda view: self._replayed(known, view, step, time, apply, allow_pickle)), as_path(path)
+            load = partial(Checkpoint.load, allow_pickle=allow_pickle)
+            state = known.read(
+                lambda at: Rebuilding(known, at, apply, self.declared_environment, load).state_at(step, time)
             )
+            return follow(state, as_path(path))
         try:
             checkpoint = self.checkpoint(step, time=time)
         except NotFoundError as error:
@@ -134,6 +156,11 @@ class RunReader:
             raise NotFoundError(f"{error}; pass apply= to replay the journal up to that step") from None
         if step is None:
             require_no_events_after(known, checkpoint._entry, time)
+        if time is not None:
+            known.read(lambda view: require_none_pruned(view, checkpoint._entry, time))
+        if self.declared_environment is not None:
+            checkpoint = checkpoint if step is None else checkpoint._under(self.declared_environment)
+            checkpoint.check_environment(self.declared_environment)
         return checkpoint.load(path, allow_pickle=allow_pickle)
 
     def series(
@@ -169,39 +196,20 @@ class RunReader:
 
     def journal(self, start: int | None = None, stop: int | None = None) -> Iterator[JournalEntry]:
         """The kept events with `start <= step < stop`, oldest first, read as they are needed."""
-        return read_journal(self.view, *(None if step is None else checked_step(step) for step in (start, stop)))
+        entries = read_journal(self.view, *(None if step is None else checked_step(step) for step in (start, stop)))
+        if (redo := self._redo) is None:
+            return entries
+        return takewhile(lambda entry: entry.position < redo.events, entries)
 
-    def _replayed(
-        self, known: View, view: View, step: int | None, time: float | None, apply: Reducer, allow_pickle: bool
-    ) -> Any:
-        newest = known.timeline.step
-        if newest is None or (step is not None and step > newest):
-            raise NotFoundError(f"run {self.name!r} has no step {step or 0}; its newest is {newest}")
-        timeline = view.timeline
-        if time is not None:
-            logs = timeline.checkpoints, timeline.journal.log, timeline.witnesses
-            steps = [entry.step for log in logs if (entry := log.last(view.reader, lambda entry: entry.is_by(time)))]
-            if not steps:
-                raise NotFoundError(f"run {self.name!r} has nothing at or before time {time}")
-            newest = min(newest, max(steps))
-        target = newest if step is None else step
-        base = timeline.base_for(view.reader, target)
-        limit = known.timeline.journal.end.size
-        if time is not None and _goes_past(view, base, time):
-            base, limit = timeline.base_for(view.reader, base.step - 1), min(limit, base.start)
-        checkpoint = Checkpoint(view, base)
-        checkpoint.check_environment(self.declared_environment)
-        state = checkpoint.load(allow_pickle=allow_pickle)
-        return replay(view, base, state, apply, target, time, limit)
+    def _step_at(self, step: int | None, time: float) -> int:
+        """The last recorded step by that time. Giving a step too is an error."""
+        when = self._time_as_recorded(step, time)[1]
+        assert when is not None
+        return self.view.read(lambda view: step_at(view, when))
 
-
-def _goes_past(view: View, checkpoint: Entry, time: float) -> bool:
-    """A checkpoint with no time of its own is as late as the last event that it includes."""
-    latest: Entry | None = checkpoint
-    if checkpoint.time is None:
-        included = view.timeline.journal.log.through(view.reader, lambda entry: entry.start < checkpoint.start)
-        latest = included.last(view.reader, lambda entry: entry.time is not None)
-    return latest is not None and not latest.is_by(time)
+    def _time_as_recorded(self, step: int | None, time: float | None) -> tuple[int | None, float | None]:
+        step, given = _checked_point(step, time)
+        return step, None if given is None else self.view.read(lambda view: as_recorded(view, given))
 
 
 def _checked_point(step: int | None, time: float | None) -> tuple[int | None, float | None]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any, Self
 
+from pagestore.awaitables import not_awaitable
 from pagestore.backends import MEMORY, open_backend
 from pagestore.background import settle_saves, wait_for_saves
 from pagestore.checkpoint import Checkpoint
@@ -213,7 +214,7 @@ class Store:
         from pagestore.maintenance.salvage import salvage
 
         def agreed(plan: "SalvageReport") -> bool:
-            return not dry_run and (confirm is None or confirm(plan))
+            return not dry_run and (confirm is None or not_awaitable(confirm(plan), "confirm"))
 
         if not dry_run:
             self.require_writable()

@@ -139,7 +139,7 @@ def edit(
     """Correct a run's newest state, as a new commit.
 
     PATCH is a TOML, JSON, .npy or .npz file with the shape of the state and only the values to change.
-    {"$delete" = true} removes a key. The result is the next step, with a journal event that says what changed.
+    {"$delete" = true} removes a key. The result takes no step, and has a journal event that says what changed.
     Earlier steps stay as they are; to correct one of those, fork there first.
 
     \b

@@ -1,10 +1,11 @@
 """What plugs pagestore in under a simulation engine."""
 
-from pagestore.engines.context import Context, SourceError
+from pagestore.engines.context import Context
 from pagestore.engines.divergence import Divergence, DivergenceError, find_divergence
 from pagestore.engines.driver import Driver
 from pagestore.engines.ensemble import Ensemble, EnsembleError, table
 from pagestore.engines.evidence import Input, recorded_inputs
+from pagestore.engines.inputs import SourceError
 from pagestore.engines.policy import CheckpointPolicy
 from pagestore.engines.scenario import Choice
 

@@ -3,15 +3,18 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import takewhile, zip_longest
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from pagestore.checkpoint import Checkpoint
 from pagestore.compare import compare
 from pagestore.engines.evidence import Input, may_be_equal, notes_of, recorded_inputs
+from pagestore.engines.sketch import covers_the_state, sketches_differ
 from pagestore.errors import NotFoundError, ReplayError
 from pagestore.format1.comparing import are_alike
-from pagestore.history.journal import first_whole_step, witnesses_after
+from pagestore.history.journal import fingerprint_of, first_whole_step
+from pagestore.history.segments import in_steps
+from pagestore.history.timeline import Witness
 from pagestore.inspect.difference import Difference
 from pagestore.run import Run
 from pagestore.values.fingerprints import Fingerprint
@@ -59,21 +62,44 @@ class DivergenceError(ReplayError):
 
 
 class Mark(NamedTuple):
-    """A step at which a state was saved."""
+    """A step at which a state was saved, or at which the driver recorded something of it."""
 
     position: int  # how many events that state includes
     fingerprint: Fingerprint
-    checkpoint: Checkpoint | None  # None if it was pruned
+    checkpoint: Checkpoint | None  # None if there was none, or it was pruned
+    sketch: bytes = b""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, sketch: bytes = b"") -> "Mark":
+        return cls(checkpoint.journal_position, checkpoint.fingerprint, checkpoint, sketch)
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether it shows any difference in the state."""
+        return self.checkpoint is not None or self.fingerprint.form != "neither" or covers_the_state(self.sketch)
+
+    def equals(self, other: "Mark") -> bool | None:
+        """None if what the two have cannot tell."""
+        if self.fingerprint.hash and (same := self.fingerprint.equals(other.fingerprint)) is not None:
+            return same
+        if self.checkpoint and other.checkpoint:
+            return not compare(self.checkpoint, other.checkpoint, limit=1)
+        if sketches_differ(self.sketch, other.sketch):
+            return False
+        return (covers_the_state(self.sketch) and covers_the_state(other.sketch)) or None
 
 
 def marks_from(run: Run, first: Checkpoint, last: int) -> dict[int, Mark]:
-    witnesses = run.view.read(
-        lambda view: list(takewhile(lambda pair: pair[0].step <= last, witnesses_after(view, first._entry)))
-    )
-    marks = {entry.step: Mark(entry.start, state, None) for entry, state in witnesses}
+    """In the order of their steps."""
+    entries = run.view.read(lambda view: list(in_steps(view.timeline.witnesses, view.reader, first.step, last + 1)))
+    marks = {
+        entry.step: Mark(entry.start, fingerprint_of(witness), None, witness.sketch or b"")
+        for entry in entries
+        if (witness := Witness.of(entry)).state or witness.sketch
+    }
     for kept in run.checkpoints(first.step, last + 1):
-        marks[kept.step] = Mark(kept.journal_position, kept.fingerprint, kept)
-    return marks
+        marks[kept.step] = Mark.of(kept, marks[kept.step].sketch if kept.step in marks else b"")
+    return dict(sorted(marks.items()))
 
 
 def inputs_before(run: Run, agreed_at: int | None, step: int) -> list[Input]:
@@ -81,29 +107,38 @@ def inputs_before(run: Run, agreed_at: int | None, step: int) -> list[Input]:
 
 
 def find_divergence(run: Run, other: Run) -> Divergence | None:
-    """The first difference in states, inputs, decisions or effects, over the steps that both runs have and keep."""
+    """The first difference in states, inputs, decisions or effects, over the steps that both runs have and keep.
+
+    Returns:
+        None if there is none, up to the last state that the shorter run has recorded.
+
+    Raises:
+        NotFoundError: No difference shows, but the other run has nothing to compare that last state with.
+    """
     last = min(run.step or 0, other.step or 0)
-    ours, theirs = (marks_from(each, _oldest_checkpoint(each), last) for each in (run, other))
+    ours, theirs = (marks_from(each, _oldest_checkpoint(each), each.step or 0) for each in (run, other))
     pairs = {step: (ours[step], theirs[step]) for step in sorted(ours.keys() & theirs.keys())}
-    equal = {step: same for step, (a, b) in pairs.items() if (same := a.fingerprint.equals(b.fingerprint)) is not None}
     kept = {step: (a.checkpoint, b.checkpoint) for step, (a, b) in pairs.items() if a.checkpoint and b.checkpoint}
-
-    def differs(step: int) -> bool:
-        return not equal[step] if step in equal else step in kept and bool(compare(*kept[step], limit=1))
-
-    unequal = next(filter(differs, pairs), None)
+    agreed_steps, unequal = [], None
+    for step, (a, b) in pairs.items():
+        if (same := a.equals(b)) is False:
+            unequal = step
+            break
+        agreed_steps += [step] * bool(same)
     # A checkpoint's id covers all the history before it, so the journal that a fork shares is not read.
     shared = max((step for step, (a, b) in kept.items() if a == b), default=None)
     found = _journal_difference(run, other, shared, last if unequal is None else unequal)
     if found is None and unequal is None:
-        if not (equal or kept or _both_journal(run, other)):
+        end = min(max(step for step, mark in marks.items() if mark.checkpoint) for marks in (ours, theirs))
+        if not agreed_steps or agreed_steps[-1] < end:
+            so_far = f"are equal at step {agreed_steps[-1]}, but " if agreed_steps else ""
             raise NotFoundError(
-                f"runs {run.name!r} and {other.name!r} cannot be compared: they share no saved step, "
-                "and do not both keep a journal"
+                f"runs {run.name!r} and {other.name!r} {so_far}cannot be compared at step {end}: only one of them "
+                "has kept that state or its hash. Save both at the same steps"
             )
         return None
     step, reason = found or (unequal or 0, "the states differ")
-    agreed_at = max((at for at, same in equal.items() if same and at < step), default=None)
+    agreed_at = max((at for at in agreed_steps if at < step), default=None)
     shown_at = next((at for at in kept if at >= step), None)
     return Divergence(
         step,
@@ -160,4 +195,5 @@ def _happenings(run: Run, start: int | None, last: int) -> Iterator[_Happening]:
         if notes is None:
             yield _Happening(entry.step, None, entry.event, "an event", "")
         for note in notes or ():
-            yield _Happening(entry.step, (note.kind, note.call), note.value, str(note), note.digest)
+            if note.kind != "generator":
+                yield _Happening(entry.step, (note.kind, note.call), note.value, str(note), note.digest)

@@ -1,37 +1,54 @@
 """Runs one step function live, recorded, replayed or as a what-if scenario."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import repeat
 from typing import Any
 
-from pagestore.commit import Commit
-from pagestore.engines.context import Calling, Context, Mode, Step
+from pagestore.awaitables import not_awaitable
+from pagestore.checkpoint import Checkpoint
+from pagestore.engines.context import Context
 from pagestore.engines.evidence import ParamsHistory, archived, may_be_equal
-from pagestore.engines.policy import CheckpointPolicy
-from pagestore.engines.replay import Replay, Simulation, earliest_checkpoint, nearest_checkpoint
+from pagestore.engines.policy import SAVE_ON, STOP_ON, CheckpointPolicy
+from pagestore.engines.recording import SCENARIO_ARCHIVE, Recording, Send
+from pagestore.engines.replay import checked_state, earliest_checkpoint, nearest_checkpoint
 from pagestore.engines.scenario import Choice, Scenario
+from pagestore.engines.simulation import Simulation
+from pagestore.engines.step import Calling, Step
+from pagestore.engines.waiting import Waiter, driven
 from pagestore.errors import ConflictError, NotFoundError, UsageError
 from pagestore.history.journal import Reducer
+from pagestore.history.moments import is_by
 from pagestore.history.outbox import Effect
-from pagestore.history.params import require_params
+from pagestore.history.params import read_params
 from pagestore.names import checked_step
 from pagestore.run import Run
+from pagestore.surroundings import generators
+from pagestore.surroundings.generators import State
+from pagestore.surroundings.keeper import Keeper, left_as_they_are
 from pagestore.values.copies import private_copy
 
 Until = int | Callable[[Any], bool] | None
 
 _DEFAULT_SECONDS = 60
-_SCENARIO_ARCHIVE = "pagestore.scenario"
 
 
 class Driver:
     """`init()` gives the state at step 0, and `step(state, context)` returns the next.
 
-    It checkpoints `every_steps` or `every_seconds` (with neither, every minute), on signals, and at the end.
-    `time(state)` gives commits their simulated time. `apply(state, event)` replays events that others appended.
-    For a state that cannot be saved, checkpoints hold `observe(state)`, and recovery replays from `init()`.
+    `init`, `step`, sources and `send` may be `async def`. Inside a running event loop, the methods of a driver with an
+    async `init`, `step` or `send` are to be awaited. Anywhere else they return their results.
+
+    Args:
+        every_steps: Checkpoint at the multiples of this step. It also checkpoints on signals, and at the end.
+        every_seconds: Checkpoint this often. With neither of the two, it is every minute.
+        time: `time(state)` gives commits their simulated time.
+        observe: For a state that cannot be saved: checkpoints hold `observe(state)`, and recovery starts at `init()`.
+        apply: `apply(state, event)` replays events that others appended.
+        background: Go on stepping while commits are stored. An effect is still sent only after its commit.
+        save_on: The signals that ask for a checkpoint.
+        stop_on: The signals that ask for a checkpoint and a stop.
     """
 
     def __init__(
@@ -45,60 +62,92 @@ class Driver:
         observe: Callable[[Any], Any] | None = None,
         apply: Reducer | None = None,
         allow_pickle: bool = False,
+        background: bool = False,
+        save_on: Iterable[int] = SAVE_ON,
+        stop_on: Iterable[int] = STOP_ON,
     ) -> None:
         optional = [function for function in (time, observe, apply) if function is not None]
         if not all(map(callable, [init, step, *optional])):
             raise UsageError("a driver's init, step, time, observe and apply are functions; pass them without calling")
         if every_steps is None and every_seconds is None:
             every_seconds = _DEFAULT_SECONDS
-        self._every = every_steps, every_seconds
-        CheckpointPolicy(*self._every)  # It refuses bad values now, and not after a run was started.
-        self._simulation = Simulation(init, step, observe, apply, allow_pickle)
-        self._time = time
+        # This refuses bad values now, and not after a run was started.
+        policy = CheckpointPolicy(every_steps, every_seconds, save_on=save_on, stop_on=stop_on)
+        self._policy = partial(
+            CheckpointPolicy, every_steps, every_seconds, save_on=policy.save_on, stop_on=policy.stop_on
+        )
+        self._simulation = Simulation(init, step, time, observe, apply, allow_pickle)
+        self._background = background
 
-    def live(self, until: Until, *, params: Any = None, send: Callable[[Effect], object] | None = None) -> Any:
-        """Call every source and store nothing. `send` gets each effect when its step ends."""
+    def live(self, until: Until, *, params: Any = None, send: Send | None = None) -> Any:
+        """Call every source, store nothing, and return the state at `until`. `send` gets effects as steps end."""
         done = _stop_rule(until)
         history = ParamsHistory({}).continued(1, private_copy(params, name="params"))
-        state, step, sent, uid = self._simulation.new_state(), 0, 0, os.urandom(12)
-        while not done(step, state):
-            step += 1
-            taken = Step(step, Calling(), history, uid)
-            state = taken.take(self._simulation.step, state)
-            for note in taken.effects:
-                if send:
-                    send(Effect(note.name, step, note.value, sent))
-                    sent += 1
-        return state
 
-    def record(
-        self, run: Run, until: Until, *, params: Any = None, send: Callable[[Effect], object] | None = None
-    ) -> Any:
+        async def work(waiter: Waiter) -> Any:
+            state, step, sent, uid = await self._simulation.new_state(waiter), 0, 0, os.urandom(12)
+            keeper = Keeper(watching=False)
+            while not done(step, state):
+                step += 1
+                taken = Step(step, Calling(), history, waiter, keeper, uid)
+                state = await self._simulation.next_state(state, taken)
+                for note in taken.effects:
+                    if send:
+                        await waiter.result(send(Effect(note.name, step, note.value, sent)), "send")
+                        sent += 1
+                if waiter.may_suspend:
+                    await waiter.let_others_run()
+            return state
+
+        return self._driven(work, send)
+
+    def record(self, run: Run, until: Until, *, params: Any = None, send: Send | None = None) -> Any:
         """Start `run`, or recover it and go on, and return the state at `until`.
 
-        `until` is a step, a test of the state, or None for no end. `send` gets each effect, at least once, after its
-        step has committed. SIGTERM and Ctrl-C save at the next step's end, and raise as they would have.
+        Like `run.resume`, recovery puts back the process-wide generators and the class attributes that the run changed.
+        A signal to stop saves at the next step's end, and then raises `KeyboardInterrupt` or `SystemExit`.
+
+        Args:
+            until: A step, a test of the state, or None for no end.
+            send: Gets each effect, at least once, after its step has committed.
+
+        Raises:
+            DivergenceError: The steps after the last checkpoint do not go as they were recorded.
+            EnvironmentMismatchError: The run has other parameters, or another environment.
         """
         done = _stop_rule(until)
         run.store.require_writable()
-        if run.step is None:
-            state = self._simulation.new_state()
-            run.resume(lambda: self._simulation.saved_form(state), params, allow_pickle=self._simulation.allow_pickle)
-        else:
-            if params is not None:
-                require_params(run.view, params)
-            if send:
-                run.outbox.deliver(send)
-            if until is not None and not callable(until) and until < run.step:
-                return self.load(run, until)
-            state = self.load(run)
-        history = ParamsHistory.of(run).continued(_step_in(run, None) + 1, run.params)
-        return self._advance(run, state, done, repeat(Calling()), history, send=send)
 
-    def load(self, run: Run, step: int | None = None) -> Any:
-        """The newest state or the one at `step`, replayed from the nearest checkpoint."""
-        at = _step_in(run, step)
-        return Replay(self._simulation, run, nearest_checkpoint(run, at), at).finish()
+        async def work(waiter: Waiter) -> Any:
+            recording = Recording(self._simulation, run, self._policy(), waiter, self._background, send)
+            if run.step is None:
+                state, streams = await recording.start(params), run._author.keeper.kept_generators()
+            else:
+                run._require_same_setting(params)
+                await recording.deliver()
+                if until is not None and not callable(until) and until < run.step:
+                    return await self._loaded(run, nearest_checkpoint(run, until), until, waiter)
+                own_streams = generators.read_all()
+                state, streams = await self._recovered(run, waiter)
+                if _has_only_inherited_steps(run):
+                    run._author.keeper.part_from_parent(run.name, own_streams)
+            history = ParamsHistory.of(run).continued(_step_in(run, None) + 1, read_params(run.view))
+            return await recording.advance(state, done, repeat(Calling()), history, streams)
+
+        return self._driven(work, send)
+
+    def load(self, run: Run, step: int | None = None, *, time: float | None = None) -> Any:
+        """The newest state, or the one at `step` or `time`, replayed from the nearest checkpoint.
+
+        It leaves generators and class attributes as it found them.
+
+        Raises:
+            DivergenceError: The steps do not go as they were recorded.
+        """
+        if time is None:
+            at = _step_in(run, step)
+            return self._driven(partial(self._loaded, run, nearest_checkpoint(run, at), at))
+        return self._driven(partial(self._loaded_by_time, run, run._step_at(step, time), time))
 
     def replay(self, run: Run, until: int | None = None, *, start: int | None = None) -> Any:
         """Take the recorded steps again, from the oldest or from the checkpoint nearest `start`, and return the state.
@@ -109,82 +158,74 @@ class Driver:
         if start is not None and checked_step(start) > last:
             raise UsageError(f"a replay cannot start at step {start} and end at step {last}")
         base = earliest_checkpoint(run, last) if start is None else nearest_checkpoint(run, start)
-        return Replay(self._simulation, run, base, last).finish()
+        return self._driven(partial(self._loaded, run, base, last))
 
     def scenario(
         self, run: Run, name: str, choices: Iterable[Choice], until: int | None = None, *, allow_live: bool = False
-    ) -> Run:
-        """Fork `run` before the first choice, and record the fork with the chosen inputs in place of the recorded.
+    ) -> Any:
+        """Fork `run` before the first choice, record the fork with the chosen inputs, and return its `Run`.
 
         The same call again goes on after a crash. With `allow_live`, an input that was not recorded calls its source.
+
+        Raises:
+            UsageError: A choice matches no input or several, or is of a type that its input never had.
+            ConflictError: The name is taken by another scenario, or by one of a run that has since been replaced.
         """
         run.store.require_writable()
         last = _step_in(run, until)
         scenario = Scenario(run, choices, last, allow_live)
-        label = {"name": name, "choices": scenario.identity}
-        if run.store.run(name).step is None:
-            state = self.load(run, scenario.fork_step)  # If this fails, there is no fork to clear away.
-            fork = run.fork(name, scenario.fork_step)
-        else:
-            fork = run.fork(name, scenario.fork_step, params=run.params, exist_ok=True)
-            if fork.step != scenario.fork_step and not _is_labelled(fork, label):
+        label, fork_step = {"name": name, "choices": scenario.identity}, scenario.fork_step
+
+        async def work(waiter: Waiter) -> Run:
+            is_new = run.store.run(name).step is None
+            if is_new:  # If this fails, there is no fork to clear away.
+                await self._loaded(run, nearest_checkpoint(run, fork_step), fork_step, waiter, beyond=True)
+            fork = run.fork(name, fork_step, params=None if is_new else read_params(run.view), exist_ok=not is_new)
+            if fork.step != fork_step and not _is_labelled(fork, label):
                 raise ConflictError(f"run {name!r} exists, and not with these choices; use another name, or delete it")
-            state = self.load(fork)
-        modes = scenario.modes(_step_in(fork, None))
-        self._advance(fork, state, _stop_rule(last), modes, ParamsHistory.of(run), label=label)
-        return fork
+            with left_as_they_are():
+                recording = Recording(self._simulation, fork, self._policy(), waiter, self._background, label=label)
+                state, streams = await self._recovered(fork, waiter, run if fork.step == fork_step else None)
+                modes = scenario.modes(_step_in(fork, None))
+                await recording.advance(state, _stop_rule(last), modes, ParamsHistory.of(run), streams)
+            return fork
 
-    def _advance(
-        self,
-        run: Run,
-        state: Any,
-        done: Callable[[int, Any], bool],
-        modes: Iterator[Mode],
-        history: ParamsHistory,
-        *,
-        send: Callable[[Effect], object] | None = None,
-        label: Any = None,
-    ) -> Any:
-        simulation, step, uid = self._simulation, _step_in(run, None), run.view.timeline.uid
-        finished = done(step, state)
-        if finished and run.checkpoint().step != step:
-            run.save(simulation.saved_form(state), step, time=self._now(state), allow_pickle=simulation.allow_pickle)
-        at_checkpoint = run.checkpoint().step == step
-        with CheckpointPolicy(*self._every) as policy:
-            while not (finished or policy.stopping):
-                step += 1
-                taken = Step(step, next(modes), history, uid)
-                state = taken.take(simulation.step, state)
-                finished = done(step, state)
-                saving = policy.due(step) or finished
-                # A step that noted nothing can be taken again from the one before, so it is not worth a commit.
-                # The first after a checkpoint is: in a fork or after a rewind, its event is all that tells `run.load`
-                # that the checkpoint is not the newest state.
-                if saving or at_checkpoint or taken.notes or taken.params_changed or label:
-                    run._commit_by(partial(self._write_step, taken, label, saving, state), step, self._now(state))
-                    label = None
-                at_checkpoint = saving
-                if saving:
-                    policy.saved(step)
-                if send and taken.effects:
-                    run.outbox.deliver(send)
-        policy.raise_if_stopped()
-        return state
+        return self._driven(work)
 
-    def _write_step(self, taken: Step, label: Any, saving: bool, state: Any, commit: Commit) -> None:
-        taken.write(commit)
-        if label:
-            commit.retain(_SCENARIO_ARCHIVE, label)
-        if saving:
-            commit.save(self._simulation.saved_form(state), allow_pickle=self._simulation.allow_pickle)
+    def _driven(self, work: Callable[[Waiter], Any], send: Send | None = None) -> Any:
+        return driven(work, self._simulation.init, self._simulation.step, send)
 
-    def _now(self, state: Any) -> float | None:
-        return self._time(state) if self._time else None
+    async def _loaded(self, run: Run, base: Checkpoint, step: int, waiter: Waiter, beyond: bool = False) -> Any:
+        with left_as_they_are():
+            keeper = Keeper(watching=False)
+            return (await checked_state(self._simulation, run, base, step, waiter, keeper, beyond=beyond))[0]
+
+    async def _loaded_by_time(self, run: Run, known: int, time: float, waiter: Waiter) -> Any:
+        """`known` is the last committed step by that time. The steps that noted nothing have no recorded time."""
+        low, high = known, run.view.read(lambda view: view.timeline.next_step_with_a_state(view.reader, known))
+        while high is not None and high - low > 1 and self._simulation.time:
+            middle = (low + high) // 2
+            now = self._simulation.time_of(await self._loaded(run, nearest_checkpoint(run, middle), middle, waiter))
+            low, high = (middle, high) if now is not None and is_by(now, time) else (low, middle)
+        return await self._loaded(run, nearest_checkpoint(run, low), low, waiter)
+
+    async def _recovered(self, run: Run, waiter: Waiter, source: Run | None = None) -> tuple[Any, dict[str, State]]:
+        """The run's newest state, with the process set for its next step. `source` has the same steps, and more."""
+        step, source = _step_in(run, None), source or run
+        base = nearest_checkpoint(source, step)
+        return await checked_state(self._simulation, source, base, step, waiter, run._author.keeper)
+
+
+def _has_only_inherited_steps(run: Run) -> bool:
+    timeline, newest = run.view.timeline, run.checkpoint()
+    return (
+        timeline.is_inherited(newest._entry) and timeline.origin is not None and timeline.origin.step >= (run.step or 0)
+    )
 
 
 def _stop_rule(until: Until) -> Callable[[int, Any], bool]:
     if callable(until):
-        return lambda step, state: bool(until(state))
+        return lambda step, state: bool(not_awaitable(until(state), "until"))
     last = float("inf") if until is None else checked_step(until)
     return lambda step, state: step >= last
 
@@ -199,5 +240,5 @@ def _step_in(run: Run, step: int | None) -> int:
 
 def _is_labelled(fork: Run, label: dict[str, str]) -> bool:
     """Whether the fork is this very scenario."""
-    found = archived(fork, _SCENARIO_ARCHIVE)
+    found = archived(fork, SCENARIO_ARCHIVE)
     return bool(found) and found["name"] == label["name"] and may_be_equal(found["choices"], label["choices"])

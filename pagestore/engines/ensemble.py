@@ -7,12 +7,19 @@ from functools import partial
 from signal import SIGTERM, raise_signal
 from typing import Any
 
+from pagestore.awaitables import not_awaitable
+from pagestore.engines.evidence import archived
 from pagestore.errors import NotFoundError, PagestoreError, UsageError
+from pagestore.history.params import read_params
 from pagestore.names import checked_name, checked_step
 from pagestore.run import Run
-from pagestore.values.copies import private_copy
+from pagestore.surroundings.generators import derived_seed
+from pagestore.values.copies import private_copy, state_hash
+from pagestore.values.nodes import SCALAR_TYPES
 from pagestore.values.paths import as_path, no_such_path
 from pagestore.values.read.root import StoredRoot
+
+_UNREAD_ARCHIVE = "pagestore.unread"  # the id of a checkpoint that a member reached without reading its parameters
 
 Work = Callable[[Run, int], object]
 Columns = Mapping[str, Any] | Iterable[str]
@@ -36,10 +43,20 @@ class EnsembleError(PagestoreError):
 class Ensemble(Mapping[str, Run]):
     """Forks of `warm_up` at `step`, from a mapping of run names to parameters. Those that exist are kept as they are.
 
-    As a mapping, it gives an up-to-date handle on each.
+    With `reseed`, every random generator in a member's state gets a stream that follows from the member's name and
+    parameters. As a mapping, it gives an up-to-date handle on each member.
+
+    Raises:
+        ConflictError: A member exists with other parameters, or was forked from a warm-up that has been replaced.
     """
 
-    def __init__(self, warm_up: Run, members: Mapping[str, Any], step: int | None = None) -> None:
+    def __init__(
+        self, warm_up: Run, members: Mapping[str, Any], step: int | None = None, *, reseed: bool = False
+    ) -> None:
+        if not isinstance(reseed, bool):
+            raise UsageError(
+                "an ensemble's reseed= is True or False; to vary the streams, vary the members' parameters"
+            )
         if not isinstance(members, Mapping) or not members:
             raise UsageError("an ensemble's members are a mapping of one or more run names to their parameters")
         for name, params in members.items():
@@ -51,7 +68,8 @@ class Ensemble(Mapping[str, Run]):
             step = next((run.origin.step for run in existing.values() if run.origin), warm_up.step)
         # Those that exist come first, so that a clash is refused before any run is made.
         for name in sorted(members, key=lambda name: name not in existing):
-            warm_up.fork(name, step, params=members[name], exist_ok=True)
+            seed = derived_seed(name, _identity(members[name])) if reseed else None
+            warm_up.fork(name, step, params=members[name], reseed=seed, exist_ok=True)
 
     def unfinished(self, until: int) -> list[str]:
         """The members that have no checkpoint at or after step `until`."""
@@ -61,6 +79,10 @@ class Ensemble(Mapping[str, Run]):
         """Call `work(run, until)`, such as a driver's `record`, on each unfinished member, and wait for them all.
 
         With no executor they run here, one by one. A member that fails does not stop the others.
+
+        Raises:
+            EnsembleError: Some members failed.
+            UsageError: Members with different parameters ended in the same state, and nothing read those parameters.
         """
         if not callable(work):
             raise UsageError("work is a function of a run and a step, such as driver.record")
@@ -85,12 +107,14 @@ class Ensemble(Mapping[str, Run]):
                 future.cancel()
         if failures:
             raise EnsembleError(failures) from next(iter(failures.values()))
+        _require_no_repeats(self.values())
 
     def table(
         self, columns: Columns, start: int | None = None, stop: int | None = None, *, allow_pickle: bool = False
     ) -> dict[str, list[Any]]:
         """`table` of the members, by default from the step at which they were forked."""
         runs = list(self.values())
+        _require_no_repeats(runs)
         if start is None and (origin := runs[0].origin):
             start = origin.step
         return table(runs, columns, start, stop, allow_pickle=allow_pickle)
@@ -158,12 +182,42 @@ def _params_columns(params: Any, taken: set[str]) -> dict[str, Any]:
 def _advance(work: Work, run: Run, until: int, launcher_id: bytes) -> None:
     """It returns nothing, so that no state travels back from a worker."""
     if run.store.writer_id == launcher_id:
-        work(run, until)
+        _work_on(work, run, until)
         return
     try:
         with run.store:  # Unpickling opened it for this task alone.
-            work(run, until)
+            _work_on(work, run, until)
     except SystemExit as stop:
         if stop.code == 128 + SIGTERM:  # A pool would catch this and wait for ever for the worker that it told to end.
             raise_signal(SIGTERM)
         raise
+
+
+def _work_on(work: Work, run: Run, until: int) -> None:
+    not_awaitable(work(run, until), "an ensemble's work", "advance the ensemble outside the event loop")
+    run.refresh()
+    if not run._params_were_read and run.view.timeline.params:
+        # It is stored, so that a later launch, or a table, knows it too.
+        with run.commit(run.step) as commit:
+            commit.retain(_UNREAD_ARCHIVE, run.checkpoint().id)
+
+
+def _require_no_repeats(runs: Iterable[Run]) -> None:
+    by_state: dict[tuple[int, str], Run] = {}
+    for run in runs:
+        last = run.checkpoint()
+        if run.origin and last.step > run.origin.step and archived(run, _UNREAD_ARCHIVE) == last.id:
+            twin = by_state.setdefault((last.step, last.state_hash), run)
+            if _identity(read_params(twin.view)) != _identity(read_params(run.view)):
+                raise UsageError(
+                    f"members {twin.name!r} and {run.name!r} have different parameters, which nothing read, and the "
+                    f"very same state at step {last.step}. Delete the members, and then use Ensemble(..., reseed=True) "
+                    "for a stream each, or read run.params or context.params in the model"
+                )
+
+
+def _identity(params: Any) -> Any:
+    """The same for parameters that differ only in the order of their keys."""
+    if type(params) is dict:
+        return sorted((repr(key), _identity(value)) for key, value in params.items())
+    return repr(params) if type(params) in SCALAR_TYPES else state_hash(params)

@@ -11,14 +11,13 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple, Self
 
 from pagestore.commit import Commit
-from pagestore.history.journal import JournalEntry, first_whole_step
+from pagestore.history.journal import DRIVER_EVENT, JournalEntry, first_whole_step, is_drivers
 from pagestore.run import Run
 from pagestore.values.copies import fingerprint
 from pagestore.values.fingerprints import Fingerprint
 from pagestore.values.names import Trust
 from pagestore.values.read.root import StoredRoot
 
-_EVENT_KEY = "pagestore.step"
 _PARAMS_ARCHIVE = "pagestore.params"
 _DIGITS = 32
 _SIGNS = {"format 1": "", "format 2": "+", "both": "=", "neither": "?"}
@@ -27,21 +26,28 @@ _SIGNS = {"format 1": "", "format 2": "+", "both": "=", "neither": "?"}
 class Note(NamedTuple):
     """One call on a step's context.
 
-    kind      name          digest            value
-    input     its name      of the arguments  what the source returned
-    failure   its name      of the arguments  the type and message of what the source raised
-    decision  its key       of the record     None, since the decision archive has it
-    effect    delivery id   of the effect     the effect, since the outbox lets go of it
+    kind        name          digest            value
+    input       its name      of the arguments  what the source returned
+    failure     its name      of the arguments  the type and message of what the source raised
+    unanswered  its name      of the arguments  None, since the step stopped waiting for it
+    decision    its key       of the record     None, since the decision archive has it
+    effect      delivery id   of the effect     the effect, since the outbox lets go of it
+    generator   its module    empty             a step, and the generator's state before that step
     """
 
-    kind: Literal["input", "failure", "decision", "effect"]
+    kind: Literal["input", "failure", "unanswered", "decision", "effect", "generator"]
     name: Any
     digest: str
     value: Any = None
+    # The rest is of inputs alone, and is not stored if it is all as here.
+    moves: Any = ()  # of the generators that the source drew from
+    turn: int | None = None  # if it was awaited: how many of the step's awaited inputs were answered before it
+    seconds: int = 0  # from the step's start until then
+    counters: Any = None  # the class attributes that the source set to numbers or text
 
     @property
     def is_input(self) -> bool:
-        return self.kind in ("input", "failure")
+        return self.kind in ("input", "failure", "unanswered")
 
     @property
     def call(self) -> tuple[Any, ...]:
@@ -85,14 +91,16 @@ def may_be_equal(digest: str, other: str) -> bool:
 
 
 def as_event(notes: Iterable[Note]) -> dict[str, Any]:
-    return {_EVENT_KEY: [tuple(note) for note in notes]}
+    return {
+        DRIVER_EVENT: [
+            tuple(note) if note.moves or note.counters or note.turn is not None else note[:4] for note in notes
+        ]
+    }
 
 
 def notes_of(event: Any) -> list[Note] | None:
     """None for an event that is not the driver's."""
-    if type(event) is dict and event.keys() == {_EVENT_KEY}:
-        return [Note(*note) for note in event[_EVENT_KEY]]
-    return None
+    return [Note(*note) for note in event[DRIVER_EVENT]] if is_drivers(event) else None
 
 
 def inputs_of(step: int, notes: Iterable[Note]) -> Iterator[Input]:
@@ -100,7 +108,13 @@ def inputs_of(step: int, notes: Iterable[Note]) -> Iterator[Input]:
     for note in notes:
         if note.is_input:
             counts[note.name] = counts.get(note.name, -1) + 1
-            yield Input(step, note.name, counts[note.name], note.value, note.kind == "failure")
+            yield Input(step, note.name, counts[note.name], *_outcome(note))
+
+
+def _outcome(note: Note) -> tuple[Any, bool]:
+    if note.kind == "unanswered":
+        return ("CancelledError", "the step stopped waiting"), True
+    return note.value, note.kind == "failure"
 
 
 def kept_journal(run: Run, start: int | None, stop: int | None) -> Iterator[JournalEntry]:
@@ -114,16 +128,22 @@ def recorded_inputs(run: Run, start: int | None = None, stop: int | None = None)
         yield from inputs_of(entry.step, notes_of(entry.event) or ())
 
 
-def by_step(entries: Iterable[JournalEntry], steps: range) -> Iterator[tuple[int, list[JournalEntry]]]:
-    """Every step with its events, which may be none. No event is before the first step."""
+def by_step(entries: Iterable[JournalEntry], steps: range) -> Iterator[tuple[int, list[JournalEntry], list[Note]]]:
+    """Every step with its events, which may be none, and the generators' notes in the next events from it on.
+
+    No event is before the first step.
+    """
     groups = groupby(entries, lambda entry: entry.step)
-    upcoming = next(groups, None)
+    events: list[JournalEntry] | None = None
     for step in steps:
-        if upcoming and upcoming[0] == step:
-            yield step, list(upcoming[1])
-            upcoming = next(groups, None)
+        if events is None:
+            events = list(next(groups, (step, ()))[1])
+            ahead = [note for entry in events for note in notes_of(entry.event) or () if note.kind == "generator"]
+        if events and events[0].step == step:
+            yield step, events, ahead
+            events = None
         else:
-            yield step, []
+            yield step, [], ahead
 
 
 def archived(run: Run, name: str) -> Any:

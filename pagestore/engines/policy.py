@@ -2,16 +2,23 @@
 
 import os
 import threading
+from collections.abc import Iterable
 from numbers import Integral, Real
-from signal import SIG_IGN, SIGINT, SIGTERM, SIGUSR1, Signals, getsignal, raise_signal, signal
+from signal import SIG_IGN, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR1, Signals, getsignal, raise_signal, signal
 from time import monotonic
 from typing import Any, Self
 
 from pagestore.errors import UsageError
 
+SAVE_ON, STOP_ON = (SIGUSR1,), (SIGTERM, SIGINT)
+
+# Loops that share an event loop begin and end in any order, so one handler serves them all.
+_listening: list["CheckpointPolicy"] = []
+_previous_handlers: dict[Signals, Any] = {}
+
 
 class CheckpointPolicy:
-    """Inside `with`, SIGUSR1 asks for a checkpoint, and SIGTERM or Ctrl-C for a checkpoint and a stop.
+    """Inside `with`, the signals in `save_on` ask for a checkpoint, and those in `stop_on` for that and a stop.
 
         with CheckpointPolicy(every_seconds=600) as policy:
             while step < last and not policy.stopping:
@@ -23,14 +30,22 @@ class CheckpointPolicy:
     A second Ctrl-C interrupts at once. Only the main thread can catch signals; in another, steps and seconds count.
     """
 
-    def __init__(self, every_steps: int | None = None, every_seconds: float | None = None) -> None:
+    def __init__(
+        self,
+        every_steps: int | None = None,
+        every_seconds: float | None = None,
+        *,
+        save_on: Iterable[int] = SAVE_ON,
+        stop_on: Iterable[int] = STOP_ON,
+    ) -> None:
         for name, value, kind in ("every_steps", every_steps, Integral), ("every_seconds", every_seconds, Real):
             if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not value > 0):
                 number = "integer" if kind is Integral else "number"
                 raise UsageError(f"{name} is a positive {number} or None, not {value!r}")
         self.every_steps = every_steps
         self.every_seconds = every_seconds
-        self._previous_handlers: dict[Signals, Any] | None = None
+        self.save_on, self.stop_on = _checked_signals(save_on, "save_on"), _checked_signals(stop_on, "stop_on")
+        self._is_in_use = False
         self._start()
 
     def _start(self) -> None:
@@ -69,34 +84,60 @@ class CheckpointPolicy:
         self._stopping = self.stop_signal is not None
 
     def raise_if_stopped(self) -> None:
-        """Raise `KeyboardInterrupt` after Ctrl-C and `SystemExit(143)` after SIGTERM, to skip the code that follows."""
+        """Raise `KeyboardInterrupt` after Ctrl-C, or `SystemExit` with 128 plus the signal's number."""
         if self.stop_signal is not None:
             raise KeyboardInterrupt if self.stop_signal == SIGINT else SystemExit(128 + self.stop_signal)
 
     def __enter__(self) -> Self:
-        if self._previous_handlers is not None:
+        if self._is_in_use:
             raise UsageError("this CheckpointPolicy is already in use; give each loop its own")
         self._start()
-        self._previous_handlers = {}
+        self._is_in_use = True
         if threading.current_thread() is threading.main_thread():
-            for number in SIGTERM, SIGUSR1, SIGINT:
-                # A shell shields its background jobs from Ctrl-C, and a handler set from C could not be put back.
-                if (handler := getsignal(number)) is not None and (number, handler) != (SIGINT, SIG_IGN):
-                    self._previous_handlers[number] = signal(number, self._on_signal)
+            _listening.append(self)
+            _set_handlers()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in (self._previous_handlers or {}).items():
-            signal(number, handler)
-        self._previous_handlers = None
+        self._is_in_use = False
+        if self in _listening:
+            _listening.remove(self)
+            _set_handlers()
 
-    def _on_signal(self, number: int, frame: object) -> None:
-        if os.getpid() != self._process:  # A forked worker inherits the handler, and has no loop that would heed it.
-            self.__exit__()
-            raise_signal(number)
-        elif number == SIGUSR1:
-            self._asked = True
+    def _hear(self, number: Signals) -> None:
+        if number not in self.stop_on:
+            self._asked |= number in self.save_on
         elif number == SIGINT and self.stop_signal is not None:
             raise KeyboardInterrupt
         else:
-            self.stop_signal = Signals(number)
+            self.stop_signal = number
+
+
+def _checked_signals(numbers: Iterable[int], name: str) -> frozenset[Signals]:
+    try:
+        signals = frozenset(map(Signals, numbers))
+    except (TypeError, ValueError):
+        raise UsageError(f"{name} is a list of signals, such as [signal.SIGUSR2], not {numbers!r}") from None
+    if signals & {SIGKILL, SIGSTOP}:
+        raise UsageError(f"no program can catch SIGKILL or SIGSTOP; leave them out of {name}")
+    return signals
+
+
+def _set_handlers() -> None:
+    wanted = {number for policy in _listening for number in policy.save_on | policy.stop_on}
+    for number in _previous_handlers.keys() - wanted:
+        signal(number, _previous_handlers.pop(number))
+    for number in wanted - _previous_handlers.keys():
+        # A shell shields its background jobs from Ctrl-C, and a handler set from C could not be put back.
+        if (handler := getsignal(number)) is not None and (number, handler) != (SIGINT, SIG_IGN):
+            _previous_handlers[number] = signal(number, _on_signal)
+
+
+def _on_signal(number: int, frame: object) -> None:
+    # A forked worker inherits the handler, and none of the loops that would heed it.
+    _listening[:] = [policy for policy in _listening if policy._process == os.getpid()]
+    _set_handlers()
+    if number not in _previous_handlers:
+        raise_signal(number)
+    for policy in _listening:
+        policy._hear(Signals(number))

@@ -1,37 +1,28 @@
-"""Takes a run's recorded steps again, and checks the state wherever one was saved."""
+"""Takes a run's recorded steps again, and checks the state against whatever was recorded of it."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from pagestore.awaitables import not_awaitable
 from pagestore.checkpoint import Checkpoint
 from pagestore.compare import compare
-from pagestore.engines.context import Context, Replaying, Step, require_state
 from pagestore.engines.divergence import Divergence, DivergenceError, Mark, inputs_before, marks_from
 from pagestore.engines.evidence import Note, ParamsHistory, by_step, kept_journal, notes_of
+from pagestore.engines.simulation import Simulation
+from pagestore.engines.sketch import Sketcher, covers_the_state, sketches_differ
+from pagestore.engines.step import Replaying, Step, require_state
+from pagestore.engines.streams import streams_at
+from pagestore.engines.waiting import Waiter
 from pagestore.errors import NotFoundError, ReplayError, UnsupportedValueError
-from pagestore.history.journal import JournalEntry, Reducer
+from pagestore.history.journal import JournalEntry
+from pagestore.history.segments import in_steps
 from pagestore.run import Run
 from pagestore.store import open as open_store
+from pagestore.surroundings import generators
+from pagestore.surroundings.generators import State
+from pagestore.surroundings.keeper import Keeper, Surroundings, left_as_they_are
 from pagestore.values.copies import fingerprint
-
-
-@dataclass(frozen=True)
-class Simulation:
-    """The user's code. See `Driver`."""
-
-    init: Callable[[], Any]
-    step: Callable[[Any, Context], Any]
-    observe: Callable[[Any], Any] | None
-    apply: Reducer | None
-    allow_pickle: bool
-
-    def new_state(self) -> Any:
-        return require_state(self.init(), "init")
-
-    def saved_form(self, state: Any) -> Any:
-        return self.observe(state) if self.observe else state
 
 
 def nearest_checkpoint(run: Run, step: int) -> Checkpoint:
@@ -43,6 +34,7 @@ def earliest_checkpoint(run: Run, until: int) -> Checkpoint:
     base = run.view.read(lambda view: view.timeline.journal_base(view.reader))
     dropped = run.view.timeline.journal.start
     usable = [cp for cp in run.checkpoints(base.step if base else None, until + 1) if cp.journal_position >= dropped]
+    usable = [cp._under(run.declared_environment) if cp.step == until else cp for cp in usable]
     starts = usable[:1] + [cp for cp in usable[1:] if cp.discontinuity] or [nearest_checkpoint(run, until)]
     first = starts.pop()
     while starts and starts[-1].environment == first.environment:
@@ -50,29 +42,80 @@ def earliest_checkpoint(run: Run, until: int) -> Checkpoint:
     return first
 
 
+async def checked_state(
+    simulation: Simulation,
+    run: Run,
+    base: Checkpoint,
+    step: int,
+    waiter: Waiter,
+    keeper: Keeper,
+    *,
+    beyond: bool = False,
+) -> tuple[Any, dict[str, State]]:
+    """The state at `step`, and where that leaves the generators that the run uses. `keeper` sets the process for it.
+
+    If too little is recorded of that state, a first pass goes on to the next step of which enough is. With
+    `beyond` it does so in any case, which shows that the code is still the recorded one before new steps are taken.
+    """
+    if (further := _step_to_check(run, base, step + beyond)) > step:
+        with left_as_they_are():
+            await Replay(simulation, run, base, waiter, Keeper(watching=False)).look_ahead(further)
+    replay = Replay(simulation, run, base, waiter, keeper)
+    return await replay.state_at(step), replay.streams()
+
+
+def _step_to_check(run: Run, base: Checkpoint, step: int) -> int:
+    following = run.view.read(lambda view: next(in_steps(view.timeline.checkpoints, view.reader, step, None), None))
+    best = step
+    for at, mark in marks_from(run, base, following.step if following else run.step or 0).items():
+        if at >= step:
+            if mark.checkpoint and mark.checkpoint.discontinuity and not mark.checkpoint.corrected:
+                break
+            best = at
+            if mark.is_conclusive:
+                break
+    return best
+
+
 class Replay:
-    """One pass over a run, from the checkpoint `base` to the end of step `until`."""
+    """One pass over a run, from the checkpoint `base`."""
 
-    def __init__(self, simulation: Simulation, run: Run, base: Checkpoint, until: int) -> None:
-        self._simulation = simulation
-        self._run = run
+    def __init__(self, simulation: Simulation, run: Run, base: Checkpoint, waiter: Waiter, keeper: Keeper) -> None:
+        self._simulation, self._run, self._waiter, self._keeper = simulation, run, waiter, keeper
         self._base = run.checkpoint(0) if simulation.observe else base
-        self._until = until
         self._params = ParamsHistory.of(run)
+        self._sketcher = Sketcher()
         self._state: Any = None
+        self._streams: set[str] = set()
+        self._only_checks: int | None = None  # the last step of a pass whose state is not wanted
         self._agreed_at: int | None = None
-        self._unexplained: Divergence | None = None  # seen at a pruned checkpoint, whose paths cannot be compared
+        self._unexplained: Divergence | None = None  # seen where there is no checkpoint, whose paths could be compared
 
-    def finish(self) -> Any:
-        """The state at `until`."""
-        run, base = self._run, self._base
-        if base.journal_position < run.view.timeline.journal.start and base.step < self._until:
-            raise NotFoundError(f"the journal of {run.name!r} after step {base.step} was dropped")
-        marks = marks_from(run, base, self._until)
-        entries = (e for e in kept_journal(run, base.step, self._until + 1) if e.position >= base.journal_position)
+    def streams(self) -> dict[str, State]:
+        return {name: state for name, state in generators.read_all().items() if name in self._streams}
+
+    async def look_ahead(self, until: int) -> None:
+        """Raise if the steps diverge. Where they cannot be taken, what has been checked by then has to do."""
+        self._only_checks = until
         try:
-            for step, events in by_step(entries, range(base.step, self._until + 1)):
-                self._pass(step, events, marks.get(step))
+            await self.state_at(until)
+        except DivergenceError:
+            raise
+        except (ReplayError, NotFoundError):
+            return
+
+    async def state_at(self, until: int) -> Any:
+        run, base = self._run, self._base
+        if base.journal_position < run.view.timeline.journal.start and base.step < until:
+            raise NotFoundError(f"the journal of {run.name!r} after step {base.step} was dropped")
+        marks = marks_from(run, base, until)
+        entries = (e for e in kept_journal(run, base.step, None) if e.position >= base.journal_position)
+        try:
+            for step, events, ahead in by_step(entries, range(base.step, until + 1)):
+                if ahead and (streams := streams_at(step, ahead)):
+                    self._keeper.set_generators(streams)
+                    self._streams.update(streams)
+                await self._pass(step, events, marks.get(step), is_before_the_end=step < until)
         except DivergenceError:
             raise
         except Exception:
@@ -82,22 +125,31 @@ class Replay:
             raise DivergenceError(run.name, self._unexplained)
         return self._state
 
-    def _pass(self, step: int, events: list[JournalEntry], mark: Mark | None) -> None:
+    async def _pass(self, step: int, events: list[JournalEntry], mark: Mark | None, is_before_the_end: bool) -> None:
         included = [entry for entry in events if mark is None or entry.position < mark.position]
-        if mark and mark.checkpoint and (step == self._base.step or mark.checkpoint.discontinuity):
-            self._restart(mark.checkpoint, mark)
-        else:
-            if not included:
-                self._take_step(step, [])
-            self._follow(included, may_step=True)
-            if mark:
-                self._check(step, mark)
-        self._follow(events[len(included) :], may_step=False)
+        checkpoint = mark.checkpoint if mark else None
+        restarts = checkpoint is not None and (step == self._base.step or checkpoint.discontinuity)
+        reached = _before_corrections(checkpoint) if restarts and step != self._base.step else mark
+        if step != self._base.step and (reached or not restarts):
+            leading = [entry for entry in included if reached is None or entry.position < reached.position]
+            if not leading:
+                await self._take_step(step, [])
+            await self._follow(leading, may_step=True)
+            if reached:
+                self._check(step, reached)
+        if step == self._only_checks:
+            return
+        if checkpoint and restarts:
+            start = checkpoint if is_before_the_end else checkpoint._under(self._run.declared_environment)
+            await self._restart(start, has_steps_to_take=is_before_the_end)
+        await self._follow(events[len(included) :], may_step=False)
 
-    def _restart(self, checkpoint: Checkpoint, mark: Mark) -> None:
+    async def _restart(self, checkpoint: Checkpoint, *, has_steps_to_take: bool) -> None:
         checkpoint.check_environment(self._run.declared_environment)
+        first_values = self._first_values(checkpoint) if has_steps_to_take else {}
         if self._simulation.observe is None:
-            self._state = checkpoint.load(allow_pickle=self._simulation.allow_pickle)
+            self._state, kept = checkpoint.load_with_surroundings(self._simulation.allow_pickle)
+            self._keeper.restore(replace(kept, attributes=first_values | kept.attributes))
             self._agreed_at = checkpoint.step
         elif checkpoint.discontinuity:
             raise ReplayError(
@@ -105,37 +157,54 @@ class Replay:
                 "only observed cannot be loaded from it; rewind or fork the run before that step"
             )
         else:
-            self._state = self._simulation.new_state()
-            self._check(checkpoint.step, mark)
+            kept = checkpoint.surroundings(self._simulation.allow_pickle)
+            self._keeper.restore(Surroundings(attributes=first_values | kept.first_values))
+            self._state = await self._simulation.new_state(self._waiter)
+            self._keeper.set_generators(kept.generators)
+            self._check(checkpoint.step, Mark.of(checkpoint))
+        self._streams.update(kept.generators)
 
-    def _follow(self, events: list[JournalEntry], *, may_step: bool) -> None:
+    def _first_values(self, checkpoint: Checkpoint) -> dict[Any, Any]:
+        """Of the class attributes that the run changed only later, and that this process may have changed too."""
+        newest = self._run.checkpoint()
+        with suppress(UnsupportedValueError):
+            return {} if newest == checkpoint else newest.first_class_values()
+        return {}
+
+    async def _follow(self, events: list[JournalEntry], *, may_step: bool) -> None:
         for entry in events:
             notes = notes_of(entry.event)
             if notes is not None and may_step:
-                self._take_step(entry.step, notes)
+                await self._take_step(entry.step, notes)
                 may_step = False
             elif notes is not None:
                 raise ReplayError(f"step {entry.step} of {self._run.name!r} is recorded twice; rewind to before it")
             elif self._simulation.apply:
-                self._state = require_state(self._simulation.apply(self._state, entry.event), "apply")
+                applied = not_awaitable(self._simulation.apply(self._state, entry.event), "apply")
+                self._state = require_state(applied, "apply")
             else:
                 raise ReplayError(
                     f"step {entry.step} of {self._run.name!r} has an event that the driver did not write; "
                     "say what it does to the state with Driver(..., apply=)"
                 )
 
-    def _take_step(self, step: int, notes: list[Note]) -> None:
+    async def _take_step(self, step: int, notes: list[Note]) -> None:
         try:
-            self._state = Step(step, Replaying(notes), self._params).take(self._simulation.step, self._state)
+            taken = Step(step, Replaying(notes), self._params, self._waiter, self._keeper)
+            self._state = await self._simulation.next_state(self._state, taken)
         except ReplayError as error:
             raise DivergenceError(self._run.name, self._divergence(step, str(error))) from error
 
     def _check(self, step: int, mark: Mark) -> None:
         saved = self._simulation.saved_form(self._state)
-        # If hashing fails the state needs pickling, so it is not one that has a hash to go by.
-        same = None if mark.fingerprint.form == "neither" else False
-        with suppress(UnsupportedValueError):
-            same = None if same is None else fingerprint(saved).equals(mark.fingerprint)
+        same: bool | None = None
+        if mark.fingerprint.form != "neither":
+            same = False  # If hashing fails the state needs pickling, which the recorded one did not.
+            with suppress(UnsupportedValueError):
+                same = fingerprint(saved).equals(mark.fingerprint)
+        if same is None and mark.sketch and not mark.checkpoint:
+            differs = sketches_differ(self._sketcher.sketch(saved, step), mark.sketch)
+            same = False if differs else covers_the_state(mark.sketch) or None
         if same:
             self._agreed_at = step
             return
@@ -144,7 +213,9 @@ class Replay:
             with open_store("memory://") as scratch:
                 found = compare(mark.checkpoint, scratch.run("replay").save(saved, allow_pickle=True))
         if found or same is False:
-            self._unexplained = self._divergence(step, "the state is not the one that was saved")
+            self._unexplained = self._divergence(
+                step, f"the state is not the one that was {'saved' if mark.checkpoint else 'recorded'}"
+            )
             if mark.checkpoint:
                 divergence = replace(self._unexplained, differences=found, differences_at=step)
                 raise DivergenceError(self._run.name, divergence)
@@ -153,3 +224,10 @@ class Replay:
         return self._unexplained or Divergence(
             step, reason, self._agreed_at, inputs=inputs_before(self._run, self._agreed_at, step)
         )
+
+
+def _before_corrections(checkpoint: Checkpoint | None) -> Mark | None:
+    """What the step itself led to. None for a state that no step led to."""
+    while checkpoint and checkpoint.discontinuity:
+        checkpoint = checkpoint.corrected
+    return Mark.of(checkpoint) if checkpoint else None

@@ -1,14 +1,20 @@
 """What-if runs: checks the chosen inputs against a recording, and answers a step from both."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
+from enum import Enum
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from pagestore.engines.evidence import Note, by_step, digest, inputs_of, notes_of
+import numpy as np
+
+from pagestore.engines.evidence import Note, by_step, digest, inputs_of, notes_of, recorded_inputs
+from pagestore.engines.streams import streams_at
 from pagestore.errors import ReplayError, UsageError
 from pagestore.names import checked_name, checked_step
 from pagestore.run import Run
+from pagestore.surroundings import generators
 from pagestore.values.copies import private_copy
 
 
@@ -48,6 +54,7 @@ class Scenario:
             raise UsageError("a scenario takes a list of one or more Choice(name, value, step=...)")
         self._run, self._until, self._allow_live = run, until, allow_live
         self._values: dict[Slot, Any] = {}
+        self._types: dict[str, set[type]] = {choice.name: set() for choice in listed}
         matches, foreign = self._scan(listed)
         for choice, slots in zip(listed, matches, strict=True):
             if not slots:
@@ -58,6 +65,7 @@ class Scenario:
             if slots[0] in self._values:
                 raise UsageError(f"{choice} is a duplicate: another choice replaces the same input")
             self._values[slots[0]] = private_copy(choice.value, name=f"value of {choice}")
+            self._require_known_type(choice)
         self.fork_step = min(self._values).step - 1
         edits = [cp.step for cp in run.checkpoints(self.fork_step + 1, until + 1) if cp.discontinuity]
         if outside := [step for step in edits + foreign if step > self.fork_step]:
@@ -71,11 +79,22 @@ class Scenario:
         return digest([(*slot, self._values[slot]) for slot in sorted(self._values)])
 
     def modes(self, after: int) -> Iterator["Choosing"]:
-        """One for each step from `after + 1` on."""
-        for step, entries in by_step(self._run.journal(after + 1, self._until + 1), range(after + 1, self._until + 1)):
+        """One for each step from `after + 1` on. Taking one sets the generators as the recording had them."""
+        for step, entries, ahead in by_step(self._run.journal(after + 1), range(after + 1, self._until + 1)):
+            generators.write_all(streams_at(step, ahead))
             notes = [note for entry in entries for note in notes_of(entry.event) or () if note.is_input]
             chosen = {slot: value for slot, value in self._values.items() if slot.step == step}
             yield Choosing(step, notes, chosen, self._allow_live)
+
+    def _require_known_type(self, choice: Choice) -> None:
+        """It must be of a kind that the input had at some step. None says nothing of what else an input can be."""
+        types = self._types[choice.name]
+        if not _fits(choice.value, types):  # Only some steps may have been read so far.
+            types.update(type(i.value) for i in recorded_inputs(self._run) if i.name == choice.name and not i.failed)
+        if not _fits(choice.value, types) and (known := sorted(cls.__name__ for cls in types - {type(None)})):
+            raise UsageError(
+                f"{choice} is a {type(choice.value).__name__}, but was recorded only as {' and '.join(known)}"
+            )
 
     def _scan(self, choices: list[Choice]) -> tuple[list[list[Slot]], list[int]]:
         """The inputs that each choice matches, and the steps of events that are not the driver's."""
@@ -92,12 +111,28 @@ class Scenario:
             for given in inputs_of(entry.step, notes or ()):
                 for index in wanted.get((given.step, given.name), []) + wanted.get((None, given.name), []):
                     if choices[index].occurrence in (None, given.occurrence):
+                        self._types[given.name].update(() if given.failed else [type(given.value)])
                         matches[index].append(Slot(given.step, given.name, given.occurrence))
         return matches, foreign
 
 
+def _fits(value: Any, types: set[type]) -> bool:
+    kind, kinds = _kind(type(value)), set(map(_kind, types))
+    return any(issubclass(kind, other) and (kind, other) != (bool, int) for other in kinds) or (
+        kind is int and float in kinds
+    )
+
+
+def _kind(cls: type) -> type:
+    families = (bool, bool | np.bool_), (Enum, Enum), (int, Integral), (float, Real), (str, str), (dict, Mapping)
+    kind = next((kind for kind, members in families if issubclass(cls, members)), cls)
+    return cls if kind is Enum else list if kind in (tuple, np.ndarray) else kind
+
+
 class Choosing:
     """The step may go another way than it did, so inputs are found by name, and decisions and effects are new."""
+
+    is_exact = False
 
     def __init__(self, step: int, recorded: list[Note], chosen: dict[Slot, Any], allow_live: bool) -> None:
         slots = (Slot(step, given.name, given.occurrence) for given in inputs_of(step, recorded))
@@ -105,14 +140,15 @@ class Choosing:
         self._step, self._chosen, self._allow_live = step, chosen, allow_live
         self._asked: Counter[str] = Counter()
 
-    def answer(self, asked: Note, fetch: Callable[[], Note]) -> Note:
+    def answer(self, asked: Note, fetch: Callable[[], Note], *, in_any_order: bool) -> Note:
         if not asked.is_input:
             return fetch()
         slot = Slot(self._step, asked.name, self._asked[asked.name])
         self._asked[asked.name] += 1
-        if slot in self._chosen:
-            return asked._replace(value=self._chosen.pop(slot))
         recorded = self._recorded.get(slot)
+        if slot in self._chosen:
+            value = self._chosen.pop(slot)
+            return self._recorded[slot]._replace(kind="input", digest=asked.digest, value=value)
         if recorded and recorded.is_same_call(asked):
             return recorded
         if self._allow_live:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pagestore.checkpoint import Checkpoint
+from pagestore.commit import Commit
 from pagestore.errors import NotFoundError, UsageError
 from pagestore.exchange.cells import from_cells
 from pagestore.exchange.files import read_tree, reading
@@ -63,8 +64,9 @@ def edit(
     dry_run: bool = False,
     max_bytes: int | None = None,
 ) -> Correction:
-    """Merge a patch into the newest state, or into its part at `path`, and commit the result as the next step.
+    """Merge a patch into the newest state, or into its part at `path`, and commit the result in its place.
 
+    It takes no step, and the new checkpoint's `corrected` is the one before.
     The patch may name keys that the state lacks only with `add`, so that a misspelt one is an error.
     """
     newest, root = run.checkpoint(), as_path(path)
@@ -94,14 +96,13 @@ def edit(
         "corrects": newest.id,
         "changes": [change._asdict() for change in described],
     }
-    with run.commit(time=run.time) as commit:
-        if () in assignments:
-            commit.save(assignments[()], meta=newest.meta or None)
-        else:
-            commit.update(assignments, deletions, meta=newest.meta or None)
-        commit.append(event)
-        commit.mark_discontinuity()  # So no reducer is ever given this event.
-    return Correction(described, commit.checkpoint)
+
+    def correct(commit: Commit) -> None:
+        commit.update(assignments, deletions)
+        commit.append(event)  # No reducer is ever given it, since replay starts again from a correction.
+
+    with run._changing(), stand_ins():
+        return Correction(described, run._checkpoint(None, None, correct, correcting=True))
 
 
 def _leaves(tree: Any, keys: tuple[str, ...], notation: Reader | None) -> Iterator[tuple[tuple[str, ...], Any]]:

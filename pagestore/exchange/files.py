@@ -45,7 +45,11 @@ def import_run(run: Run, state: Any, *, step: int = 0, time: float | None = None
     if run.step is not None:
         raise taken
     try:
-        return run.save(state, step, time=time)
+        with run.commit(step, time=time) as commit:
+            commit.save(state)
+            commit.mark_discontinuity()  # It follows from nothing, so whoever first resumes it says its parameters.
+        assert commit.checkpoint is not None
+        return commit.checkpoint
     except ConflictError:
         raise taken from None
 

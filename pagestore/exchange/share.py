@@ -108,7 +108,7 @@ def _alone(view: View, step: int) -> Timeline:
     decided = alone.decisions.log.through(reader, lambda segment: segment.start < manifest.decisions.size)
     alone.decisions = Chain(decided, manifest.decisions)
     alone.key_index = alone.key_index.before(manifest.decisions.size)
-    alone.context, alone.contexts = manifest.context, Log()
+    alone.context, alone.contexts, alone.surroundings = manifest.context, Log(), b""
     return alone
 
 

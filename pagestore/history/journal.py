@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from pagestore.awaitables import not_awaitable
 from pagestore.errors import NotFoundError, ReplayError
 from pagestore.history.log import Entry
 from pagestore.history.manifest import Manifest
-from pagestore.history.segments import Position, in_steps, read_segments
-from pagestore.history.timeline import FORMAT_2, STEP_WENT_ON, UNCOMPARABLE, Witness, flags_of
+from pagestore.history.segments import Position, Segment, in_steps, read_segments
+from pagestore.history.timeline import STEP_WENT_ON, UNCOMPARABLE, Witness, flags_of
 from pagestore.history.view import View
 from pagestore.values.copies import fingerprint
 from pagestore.values.fingerprints import Fingerprint
 
 KIND = "event"
+DRIVER_EVENT = "pagestore.step"  # the only key of an event that the driver wrote
 
 Reducer = Callable[[Any, Any], Any]
 
@@ -71,13 +73,37 @@ def require_no_events_after(view: View, checkpoint: Entry, time: float | None = 
         )
 
 
+def require_repeatable_events(view: View, checkpoint: Entry) -> None:
+    """A job that is resumed from the checkpoint takes the later steps again, and appends their events again.
+
+    Raises if there are events after the checkpoint that it will not.
+    """
+    if view.timeline.journal.end.size > checkpoint.start:
+        log = view.timeline.journal.log
+        first = log.last(view.reader, lambda entry: entry.start <= checkpoint.start)
+        if first is None or first.step == checkpoint.step:
+            require_no_events_after(view, checkpoint)
+        elif is_drivers(Segment.read(view.reader, first, KIND, view.trust).value(0)):
+            raise ReplayError(
+                f"run {view.name!r} has the driver's steps after its checkpoint; go on with Driver.record"
+            )
+
+
+def is_drivers(event: Any) -> bool:
+    return type(event) is dict and event.keys() == {DRIVER_EVENT}
+
+
 def witnesses_after(view: View, base: Entry) -> Iterator[tuple[Entry, Fingerprint]]:
-    """Each later checkpoint's place and state hash, whether or not it was pruned. Pickled states have none."""
-    # A witness does not say its format, but no checkpoint of format 1 ever follows one of format 2.
-    form: Any = "format 2" if flags_of(base) & FORMAT_2 else "format 1"
+    """Each later place at which a state's hash was taken, as at every checkpoint, pruned or not."""
     for entry in in_steps(view.timeline.witnesses, view.reader, base.step + 1, None):
-        if (state := Witness.of(entry).state) not in (b"", UNCOMPARABLE):
-            yield entry, Fingerprint(state.hex(), form)
+        if (found := fingerprint_of(Witness.of(entry))).form != "neither":
+            yield entry, found
+
+
+def fingerprint_of(witness: Witness) -> Fingerprint:
+    if witness.state in (b"", UNCOMPARABLE):
+        return Fingerprint("", "neither")
+    return Fingerprint(witness.state.hex(), "format 1" if witness.sketch is None else "format 2")
 
 
 def replay(view: View, base: Entry, state: Any, apply: Reducer, step: int, time: float | None, limit: int) -> Any:
@@ -102,7 +128,7 @@ def replay(view: View, base: Entry, state: Any, apply: Reducer, step: int, time:
             _require_hash(view, state, *check)
             check = next(checks, None)
         for event in segment.values():
-            state = apply(state, event)
+            state = not_awaitable(apply(state, event), "apply")
             if state is None:
                 raise ReplayError("apply returned None; it must return the state, even one that it changed in place")
         position += segment.entry.size

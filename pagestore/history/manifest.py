@@ -1,16 +1,30 @@
 """The page that is a checkpoint, and the page of what it inherits: its environment and its archives."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from pagestore.errors import FormatError
 from pagestore.history.environment import Environment
 from pagestore.history.segments import Position
-from pagestore.pages.page import Page, PageId
+from pagestore.pages.page import ID_BYTES, Page, PageId
 from pagestore.pages.reader import PageReader
-from pagestore.records import pack, unpack
+from pagestore.records import Record, pack, unpack
 
-_ManifestBody = tuple[int, float | None, bytes, Position, Position, bool, bool, list[Environment | None]]
+
+class _ManifestBody(Record):
+    step: int
+    time: float | None
+    parent: bytes
+    journal: Position
+    decisions: Position
+    has_meta: bool
+    has_context: bool
+    migrated_from: list[Environment | None]
+    # A checkpoint that needs none of the rest leaves it out.
+    surroundings: Literal["", "apart", "joint"] = ""
+    corrected_note: bytes = b""
+
+
 _ContextBody = tuple[Environment | None, list[tuple[str, bool]]]
 
 
@@ -26,20 +40,40 @@ class Manifest(NamedTuple):
     journal: Position
     decisions: Position
     migrated_from: list[Environment | None]  # one item if this checkpoint is a migration
+    surroundings: PageId = b""
+    is_joint: bool = False  # whether the surroundings hold the state too, because the two share objects
+    corrected: PageId = b""  # the checkpoint of the same step that this one replaced, which it keeps alive
+    corrected_note: bytes = b""  # that one's note in the log of checkpoints
 
     def page(self) -> Page:
-        flags = bool(self.meta), bool(self.context)
-        body = pack((self.step, self.time, self.parent, self.journal, self.decisions, *flags, self.migrated_from))
-        return Page(body, tuple(filter(None, (self.state, self.meta, self.context))))
+        body: list[object] = [
+            self.step,
+            self.time,
+            self.parent,
+            self.journal,
+            self.decisions,
+            bool(self.meta),
+            bool(self.context),
+        ]
+        body.append(self.migrated_from)
+        if self.surroundings or self.corrected:
+            body += ("joint" if self.is_joint else "apart" if self.surroundings else ""), self.corrected_note
+        links = self.state, self.meta, self.context, self.surroundings, self.corrected
+        return Page(pack(body), tuple(filter(None, links)))
 
     @classmethod
     def read(cls, reader: PageReader, page_id: PageId) -> Self:
-        body, links, _ = reader.read(page_id)
-        step, time, parent, journal, decisions, has_meta, has_context, migrated_from = unpack(body, _ManifestBody)
-        if len(links) != 1 + has_meta + has_context:
+        stored, links, _ = reader.read(page_id)
+        body: _ManifestBody = unpack(stored, _ManifestBody)
+        present = True, body.has_meta, body.has_context, bool(body.surroundings), bool(body.corrected_note)
+        if len(links) != sum(present) or len(body.corrected_note) not in (0, ID_BYTES + 1):
             raise FormatError(f"page {page_id.hex()} is not a checkpoint")
-        meta, context = links[1] if has_meta else b"", links[-1] if has_context else b""
-        return cls(links[0], meta, context, parent, step, time, journal, decisions, migrated_from)
+        remaining = iter(links)
+        state, meta, context, surroundings, corrected = (next(remaining) if has else b"" for has in present)
+        place = body.parent, body.step, body.time, body.journal, body.decisions, body.migrated_from
+        return cls(
+            state, meta, context, *place, surroundings, body.surroundings == "joint", corrected, body.corrected_note
+        )
 
 
 class ArchiveRoot(NamedTuple):

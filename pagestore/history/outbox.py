@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
+from pagestore.awaitables import not_awaitable
 from pagestore.errors import ConflictError, UsageError
 from pagestore.history.log import Entry
 from pagestore.history.segments import Segment
@@ -104,14 +105,19 @@ class Outbox:
 
     def deliver(self, send: Callable[[Effect], object]) -> int:
         """Call `send` on each pending effect in order, acknowledge each after it returns, and count them."""
-        self._require_writable()
         count = 0
+        for effect in self._deliveries():
+            not_awaitable(send(effect), "send", "await it for each of pending(), and then acknowledge that one")
+            count += 1
+        return count
+
+    def _deliveries(self) -> Iterator[Effect]:
+        """Each effect is acknowledged when the next is asked for."""
+        self._require_writable()
         while effects := self.pending(256):
             for effect in effects:
-                send(effect)
+                yield effect
                 self.acknowledge(effect.delivery_id)
-                count += 1
-        return count
 
 
 def _unacknowledged(view: View, done: Acknowledged) -> Iterator[tuple[Segment, list[int]]]:

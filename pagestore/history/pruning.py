@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from pagestore.errors import UsageError
 from pagestore.history.log import Entry, Log
 from pagestore.history.outbox import read_acknowledged
 from pagestore.history.retention import Retention
 from pagestore.history.tags import tagged_steps
-from pagestore.history.timeline import DISCONTINUITY, STEP_WENT_ON, Timeline, flags_of, state_of
+from pagestore.history.timeline import DISCONTINUITY, OBSERVED, STEP_WENT_ON, Timeline, flags_of, state_of
 from pagestore.history.view import View
 from pagestore.pages.graph import Walk
 from pagestore.pages.reader import PageReader
@@ -31,7 +32,16 @@ class PruneReport:
     dry_run: bool = False
 
 
+def require_prunable(name: str, timeline: Timeline, policy: Retention) -> None:
+    if policy.drop_journal and (newest := timeline.checkpoints.newest) and flags_of(newest) & OBSERVED:
+        raise UsageError(
+            f"run {name!r} saves only what it observes, and is rebuilt from its whole journal, so it could never go on "
+            "after drop_journal; prune without that"
+        )
+
+
 def plan_prune(view: View, timeline: Timeline, reader: PageReader, policy: Retention) -> PruneReport:
+    require_prunable(view.name, timeline, policy)
     entries = list(timeline.checkpoints.entries(reader))
     walk = Walk(reader.source)
     kept = policy.steps_to_keep(entries, timeline.journal.end.size, time.time(), lambda entry: walk.add([entry.id]))
@@ -67,8 +77,10 @@ def pruned(view: View, timeline: Timeline, writer: DraftWriter, released: Collec
             (entry for entry in timeline.witnesses.entries(reader) if entry.start >= start), write
         )
     if newest := timeline.effects.log.newest:
-        # The newest step's effects stay, since the ids of that step's next effects count them.
-        recent = timeline.effects.log.last(reader, lambda entry: entry.step < newest.step)
+        # The newest step's effects stay, since the ids of that step's next effects count them. So do those after the
+        # newest checkpoint, which a resumed job emits again.
+        saved = timeline.checkpoints.newest or newest
+        recent = timeline.effects.log.last(reader, lambda entry: entry.step < min(newest.step, saved.step + 1))
         done = min(
             read_acknowledged(view.backend, view.name, timeline)[1].below, recent.start + recent.size if recent else 0
         )

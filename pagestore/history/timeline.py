@@ -23,6 +23,8 @@ STEP_WENT_ON = 4  # Events followed the checkpoint within its step, and were dro
 FORMAT_2 = 8
 LABELLED = 16  # Its state's hash is not its top page's id, but that page's first link.
 AMBIGUOUS = 32  # An equal state may have another hash.
+SURROUNDED = 64  # It keeps generators or class attributes beside its state.
+OBSERVED = 128  # It holds only what was observed of a state, which is rebuilt from the whole journal.
 UNCOMPARABLE = b"?"
 _REMEMBERED = 24
 
@@ -54,12 +56,25 @@ def state_hash_of(reader: PageReader, checkpoint: Entry) -> PageId:
 class Witness(NamedTuple):
     """What a commit between or with events left, which outlives a pruned checkpoint and links to nothing."""
 
-    state: PageId  # empty if it saved none; `UNCOMPARABLE` for a pickled one, whose id proves nothing
+    state: PageId  # its hash; empty if that was not taken; `UNCOMPARABLE` for one whose hash proves nothing
     context: PageId
+    sketch: bytes | None = None  # a few bytes that depend on a sample of the state, or empty; None in format 1
 
     @classmethod
     def of(cls, entry: Entry) -> "Witness":
-        return cls(*unpack(entry.note, tuple[bytes, bytes]))
+        witness: Witness = unpack(entry.note, cls)
+        return witness
+
+
+class Provenance(Record):
+    """What a fork was made from, so that it is not taken for a fork of another run of the same name."""
+
+    uid: bytes  # of the parent
+    version: int
+    state: bytes  # a digest of its state and parameters, if it had a checkpoint at that very step
+    history: bytes  # a digest of its last checkpoint by then, and of the records after that
+    last_inherited: tuple[int, PageId]  # the step and the id of the newest checkpoint that is the parent's
+    reseed: str = ""  # in decimal
 
 
 class Timeline(Record):
@@ -83,6 +98,8 @@ class Timeline(Record):
     version: int = 0  # counts commits and rewinds
     writers: dict[bytes, int] = {}  # noqa: RUF012  The last version that each recent token wrote, oldest first.
     rewinds: list[tuple[int, int]] = []  # noqa: RUF012  Version and step, with the steps rising.
+    provenance: Provenance | None = None
+    surroundings: PageId = b""  # as of the newest event, if that came after the newest checkpoint
 
     @classmethod
     def from_bytes(cls, value: bytes | None) -> "Timeline":
@@ -92,7 +109,9 @@ class Timeline(Record):
         return pack(self)
 
     def roots(self) -> list[PageId]:
-        roots = [root for root in (self.context, self.params) if root] + [tier.root for tier in self.key_index.tiers]
+        roots = [root for root in (self.context, self.params, self.surroundings) if root] + [
+            tier.root for tier in self.key_index.tiers
+        ]
         for log in self.logs().values():
             if log.levels:
                 roots += log.roots()
@@ -173,9 +192,27 @@ class Timeline(Record):
                 )
         return base
 
+    def last_step_with_a_state(self, reader: PageReader, step: int) -> int | None:
+        """The last step up to this one that has a checkpoint or an event."""
+        entries = (log.last(reader, lambda entry: entry.step <= step) for log in (self.checkpoints, self.journal.log))
+        return max((entry.step for entry in entries if entry), default=None)
+
+    def next_step_with_a_state(self, reader: PageReader, step: int) -> int | None:
+        """The first step after this one that has a checkpoint or an event."""
+        entries = (next(in_steps(log, reader, step + 1, None), None) for log in (self.checkpoints, self.journal.log))
+        return min((entry.step for entry in entries if entry), default=None)
+
+    def is_inherited(self, checkpoint: Entry) -> bool:
+        """Whether this is a fork, and the checkpoint the last that it has from its parent."""
+        return self.provenance is not None and self.provenance.last_inherited[1] == checkpoint.id
+
     def through_step(self, reader: PageReader, step: int) -> Self:
         """The run as it was at the end of `step`. It writes nothing."""
         base = self.base_for(reader, step)
+        if step not in (base.step, self.step) and self.last_step_with_a_state(reader, step) == base.step:
+            raise NotFoundError(
+                f"step {step} has no checkpoint, and no event leads to it; the one before is {base.step}"
+            )
         self._require_no_silent_change(reader, base, step)
         manifest = Manifest.read(reader, base.id)
         cut = copy(self)
@@ -196,6 +233,10 @@ class Timeline(Record):
         cut.time = max((entry.time for entry in timed if entry and entry.time is not None), default=None)
         cut.context = self._context_at(reader, cut, manifest)
         cut.prune_at = 0
+        if cut.journal.end != self.journal.end:
+            cut.surroundings = b""
+        if self.provenance and base.step < self.provenance.last_inherited[0]:
+            cut.provenance = msgspec.structs.replace(self.provenance, last_inherited=(base.step, base.id))
         return cut
 
     def rewound(self, reader: PageReader, step: int) -> Self:
@@ -210,6 +251,7 @@ class Timeline(Record):
         """A new run with this one's past. Its effects are left behind, or they would be sent again."""
         cut = self.through_step(reader, origin.step)
         cut.uid, cut.origin, cut.effects, cut.writers, cut.rewinds = b"", origin, Chain(), {}, []
+        cut.provenance = None
         return cut.next_version().with_policy(None)
 
     def with_policy(self, retention: Retention | None) -> Self:

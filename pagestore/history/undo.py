@@ -27,7 +27,7 @@ UNDO = "undo/"
 
 
 class Change(Record):
-    action: str  # "prune", "rewind", "deletion" or "overwrite"
+    action: str  # "prune", "rewind", "correction", "deletion" or "overwrite"
     revision: int  # of the run's head before the change
     before: bytes  # the run's timeline
     roots: tuple[PageId, ...]
@@ -71,8 +71,8 @@ def undo(backend: Backend, name: str) -> str:
         change = _last_landed(kept, run)
         if change is None:
             raise NotFoundError(
-                f"run {name!r} has no prune, rewind, deletion or overwrite to undo. Only the last one can be undone, "
-                "once, and only until someone runs gc"
+                f"run {name!r} has no prune, rewind, correction, deletion or overwrite to undo. Only the last one can "
+                "be undone, once, and only until someone runs gc"
             )
         if run.head.value == change.before:  # An undo got this far, and was then interrupted.
             return run, change, 0

@@ -262,6 +262,7 @@ class _Plan:
             keys = [key for part in read_segments(reader, kept["decisions"], decisions.KIND) for key in part.about.keys]
             new.key_index = KeyIndex().extended(reader, writer, hash_keys(keys), 0, {})
         new.params = b"" if old.params in self._lost else old.params
+        new.surroundings = b"" if self._first_gone or old.surroundings in self._lost else old.surroundings
         new.prune_at = 0
         if not self._first_gone:
             return new
@@ -273,6 +274,7 @@ class _Plan:
         if manifest:
             # Without the witnesses, since the newest may name archives that are lost.
             witnesses, context, new.witnesses = new.witnesses, new.context, Log()
+            new.step = step
             new = new.rewound(reader, step)
             new.witnesses, new.context = witnesses, context
         else:

@@ -48,6 +48,7 @@ _by_class = {handler.cls: handler for handler in (*_by_name.values(), _ANY_ARRAY
 _by_base: dict[type, Handler] = {}
 _omitted: dict[type, tuple[str, ...]] = {np.memmap: ("_mmap",)}  # Its cells are saved, and its file is not.
 _imported: set[str] = set()
+_registrations: dict[type, Callable[[], object]] = {}
 _adapter: ContextVar["Adapter | None"] = ContextVar("adapter", default=None)
 
 
@@ -108,7 +109,10 @@ def register(
         raise UsageError(f"{cls.__name__} is built in, and how it is stored cannot be changed")
     omit = (omit,) if isinstance(omit, str) else tuple(omit)
     name = name or names.qualified(cls)
+    options: dict[str, Any] = {"name": name, "mutable": mutable, "subclasses": subclasses, "omit": omit}
+    again = partial(register, cls, to_state, from_state, **options)
     if to_state is None and from_state is None and not subclasses:
+        _registrations[cls] = again
         names.registered_classes[name] = cls
         if omit:
             _omitted[cls] = omit
@@ -125,7 +129,17 @@ def register(
     _by_base.pop(cls, None)
     if subclasses:
         _by_base[cls] = _by_class[cls]
+    _registrations[cls] = again
     return cls
+
+
+def registrations() -> list[Callable[[], object]]:
+    """The calls of `register` so far, for another process to make again."""
+    return list(_registrations.values())
+
+
+def is_registered(cls: type) -> bool:
+    return any(base in _registrations for base in cls.__mro__)
 
 
 def omitted_from(cls: type) -> tuple[str, ...]:

@@ -30,12 +30,12 @@ def test_a_state_is_written_corrected_shared_and_copied(durable_location, tmp_pa
     first = cli("import", durable_location, "a", "start.toml", "--step", "7", "--json")
     assert "0.1 -> 0.05" in cli("edit", durable_location, "a", "fix.json", "--dry-run")
     second = cli("edit", durable_location, "a", "fix.json", "-m", "finer", "--json")["checkpoint"]
-    assert second["step"] == 8
+    assert second["step"] == 7
     cli("export", durable_location, "a@7", "again.json")
-    assert cli("import", "other", "b", "again.json", "--json")["state_hash"] == first["state_hash"]
+    assert cli("import", "other", "b", "again.json", "--json")["state_hash"] == second["state_hash"]
     cli("export", durable_location, "a", "u.npy", "--path", "u")
     assert np.load("u.npy").tolist() == [1.5, 2]
-    assert "2 checkpoints" in cli("pack", durable_location, "a", "a.pack")
+    assert "1 checkpoint," in cli("pack", durable_location, "a", "a.pack")
     assert "1 checkpoint," in cli("pack", durable_location, "a@7", "one.pack")
     assert "--as" in cli("unpack", durable_location, "one.pack", status=1)
     cli("unpack", durable_location, "one.pack", "--as", "c")
@@ -43,7 +43,7 @@ def test_a_state_is_written_corrected_shared_and_copied(durable_location, tmp_pa
     assert "Copied 1 run" in cli("copy", durable_location, "copy")
     assert "no damage" in cli("verify", durable_location)
     with pagestore.open("copy") as store:
-        assert (store.run("a").checkpoint().id, store.run("c").checkpoint().id) == (second["id"], first["id"])
+        assert (store.run("a").checkpoint().id, store.run("c").checkpoint().corrected.id) == (second["id"], first["id"])
 
 
 @pytest.mark.parametrize(

@@ -242,9 +242,9 @@ def test_a_divergence_has_its_step_paths_and_inputs(recorded):
         CHANGED.replay(recorded)
     found = pickle.loads(pickle.dumps(caught.value)).divergence
     cash = recorded.load(10, path="cash")
-    assert (found.step, found.agreed_at, found.differences_at) == (10, 5, 10)
+    assert (found.step, found.agreed_at, found.differences_at) == (7, 6, 10)
     assert [(d.path, d.before, d.after) for d in found.differences] == [(("cash",), repr(cash), repr(cash - 1))]
-    assert [(given.step, given.value) for given in found.inputs] == [(day, shop.price_of(day)) for day in (7, 8, 10)]
+    assert [(given.step, given.value) for given in found.inputs] == [(day, shop.price_of(day)) for day in (7,)]
     assert state_hash(CHANGED.replay(recorded, start=12)) == hash_at(20)
 
 
@@ -298,9 +298,9 @@ def test_replay_restarts_from_a_correction(recorded, tmp_path):
     recorded.prune(keep_last=1)
     assert state["cash"] < -900
     assert state_hash(OFFLINE.replay(recorded)) == state_hash(state)
-    with pytest.raises(DivergenceError, match="at step 10"):
+    with pytest.raises(DivergenceError, match="at step 7"):
         CHANGED.replay(recorded)
-    with pytest.raises(UsageError, match="outside the driver at step 21"):
+    with pytest.raises(UsageError, match="outside the driver at step 20"):
         OFFLINE.scenario(recorded, "fork", [Choice("price", 0.0, step=19)])
 
 
@@ -357,7 +357,7 @@ def test_a_scenario_is_a_run_like_any_other(recorded):
     assert (recorded.decisions["day 7"], fork.decisions["day 7"]) == ({"buy": False}, {"buy": True})
     assert state_hash(OFFLINE.replay(fork)) == fork.checkpoint().state_hash
     found = find_divergence(recorded, fork)
-    assert (found.step, found.agreed_at, found.differences_at) == (7, 5, 10)
+    assert (found.step, found.agreed_at, found.differences_at) == (7, 6, 10)
     assert [d.path for d in found.differences] == [("cash",)]
     assert (found.inputs[-1].value, found.other_inputs[-1].value) == (5.0, 0.25)
     with pytest.raises(ConflictError, match="not with these choices"):
@@ -410,9 +410,9 @@ def test_runs_are_compared_across_stores_and_without_journals(recorded, local_st
     Driver(shop.init, shop.stepper(fee=lambda day: day == 7), every_steps=5).record(changed, 20)
     for step in 0, 5, 10:
         plain.save(changed.load(step), step)
-    for other in changed, plain:
+    for other, steps in (changed, (7, 6)), (plain, (10, 5)):
         found = find_divergence(recorded, other)
-        assert (found.step, found.agreed_at, [d.path for d in found.differences]) == (10, 5, [("cash",)])
+        assert (found.step, found.agreed_at, [d.path for d in found.differences]) == (*steps, [("cash",)])
     sparse.save(1, step=3)
     with pytest.raises(NotFoundError, match="cannot be compared"):
         find_divergence(recorded, sparse)

@@ -48,10 +48,10 @@ def test_a_patch_is_one_commit_that_says_what_it_changed(run, patch):
             "grid": np.int16([[1, 2, 3], [0, 0, 7]]),
         }
     )
-    assert (run.view.head.revision, run.step, run.checkpoint().meta) == (revision + 1, 1, {"by": "engine"})
-    assert state_hash(run.load(0)) == state_hash(start())
+    assert (run.view.head.revision, run.step, run.checkpoint().meta) == (revision + 1, 0, {"by": "engine"})
+    assert state_hash(result.checkpoint.corrected.load()) == state_hash(start())
     (entry,) = run.journal()
-    assert (entry.step, entry.event["reason"], entry.event["corrects"]) == (1, "typo", first.id)
+    assert (entry.step, entry.event["reason"], entry.event["corrects"]) == (0, "typo", first.id)
     assert entry.event["changes"][0] == {"path": "state['params']['dt']", "before": "0.1", "after": "1.0"}
 
 
@@ -69,10 +69,11 @@ def test_replay_has_the_correction_and_never_sees_its_event(store, patch):
     run.append(3)
     run.save({"total": 105})
     for _ in range(2):
-        assert [run.load(step, apply=add)["total"] for step in range(6)] == [0, 1, 100, 102, 105, 105]
+        assert [run.load(step, apply=add)["total"] for step in range(5)] == [0, 100, 102, 105, 105]
         run.prune(keep_last=1)
         store.gc()
-    assert [checkpoint.step for checkpoint in run.checkpoints()] == [0, 2, 5]
+    assert [checkpoint.step for checkpoint in run.checkpoints()] == [0, 1, 4]
+    assert run.checkpoint(1).corrected.load() == {"total": 1}
 
 
 def test_events_that_the_newest_checkpoint_lacks_are_not_lost(run, patch):

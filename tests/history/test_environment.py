@@ -17,7 +17,9 @@ def test_another_environment_cannot_resume_replay_or_write(store):
             assert difference in str(caught.value)
     with pytest.raises(EnvironmentMismatchError):
         store.run("a").resume(int)
-    assert run.load() == 0
+    with pytest.raises(EnvironmentMismatchError):
+        run.load()
+    assert store.run("a").load() == 0
     assert store.run("a", environment=Environment("sim", "1.0", OLD.plugins[::-1])).resume(int) == (0, 0)
 
 
@@ -28,9 +30,10 @@ def test_a_migration_is_explicit_and_recorded(store):
     run = store.run("a", environment=NEW)
     migrated = run.migrate(lambda total: {"total": total}, apply=lambda state, event: state + event)
     assert (migrated.environment, migrated.migrated_from, migrated.discontinuity) == (NEW, OLD, True)
-    assert run.resume(pytest.fail) == ({"total": 3}, 2)
+    assert run.resume(pytest.fail) == ({"total": 3}, 1)
+    assert migrated.corrected.load() == store.run("a", environment=OLD).load(1) == 3
     assert (run.checkpoint(0).environment, run.save({}).migrated_from) == (OLD, None)
-    run.rewind(1)
+    run.rewind(0)
     assert run.environment == OLD
 
 

@@ -42,11 +42,15 @@ def test_replay_reaches_any_step_or_time(store):
 
 def test_events_are_never_dropped_silently(store):
     run = counting_run(store)
-    for call in (run.load, lambda: run.load(time=0.5), lambda: run.resume(int), lambda: run.update({(): 1})):
+    for call in (run.load, lambda: run.load(time=0.5), lambda: run.update({(): 1})):
         with pytest.raises(ReplayError, match="apply="):
             call()
     with pytest.raises(NotFoundError, match="apply="):
         run.load(step=5)
+    assert store.run(run.name).resume(int) == (36, 8)
+    with pytest.raises(ReplayError, match="apply="):  # It neither replays the later events nor appends them again.
+        again = store.run(run.name)
+        again.save(again.resume(int)[0], step=20)
     assert (run.load(step=8), run.checkpoint().load(), run.load(time=0.45)) == (36, 36, 10)
 
 

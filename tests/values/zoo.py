@@ -16,7 +16,7 @@ import pydantic
 
 import pagestore
 
-TRUST = ["tests", "pydantic"]
+TRUST = ["tests", "pydantic", "tblib"]  # Once Dask is imported, tblib pickles every exception.
 
 
 class Health(enum.Enum):

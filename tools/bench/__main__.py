@@ -6,7 +6,7 @@ import click
 
 from tools.bench.measure import machine
 
-SUITES = ["states", "objects", "engines", "shapes", "history", "calls", "scale", "commands", "s3", "mesa"]
+SUITES = ["states", "objects", "engines", "shapes", "history", "calls", "driver", "scale", "commands", "s3", "mesa"]
 
 
 @click.command()

@@ -208,6 +208,9 @@ class Subject:
                     check_checkpoint(self.store.tagged("stale"), commit)
                     self.store.delete_tag("stale")
             check_replay(run, replace(known, released=frozenset(c.step for c in known.commits)), known.step)
+            is_undone = (now.commits, now.released) == (known.commits, known.released)
+            if is_undone and now.policy != known.policy:
+                continue  # The run is as this handle knows it, and a handle takes up a new policy.
             with pytest.raises(ConflictError):
                 run.save(known.state())
             with pytest.raises(ConflictError), run.commit() as commit:

@@ -5,8 +5,9 @@ from typing import Any
 
 import mesa
 
-from pagestore.engines.mesa.checkpoints import load, save
+from pagestore.engines.mesa.checkpoints import resume, save
 from pagestore.engines.mesa.internals import StepHook, require_model
+from pagestore.engines.mesa.parameters import record_parameters, require_same_parameters
 from pagestore.engines.policy import CheckpointPolicy
 from pagestore.errors import UsageError
 from pagestore.run import Run
@@ -26,6 +27,9 @@ def attach(
     It saves after every step, or as `every_steps` and `every_seconds` say, and when `model.running` turns false.
     To heed signals too, pass a `policy` inside its `with` block. The first save fails unless a later load could
     succeed: the store must trust "mesa", and a model with lambdas needs `allow_pickle=True`.
+
+    Raises:
+        EnvironmentMismatchError: The run was started with a model of other parameters.
     """
     if policy is None:
         policy = CheckpointPolicy(1 if every_steps is None and every_seconds is None else every_steps, every_seconds)
@@ -35,12 +39,14 @@ def attach(
     if not is_factory:
         require_model(model)
     if run.step is None:
-        chosen = model() if is_factory else model
+        chosen = run._first_state(model if is_factory else lambda: model)
         require_model(chosen)
         StepHook.require_none_on(chosen)
         save(run, chosen, allow_pickle=allow_pickle)
+        record_parameters(run, model, chosen)
     else:
-        chosen = load(run, allow_pickle=allow_pickle)
+        require_same_parameters(run, model, allow_pickle)
+        chosen = resume(run, allow_pickle)
         saved, given = type(chosen).__qualname__, type(model).__qualname__
         if not is_factory and saved != given:
             raise UsageError(f"run {run.name!r} holds a {saved}, not a {given}; attach this model to another run")

@@ -1,5 +1,7 @@
 """Saves a model to a run and loads it again."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, Literal, overload
 
 import mesa
@@ -10,6 +12,7 @@ from pagestore.engines.mesa.internals import require_model
 from pagestore.engines.mesa.state import model_of, state_of
 from pagestore.errors import EnvironmentMismatchError, FormatError, NotFoundError, UsageError
 from pagestore.run import Run
+from pagestore.surroundings.keeper import Surroundings
 
 _LAYOUT = "2"
 
@@ -66,11 +69,28 @@ def load(run: Run, step: int | None = None, *, allow_pickle: bool = False) -> An
     """The newest model, or the one at `step`. It needs "mesa" in the store's `trust=`, or else `allow_pickle=True`.
 
     Raises:
-        EnvironmentMismatchError: It was saved under another version of Mesa.
+        EnvironmentMismatchError: It was saved under another version of Mesa, or another environment.
         UnsupportedValueError: A class is not defined, or a package is not trusted.
     """
     checkpoint = run.checkpoint(step)
+    run._about_to_load()
+    return _model_in(run, checkpoint, partial(checkpoint.load, allow_pickle=allow_pickle))
+
+
+def resume(run: Run, allow_pickle: bool) -> Any:
+    """The newest model, with the process's generators and class attributes as they were when it was saved."""
+
+    def model_and_surroundings(checkpoint: Checkpoint) -> tuple[Any, Surroundings]:
+        loaded = cache(partial(checkpoint.load_with_surroundings, allow_pickle))
+        return _model_in(run, checkpoint, lambda: loaded()[0]), loaded()[1]
+
+    return run._resumed(model_and_surroundings, None)[0]
+
+
+def _model_in(run: Run, checkpoint: Checkpoint, load_state: Callable[[], Any]) -> Any:
     what = f"step {checkpoint.step} of run {run.name!r}"
+    if run.declared_environment is not None:
+        checkpoint.check_environment(run.declared_environment)
     try:
         version, layout = (checkpoint.load(("versions", name)) for name in ("Mesa", "layout"))
     except NotFoundError:
@@ -83,7 +103,7 @@ def load(run: Run, step: int | None = None, *, allow_pickle: bool = False) -> An
     if layout == "1":
         from pagestore.format1.mesa.assembly import assemble
 
-        return assemble(checkpoint.load(allow_pickle=allow_pickle))
+        return assemble(load_state())
     if layout != _LAYOUT:
         raise FormatError(f"{what} has the Mesa layout {layout!r}, which this release does not read")
-    return model_of(checkpoint, allow_pickle)
+    return model_of(load_state)

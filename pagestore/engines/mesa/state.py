@@ -6,7 +6,7 @@ Mesa keeps outside its objects: a class for each grid's cells, and the counters 
 
 import gc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import mesa
 from mesa.discrete_space import Cell, DiscreteSpace
 
-from pagestore.checkpoint import Checkpoint
 from pagestore.engines.mesa import collected, internals, plain
 from pagestore.values import names
 from pagestore.values.bulk import exhaust
@@ -80,7 +79,7 @@ def state_of(model: Any) -> Iterator[dict[str, Any]]:
         }
 
 
-def model_of(checkpoint: Checkpoint, allow_pickle: bool) -> Any:
+def model_of(load_state: Callable[[], Any]) -> Any:
     @cache
     def cell_class(name: str) -> type | None:
         base = names.find_or_import(name.partition(" of ")[2]) if name.startswith(_CELL_CLASS) else None
@@ -95,7 +94,7 @@ def model_of(checkpoint: Checkpoint, allow_pickle: bool) -> Any:
     tokens = weakly_held.set(held), _loaded_outside.set(outside)
     try:
         with names.naming(find=cell_class):
-            state = checkpoint.load(allow_pickle=allow_pickle)
+            state = load_state()
     finally:
         weakly_held.reset(tokens[0])
         _loaded_outside.reset(tokens[1])

@@ -10,7 +10,7 @@ import numpy as np
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import require_room
 from pagestore.values import dtypes
-from pagestore.values.converters import expect
+from pagestore.values.converters import expect, save_by_name
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_handler
 
@@ -127,6 +127,7 @@ _add(type(np.ma.masked), lambda _: None, lambda _: np.ma.masked, **_VALUE)
 _add(np.random.SeedSequence, lambda value: copy.deepcopy(value.state), _seed_sequence, leaf=True)
 _add(np.random.Generator, lambda value: value.bit_generator, np.random.Generator)
 _add(np.random.RandomState, _random_state_state, _random_state)
+save_by_name("numpy.RandomState", np.random.mtrand._rand)
 for _cls in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64):
     _add(_cls, lambda value: (value.state, value.seed_seq), partial(_bit_generator, _cls))
 for _name in np.dtypes.__all__:

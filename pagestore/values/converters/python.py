@@ -20,7 +20,7 @@ from functools import partial
 from typing import Any
 from uuid import UUID, SafeUUID
 
-from pagestore.values.converters import expect
+from pagestore.values.converters import expect, save_by_name
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_handler
 from pagestore.values.instances import refuse_attributes
@@ -147,6 +147,7 @@ for _constant in (Ellipsis, NotImplemented):
 _add(bytearray, bytes, lambda state: bytearray(expect(state, bytes)), leaf=True)
 _add(array.array, lambda value: (value.typecode, sys.byteorder, value.tobytes()), _array, leaf=True)
 _add(random.Random, _random_state, _random, leaf=True)
+save_by_name("python.Random", vars(random)["_inst"])
 _add(itertools.count, _count_state, lambda state: itertools.count(*state), leaf=True)
 _add(types.MappingProxyType, lambda value: gc.get_referents(value)[0], types.MappingProxyType, contents=())
 _container(OrderedDict, _mapping_state, partial(_fill_mapping, OrderedDict.update))

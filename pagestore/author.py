@@ -1,0 +1,92 @@
+"""What one handle brings to each of its commits, and how it captures a state for them."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pagestore.checkpoint import Checkpoint
+from pagestore.errors import DamageError, UnsupportedValueError
+from pagestore.history.archives import ArchiveParticipant
+from pagestore.history.environment import Environment
+from pagestore.history.key_index import TierCache
+from pagestore.history.redo import Redo
+from pagestore.history.timeline import Signature, Timeline
+from pagestore.history.view import View
+from pagestore.pages.backend import Transaction
+from pagestore.surroundings import sharing
+from pagestore.surroundings.classes import ABSENT
+from pagestore.surroundings.keeper import Keeper, Kept, Surroundings
+from pagestore.trees.cache import SaveCache
+from pagestore.trees.drafts import Draft, PageDraft
+from pagestore.values.names import Trust
+from pagestore.values.write.capture import Capture, capture
+from pagestore.values.write.memo import Memo
+
+
+class Snapshot(NamedTuple):
+    """All that a checkpoint takes from the caller."""
+
+    state: Capture
+    surroundings: Kept | None
+    meta: PageDraft | None
+
+    def drafts(self) -> list[Draft]:
+        parts = self.state.draft, self.surroundings and self.surroundings.draft, self.meta
+        return [part for part in parts if part]
+
+
+@dataclass
+class Author:
+    signatures: dict[str, Signature]
+    cache: SaveCache
+    environment: Environment | None
+    trust: tuple[str, ...]
+    name: str  # of the run
+    keeper: Keeper
+    participants: dict[str, ArchiveParticipant] = field(default_factory=dict)
+    tiers: TierCache = field(default_factory=dict)
+    redo: Redo | None = None  # while the job is taking again steps that the run has records of
+    in_flight: Timeline | None = None  # what it is committing, for `Run` to recognise after an interrupt
+
+    def snapshot(
+        self, view: View, state: Any, meta: Any, allow_pickle: bool, surroundings: Surroundings | None = None
+    ) -> Snapshot:
+        """`surroundings` are those to keep in place of the process's."""
+        trust = Trust(self.trust)
+
+        def attempt() -> Snapshot:
+            memo = Memo(self.cache.take((Memo, self.name)))
+            captured = capture([state], trust=trust, allow_pickle=allow_pickle, memo=memo)
+            self.cache.put((Memo, self.name), memo, memo.nbytes)
+            if surroundings is not None:
+                return Snapshot(captured, surroundings.kept(trust, allow_pickle), self.capture_meta(meta))
+            if not self.keeper.is_following:
+                self.keeper = sharing.keeper_of(view.timeline.uid) or self.keeper
+            if not self.keeper.is_following:
+                self.keeper.carry(_to_carry(view))
+            sharing.note_save()
+            return Snapshot(captured, self.keeper.capture(state, trust, allow_pickle), self.capture_meta(meta))
+
+        return self.cache.yielding(attempt)
+
+    def capture_meta(self, meta: Any) -> PageDraft | None:
+        return None if meta is None else capture([meta], trust=Trust(self.trust), name="meta").draft
+
+    def swap_head(self, view: View, transaction: Transaction, timeline: Timeline) -> View:
+        self.in_flight = timeline
+        if self.keeper.is_following:
+            sharing.note_keeper(timeline.uid, self.keeper)
+        return view.at(transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
+
+
+def _to_carry(view: View) -> Surroundings:
+    """What the newest checkpoint keeps, and the next should too unless it has changed in this process."""
+    if newest := view.timeline.checkpoints.newest:
+        with suppress(DamageError, UnsupportedValueError):  # A new state does not depend on an old one being readable.
+            kept = Checkpoint(view, newest).surroundings()
+            streams = {} if view.timeline.is_inherited(newest) else kept.generators
+            # Attributes that shared objects with the old state would not with the new.
+            return Surroundings(
+                streams, kept.attributes if kept.state is ABSENT else {}, kept.first_values, deleted=kept.deleted
+            )
+    return Surroundings()

@@ -1,0 +1,131 @@
+"""Takes new steps, and commits what each of them needs to be taken again."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pagestore.commit import Commit
+from pagestore.engines.attesting import Attester
+from pagestore.engines.evidence import ParamsHistory
+from pagestore.engines.policy import CheckpointPolicy
+from pagestore.engines.simulation import Simulation
+from pagestore.engines.step import Mode, Step
+from pagestore.engines.streams import Streams
+from pagestore.engines.waiting import Waiter
+from pagestore.history.outbox import Effect
+from pagestore.history.params import capture_params
+from pagestore.run import Run
+from pagestore.surroundings.generators import State
+
+SCENARIO_ARCHIVE = "pagestore.scenario"
+
+_STEPS_BEHIND_A_SAVE = 1024  # how many small commits may wait for a background save
+
+Send = Callable[[Effect], object]
+
+
+@dataclass
+class Recording:
+    """One call's work on one run."""
+
+    simulation: Simulation
+    run: Run
+    policy: CheckpointPolicy
+    waiter: Waiter
+    background: bool
+    send: Send | None = None
+    label: Any = None  # of a scenario, until its first commit
+
+    def __post_init__(self) -> None:
+        self._attester = Attester(is_observed=self.simulation.observe is not None)
+        self.run.wait()
+        self.run._author.redo = None  # The driver replays the steps after a checkpoint, and never commits them again.
+
+    async def start(self, params: Any) -> Any:
+        """Commit step 0 of a new run, and return its state."""
+        run = self.run
+        params_draft = capture_params(run.view, params)
+        run._author.keeper.start_a_new_run()
+        state = await self.simulation.new_state(self.waiter)
+        run._start(params_draft, self._build(state, 0, None, saving=True)[0], self.simulation.time_of(state))
+        return state
+
+    async def advance(
+        self,
+        state: Any,
+        done: Callable[[int, Any], bool],
+        modes: Iterator[Mode],
+        history: ParamsHistory,
+        known_streams: Mapping[str, State],
+    ) -> Any:
+        """Go on from the state of the run's newest step."""
+        run, policy, streams = self.run, self.policy, Streams(known_streams)
+        step, uid = run.step or 0, run.view.timeline.uid
+        finished = done(step, state)
+        if finished and run.checkpoint().step != step:
+            self._commit(state, step, None, saving=True)
+        at_checkpoint = run.checkpoint().step == step
+        streams.begin(step + 1)
+        with policy:
+            try:
+                while not (finished or policy.stopping):
+                    step += 1
+                    taken = Step(step, next(modes), history, self.waiter, run._author.keeper, uid)
+                    state = await self.simulation.next_state(state, taken)
+                    run._params_were_read |= taken.has_read_params
+                    finished = done(step, state)
+                    saving = policy.due(step) or finished
+                    # A step that noted nothing can be taken again from the one before, so it is not worth a commit.
+                    # The first after a checkpoint is: in a fork or after a rewind, its event is all that tells
+                    # `run.load` that the checkpoint is not the newest state.
+                    if saving or at_checkpoint or taken.notes or taken.params_changed or self.label:
+                        taken.notes += streams.notes(run._author.keeper.kept_generators() if saving else ())
+                        self._commit(state, step, taken, saving=saving)
+                        if saving:
+                            policy.saved(step)
+                        if taken.effects:
+                            await self.deliver()
+                        streams.begin(step + 1)
+                    at_checkpoint = saving
+                    if self.waiter.may_suspend:
+                        await self.waiter.let_others_run()
+            finally:
+                run.wait()
+        policy.raise_if_stopped()
+        return state
+
+    async def deliver(self) -> None:
+        if self.send:
+            for effect in self.run.outbox._deliveries():
+                await self.waiter.result(self.send(effect), "send")
+
+    def _commit(self, state: Any, step: int, taken: Step | None, *, saving: bool) -> None:
+        run, time = self.run, self.simulation.time_of(state)
+        under_way = run.store.background_queue - 1 if saving else _STEPS_BEHIND_A_SAVE
+        with run._changing(under_way if self.background else 0):
+            build, drafts = self._build(state, step, taken, saving=saving)
+            if self.background:
+                run._in_background(step, time, drafts, build)
+            else:
+                run._commit(step, time, build)
+
+    def _build(
+        self, state: Any, step: int, taken: Step | None, *, saving: bool
+    ) -> tuple[Callable[[Commit], None], list[Any]]:
+        """What makes the commit, which no longer looks at the state, and the drafts that still point into it."""
+        run, saved_form, label = self.run, self.simulation.saved_form(state), self.label
+        evidence = self._attester.evidence(saved_form, step, is_saved=saving)
+        snapshot = run._author.snapshot(run._view, saved_form, None, self.simulation.allow_pickle) if saving else None
+        if taken:
+            self.label = None
+
+        def build(commit: Commit) -> None:
+            commit._attest(evidence)
+            if taken:
+                taken.write(commit)
+                if label:
+                    commit.retain(SCENARIO_ARCHIVE, label)
+            if snapshot:
+                commit._save_snapshot(snapshot)
+
+        return build, snapshot.drafts() if snapshot else []

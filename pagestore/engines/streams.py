@@ -1,0 +1,71 @@
+"""Records what replay needs to give each step the random numbers that it had.
+
+Replay repeats a step's own draws. It cannot repeat those of a source, which it does not call, or of code between steps,
+and it cannot know where a process-wide generator stood before its first use.
+"""
+
+import importlib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from pagestore.engines.evidence import Note
+from pagestore.surroundings import generators
+from pagestore.surroundings.generators import Move, State
+
+Moves: TypeAlias = list[tuple[str | int, Move]]
+"""By the name of a process-wide generator, or by a generator's place among a source's owner and arguments."""
+
+
+class Streams:
+    """Follows the process-wide generators from one commit to the next."""
+
+    def __init__(self, known: Mapping[str, State]) -> None:
+        """`known` is where a replay up to now leaves the generators that it sets."""
+        importlib.import_module("numpy.random")  # Or a step could import it, and draw before it was seen.
+        self._known = dict(known)
+
+    def begin(self, step: int) -> None:
+        self._first_step, self._before = step, generators.read_all()
+
+    def notes(self, saved: Collection[str]) -> list[Note]:
+        """For the steps since `begin`. `saved` names the generators that this commit's checkpoint keeps."""
+        notes = []
+        for name, now in generators.read_all().items():
+            before = self._before.get(name, now)
+            if now != before or name in saved:
+                if before != self._known.get(name):
+                    notes.append(Note("generator", name, "", (self._first_step, before)))
+                self._known[name] = now
+        return notes
+
+
+def streams_at(step: int, notes: Iterable[Note]) -> dict[str, State]:
+    """The generators to set before `step`, given the notes of the next commit."""
+    return {note.name: note.value[1] for note in notes if note.kind == "generator" and note.value[0] == step}
+
+
+def within_reach(source: Callable[..., Any], arguments: Iterable[Any]) -> dict[str | int, Any]:
+    """The generators that a source is known to be able to draw from."""
+    found: dict[str | int, Any] = dict(generators.process_wide().items())
+    for place, value in enumerate((getattr(source, "__self__", None), *arguments)):
+        if value is not None and generators.is_generator(value) and value not in found.values():
+            found[place] = value
+    return found
+
+
+def watch(reach: Mapping[str | int, Any]) -> Callable[[], Moves]:
+    """The result tells how the generators have moved since this call."""
+    before = {place: generators.read(generator) for place, generator in reach.items()}
+
+    def moves() -> Moves:
+        after = ((place, generators.read(generator)) for place, generator in reach.items())
+        return [(place, generators.move_between(before[place], now)) for place, now in after if now != before[place]]
+
+    return moves
+
+
+def repeat_moves(reach: Mapping[str | int, Any], moves: Moves, *, overlapping: bool) -> None:
+    """The moves of sources that ran at the same time overlap, so none of them starts where the last one ended."""
+    for place, move in moves:
+        if place in reach:
+            generators.repeat_move(reach[place], move, only_from_its_start=not overlapping)

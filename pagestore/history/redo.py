@@ -1,0 +1,154 @@
+"""Lets a resumed job take again the steps that it took after its last checkpoint.
+
+The events, decisions, archives and effects of those steps are committed, and stay. The job commits them once more, and
+each is recognised and left out, so none is lost or doubled. One that differs means that the job is not the same.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, Self
+
+from pagestore.errors import ReplayError
+from pagestore.history import journal, outbox
+from pagestore.history.decisions import Decisions
+from pagestore.history.log import Entry, Log
+from pagestore.history.manifest import Context, Manifest
+from pagestore.history.segments import Chain, Position, Segment, in_steps
+from pagestore.history.view import View
+from pagestore.pages.reader import PageReader
+from pagestore.values.copies import fingerprint
+
+
+@dataclass(frozen=True)
+class Redo:
+    """How far a job has got again. It is the run as the job knew it at that point."""
+
+    resumed_at: int
+    step: int
+    time: float | None
+    events: int
+    decisions: int
+    effects: int  # of this step
+    context: Context
+
+    @classmethod
+    def after(cls, view: View, step: int, events: int) -> Self | None:
+        """For a state at the end of `step` that includes so many events. None if the run has nothing later."""
+        timeline, reader = view.timeline, view.reader
+        newest = timeline.checkpoints.newest
+        if newest is None or step == timeline.step:
+            return None
+        change = timeline.contexts.last(reader, lambda entry: entry.step <= step)
+        context = change.id if change and change.note == newest.id else Manifest.read(reader, newest.id).context
+        logs = (log.through(reader, lambda entry: entry.step <= step) for log in timeline.logs().values())
+        timed = (log.last(reader, lambda entry: entry.time is not None) for log in logs)
+        time = max((entry.time for entry in timed if entry and entry.time is not None), default=None)
+        effects = sum(entry.size for entry in in_steps(timeline.effects.log, reader, step, step + 1))
+        decisions = end_of_step(timeline.decisions, reader, step).size
+        return cls(step, step, time, events, decisions, effects, Context.read(reader, context))
+
+
+class Repetition:
+    """One commit of such a job, at a step that the run has reached before."""
+
+    def __init__(self, view: View, redo: Redo, step: int) -> None:
+        self.redo = redo
+        self.events = redo.events
+        self.effects = redo.effects if step == redo.step else 0
+        self.has_repeated = False
+        self.decisions = Decisions(view, view.timeline.decisions.end.size)  # all that the run has
+        self._view, self._step = view, step
+        missed = view.timeline.journal.log.last(view.reader, lambda entry: entry.step < step)
+        if missed and missed.start + missed.size > redo.events:
+            raise self.refusal(f"it has left out an event of step {missed.step}")
+
+    @property
+    def has_events_to_come(self) -> bool:
+        return self.events < self._view.timeline.journal.end.size
+
+    def new_events(self, events: list[Any]) -> list[Any]:
+        """Those after the ones that the journal has already."""
+        if not self.has_events_to_come:
+            return events
+        recorded = (entry for entry in journal.read_journal(self._view, self._step) if entry.position >= self.events)
+        pairs = list(zip(events, islice(recorded, len(events)), strict=False))
+        for event, entry in pairs:
+            if entry.step != self._step:
+                raise self.refusal(f"it has a new event at step {self._step}")
+            if fingerprint(event).equals(fingerprint(entry.event)) is False:
+                raise self.refusal(f"its event {event!r:.80} at step {self._step} was {entry.event!r:.80}")
+        self.events += len(pairs)
+        self.has_repeated |= bool(pairs)
+        return events[len(pairs) :]
+
+    def effect_fault(self, delivery_id: str) -> str | None:
+        """Why the next effect cannot be taken for a repeated or a new one."""
+        if self.effects < len(self._delivery_ids):
+            return (
+                None if delivery_id == self._delivery_ids[self.effects] else f"an effect of step {self._step} differs"
+            )
+        return self.addition_fault(self._view.timeline.effects, "effect")
+
+    def is_repeated_effect(self) -> bool:
+        """Counts the next effect."""
+        self.effects += 1
+        self.has_repeated |= self.effects <= len(self._delivery_ids)
+        return self.effects <= len(self._delivery_ids)
+
+    def addition_fault(self, chain: Chain, kind: str) -> str | None:
+        newest = chain.log.newest
+        return f"it has a new {kind} at step {self._step}" if newest and newest.step > self._step else None
+
+    def archive_fault(self, context: Context) -> str | None:
+        """Why the archives that this commit has changed cannot be taken for those that the step changed before."""
+        view, before = self._view, self.redo.context.archives
+        if self._step == view.timeline.step or context.archives == before:
+            return None
+        entries = in_steps(view.timeline.contexts, view.reader, self._step, self._step + 1)
+        recorded = [Context.read(view.reader, entry.id).archives for entry in entries]
+        for name in before.keys() | context.archives.keys():
+            root = context.archives.get(name)
+            if root != before.get(name) and not any(root == archives.get(name) for archives in recorded):
+                return f"its archive {name!r} at step {self._step} differs"
+        return None
+
+    def reached(self, view: View, time: float | None, context: Context) -> Redo:
+        """How far the job has got once this commit has landed, and given `view`."""
+        decisions = end_of_step(view.timeline.decisions, view.reader, self._step).size
+        events = self.events if self.has_events_to_come else view.timeline.journal.end.size
+        time = self.redo.time if time is None else time
+        return Redo(self.redo.resumed_at, self._step, time, events, decisions, self.effects, context)
+
+    def journal_position(self) -> Position:
+        """After the events that have been repeated."""
+        view = self._view
+        last = view.timeline.journal.log.last(view.reader, lambda entry: entry.start <= self.events)
+        if last is None or last.start != self.events:
+            raise self.refusal(f"it saves in the middle of the events of step {self._step}")
+        return Segment.read(view.reader, last, journal.KIND).about.after
+
+    def refusal(self, fault: str) -> ReplayError:
+        view, resumed_at = self._view, self.redo.resumed_at
+        return ReplayError(
+            f"run {view.name!r} was resumed at step {resumed_at} and has records up to step {view.timeline.step}, but "
+            f"this job does not repeat them: {fault}. If events change the state, pass apply= to resume. To drop those "
+            f"records, call rewind({resumed_at}); to record what comes from outside, use the driver"
+        )
+
+    @cached_property
+    def _delivery_ids(self) -> list[Any]:
+        view = self._view
+        entries = in_steps(view.timeline.effects.log, view.reader, self._step, self._step + 1)
+        return [key for entry in entries for key in Segment.read(view.reader, entry, outbox.KIND).about.keys]
+
+
+def end_of_step(chain: Chain, reader: PageReader, step: int) -> Position:
+    return chain.through_step(reader, step, Position()).end
+
+
+def split_after(log: Log, reader: PageReader, step: int) -> tuple[Log, list[Entry]]:
+    """The log through `step`, and its later entries, so that one can be put between them."""
+    if log.newest is None or log.newest.step <= step:
+        return log, []
+    return log.through(reader, lambda entry: entry.step <= step), list(in_steps(log, reader, step + 1, None))

@@ -1,0 +1,145 @@
+"""Reads, sets and seeds random generators: those of `random`, NumPy and PyTorch, process-wide or not."""
+
+import importlib
+import random
+import struct
+import sys
+import zlib
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from blake3 import blake3
+
+State: TypeAlias = tuple[Any, int, Any]
+"""A generator's state as plain values: what changes seldom, its position in that, and any number it holds in store."""
+Move: TypeAlias = tuple[int, Any, int, Any]
+"""A checksum of the state before some draws, and the state after them, with None for a first part that is the same."""
+
+_WORDS = 624  # of the Mersenne Twister, which `random` and `numpy.random` both are
+_KEY = struct.Struct(f"<{_WORDS}I")
+_SEEDED_FROM_A_LIST = 0x80000000  # the first word of its key then
+
+
+def process_wide() -> dict[str, Any]:
+    """By the name of its module. NumPy's and PyTorch's exist only once something has imported them."""
+    found: dict[str, Any] = {"random": vars(random)["_inst"]}
+    if numpys := getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None):
+        found["numpy.random"] = numpys
+    if torchs := getattr(sys.modules.get("torch"), "default_generator", None):
+        found["torch"] = torchs
+    return found
+
+
+def read_all() -> dict[str, State]:
+    return {name: read(generator) for name, generator in process_wide().items()}
+
+
+def write_all(states: Mapping[str, State]) -> None:
+    for name in {"numpy.random", "torch"} & states.keys():  # The run used it, so its program is about to import it.
+        importlib.import_module(name)
+    for name, generator in process_wide().items():
+        if name in states:
+            write(generator, states[name])
+
+
+def is_generator(value: object) -> bool:
+    if isinstance(value, random.Random):
+        return not isinstance(value, random.SystemRandom)
+    numpy_random, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
+    kinds = [getattr(numpy_random, name, ()) for name in ("Generator", "RandomState", "BitGenerator")]
+    return isinstance(value, (*kinds, getattr(torch, "Generator", ())))
+
+
+_last_packed: tuple[tuple[int, ...], bytes] = (), b""
+
+
+def read(generator: Any) -> State:
+    global _last_packed
+    if isinstance(generator, random.Random):
+        _, words, gauss = random.Random.getstate(generator)
+        known = _last_packed
+        if words != known[0]:  # Every save reads the process's own, which has mostly not moved.
+            known = _last_packed = words, _KEY.pack(*words[:_WORDS])
+        return known[1], words[_WORDS], gauss
+    if type(generator).__module__.startswith("torch"):
+        return generator.get_state().numpy().tobytes(), 0, None
+    if isinstance(generator, np.random.RandomState):
+        state = generator.get_state(legacy=False)
+        spare = state.pop("has_gauss"), state.pop("gauss")
+    else:
+        state, spare = getattr(generator, "bit_generator", generator).state, None
+    if state["bit_generator"] == "MT19937":
+        return state["state"]["key"].astype("<u4", copy=False).tobytes(), int(state["state"]["pos"]), spare
+    return _without_arrays(state), 0, spare
+
+
+def write(generator: Any, state: State) -> None:
+    key, position, spare = state
+    if isinstance(generator, random.Random):
+        random.Random.setstate(generator, (random.Random.VERSION, (*_KEY.unpack(key), position), spare))
+    elif type(generator).__module__.startswith("torch"):
+        generator.set_state(sys.modules["torch"].from_numpy(np.frombuffer(key, np.uint8).copy()))
+    else:
+        if isinstance(key, bytes):
+            key = {"bit_generator": "MT19937", "state": {"key": np.frombuffer(key, "<u4"), "pos": position}}
+        if isinstance(generator, np.random.RandomState):
+            generator.set_state(key | {"has_gauss": spare[0], "gauss": spare[1]})
+        else:
+            getattr(generator, "bit_generator", generator).state = key
+
+
+def checksum(state: State) -> int:
+    key = state[0] if isinstance(state[0], bytes) else repr(state[0]).encode()
+    return zlib.crc32(repr(state[1:]).encode(), zlib.crc32(key))
+
+
+def move_between(before: State, after: State) -> Move:
+    return checksum(before), None if after[0] == before[0] else after[0], *after[1:]
+
+
+def repeat_move(generator: Any, move: Move, *, only_from_its_start: bool) -> None:
+    now = read(generator)
+    if not only_from_its_start or checksum(now) == move[0]:
+        write(generator, (now[0] if move[1] is None else move[1], *move[2:]))
+
+
+def derived_seed(*reasons: object) -> int:
+    """A seed that depends on nothing but these plain values."""
+    return int.from_bytes(blake3(repr(reasons).encode()).digest(16), "little")
+
+
+def seed(generator: Any, number: int) -> None:
+    """In place, so that all who share the generator follow."""
+    if isinstance(generator, random.Random):
+        random.Random.seed(generator, number)
+    elif type(generator).__module__.startswith("torch"):
+        generator.manual_seed(number % 2**63)
+    else:
+        bits = getattr(generator, "_bit_generator", generator)
+        bits.__setstate__(type(bits)(number).__getstate__())  # With its seed sequence, from which it spawns others.
+        if isinstance(generator, np.random.RandomState):
+            write(generator, (*read(bits)[:2], (0, 0.0)))
+
+
+def is_just_seeded(generator: Any) -> bool:
+    """Whether nothing has been drawn from it since it was seeded."""
+    state = read(generator)
+    if type(generator).__module__.startswith("torch"):
+        return state == read(type(generator)().manual_seed(generator.initial_seed()))
+    if not isinstance(state[0], bytes) or state[1] < _WORDS - 1:
+        return False
+    first, second = _KEY.unpack(state[0])[:2]
+    return bool(first == _SEEDED_FROM_A_LIST or second == (1812433253 * (first ^ first >> 30) + 1) % 2**32)
+
+
+def is_as_imported(generator: Any) -> bool:
+    """Whether it is known that nobody has seeded or used it. Seeding takes away the seed sequence of NumPy's."""
+    bits = getattr(generator, "_bit_generator", None)
+    return bits is not None and bits.seed_seq is not None and is_just_seeded(generator)
+
+
+def _without_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _without_arrays(part) for name, part in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
