@@ -1,13 +1,12 @@
-"""A handle on a named timeline: the calls that change it. `run_reader` has those that read it."""
+"""A handle on a named timeline: the calls that change it. Its bases have those that read it, and how a change lands."""
 
 import random
-import threading
 import time as clock
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from pagestore.after_fork import now_and_after_fork
 from pagestore.author import Author
@@ -16,12 +15,8 @@ from pagestore.background import PendingSave, Saver
 from pagestore.checkpoint import Checkpoint
 from pagestore.commit import Commit, next_step
 from pagestore.errors import (
-    BackendError,
     ConflictError,
-    LimitError,
-    MissingPageError,
     NotFoundError,
-    PagestoreError,
     UsageError,
 )
 from pagestore.forking import checked_seed, name_is_taken, new_fork, require_same_fork
@@ -40,13 +35,12 @@ from pagestore.history.timeline import Timeline
 from pagestore.history.undo import undoable
 from pagestore.history.view import RUN, TAG, View
 from pagestore.names import checked_name, checked_step, checked_time
-from pagestore.pages.backend import NoRoomError, RetryError, conflict, retrying
 from pagestore.rebuilding import Rebuilding
-from pagestore.run_reader import RunReader
+from pagestore.run_committer import RunCommitter
 from pagestore.surroundings import generators, sharing
 from pagestore.surroundings.classes import ABSENT
 from pagestore.surroundings.keeper import Keeper, Surroundings, left_as_they_are
-from pagestore.trees.drafts import Draft, PageDraft
+from pagestore.trees.drafts import PageDraft
 from pagestore.trees.writer import DraftWriter
 from pagestore.values.names import Trust
 from pagestore.values.read.root import StoredRoot
@@ -59,7 +53,7 @@ Result = TypeVar("Result")
 _jitter = random.SystemRandom()  # The simulation may depend on the shared generator's state.
 
 
-class Run(RunReader):
+class Run(RunCommitter):
     """Its view of the run moves only with its own commits and `refresh`. Get one from `store.run(name)`."""
 
     def __init__(self, store: "Store", view: View, environment: Environment | None) -> None:
@@ -380,39 +374,6 @@ class Run(RunReader):
     def __repr__(self) -> str:
         return f"<Run {self.name!r} at step {self._view.timeline.step}>"
 
-    def _reset_lock(self) -> None:
-        self._lock = threading.RLock()
-        self._committing = False
-
-    def _settle(self, at_most: int) -> None:
-        if self._saver is not None:
-            with self._lock:
-                self._saver.settle(at_most)
-
-    @contextmanager
-    def _changing(self, saves_under_way: int = 0) -> Iterator[None]:
-        self.store.require_writable()
-        with self._lock:
-            if self._committing:
-                raise UsageError(f"a commit on {self.name!r} is open; use that commit's own methods until it ends")
-            self._settle(saves_under_way)
-            self._committing = True
-            try:
-                yield
-            except UsageError:
-                self._refuse_if_replaced()
-                raise
-            finally:
-                self._committing = False
-
-    def _refuse_if_replaced(self) -> None:
-        """A step seems taken to a handle that still knows a run which has since been deleted."""
-        with suppress(BackendError, UsageError):
-            if self._view.timeline.uid not in (b"", self._view.newest().timeline.uid):
-                raise ConflictError(
-                    f"run {self.name!r} was deleted or overwritten since this handle read it; call refresh()"
-                )
-
     def _first_state(self, init: Callable[[], Any]) -> Any:
         self._author.keeper.start_a_new_run()
         return not_awaitable(init(), "init")
@@ -491,101 +452,6 @@ class Run(RunReader):
         timeline = self.view.timeline
         if timeline.origin and timeline.origin.step == timeline.step:
             sharing.part_at_a_load(self.name, timeline.origin.run, self._author.keeper)
-
-    def _in_background(
-        self, step: int, time: float | None, drafts: list[Draft], build: Callable[[Commit], None]
-    ) -> PendingSave:
-        if drafts and self._author.participants:
-            raise UsageError("archive participants must be asked in step with the state; save in the foreground")
-        saver = self._saver = self._saver or Saver(self.store.writer_id, self.name)
-        return self.store.cache.yielding(
-            lambda: saver.submit(step, drafts, lambda: cast(Checkpoint, self._commit(step, time, build).checkpoint)),
-            "a background save needs a copy of the state's arrays, which one in the foreground does not",
-        )
-
-    def _commit(self, step: int | None, time: float | None, build: Callable[[Commit], None], **kind: bool) -> Commit:
-        def attempt() -> Commit:
-            with closing(Commit(self._view, self._author, step, time, transaction=None, **kind)) as commit:
-                build(commit)
-                self._view = commit._land()
-            return commit
-
-        with self._then_upkeep():
-            try:
-                return self._retrying(attempt)
-            except NoRoomError:
-                if self._view.timeline.retention is None:
-                    raise
-            self.store.upkeep.make_room(self._view)
-            return self._retrying(attempt)
-
-    @contextmanager
-    def _then_upkeep(self) -> Iterator[None]:
-        before = self._view.timeline
-        yield
-        self.store.upkeep.after_commit(before, self._view)
-
-    def _checkpoint(
-        self, step: int | None, time: float | None, build: Callable[[Commit], None], **kind: bool
-    ) -> Checkpoint:
-        checkpoint = self._commit(step, time, build, **kind).checkpoint
-        assert checkpoint is not None
-        return checkpoint
-
-    def _retrying(self, attempt: Callable[[], Result]) -> Result:
-        def despite_a_new_policy() -> Result:
-            try:
-                return attempt()
-            except ConflictError:
-                known = self._view.head.revision
-                self._catch_up_with_maintenance()
-                if self._view.head.revision == known:
-                    raise
-                raise RetryError(f"the policy of run {self.name!r} keeps changing; try again") from None
-            except MemoryError:
-                if self._catch_up_with_own_commit():
-                    raise LimitError(
-                        f"memory ran out just after step {self._view.timeline.step} was committed"
-                    ) from None
-                raise
-
-        with self._settling_outcome():
-            return self.store.cache.yielding(lambda: retrying(despite_a_new_policy, self._catch_up_with_maintenance))
-
-    @contextmanager
-    def _settling_outcome(self) -> Iterator[None]:
-        try:
-            yield
-        except (MissingPageError, NotFoundError):
-            # What a stale writer misses may have been collected, and then the conflict is the real cause.
-            self._catch_up_with_maintenance()
-            raise
-        except (KeyboardInterrupt, SystemExit):
-            # A signal mostly comes during the wait for the disk, so the commit has landed. It must not conflict later.
-            self._catch_up_with_own_commit()
-            raise
-        finally:
-            self._author.in_flight = None
-
-    def _catch_up_with_own_commit(self) -> bool:
-        """Whether the commit that was cut off has landed."""
-        if sent := self._author.in_flight:
-            with suppress(PagestoreError):
-                newest = self._view.newest()
-                if newest.head.value == sent.to_bytes():
-                    self._view = newest
-                    return True
-        return False
-
-    def _catch_up_with_maintenance(self) -> None:
-        """A new policy counts as maintenance, so that one can be given to a run that is under way."""
-        known, newest = self._view, self._view.newest()
-        if newest.head.revision == known.head.revision:
-            self._view = known.at(newest.head, known.timeline)
-        elif newest.timeline.retention != known.timeline.retention and newest.timeline.has_history_of(known.timeline):
-            self._view = newest
-        else:
-            raise conflict(newest.head.name)
 
     def _step_or_newest(self, step: int | None) -> int:
         newest = (self._redo or self.view.timeline).step

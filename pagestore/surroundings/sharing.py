@@ -8,7 +8,7 @@ from pagestore.surroundings import generators
 from pagestore.surroundings.generators import State
 from pagestore.surroundings.keeper import Keeper
 
-_MOST_RUNS = 64
+_MOST_RUNS = 8  # A keeper holds a copy of the containers that classes have.
 
 _keepers: OrderedDict[bytes, Keeper] = OrderedDict()  # of the runs that this process last saved or resumed, by uid
 _lock = threading.RLock()
