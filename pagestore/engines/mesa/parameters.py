@@ -65,10 +65,16 @@ def _shown_by(model: Any) -> dict[str, Any]:
             held = [vars(agent)[name] for agent in model.agents if name in vars(agent)]
             if len(held) > 1 and _is_plain(held[0]) and all(_is_plain(value) and value == held[0] for value in held):
                 found[name] = held[0]
-    found["seed"] = seed if isinstance(seed := vars(model).get("_seed"), int) else _UNKNOWN
+    # Some versions of Mesa draw a seed where none is given, but only a given one has also seeded `rng`.
+    seed, entropy = vars(model).get("_seed"), _entropy_of(vars(model).get("rng"))
+    found["seed"] = seed if isinstance(seed, int) and isinstance(entropy, int) and seed == entropy else _UNKNOWN
     if found["seed"] is not _UNKNOWN:  # Otherwise their number may be a matter of chance.
         found["the number of agents"] = len(model.agents)
     return found
+
+
+def _entropy_of(rng: Any) -> Any:
+    return getattr(rng.bit_generator.seed_seq, "entropy", None) if isinstance(rng, np.random.Generator) else None
 
 
 def _passed_by(factory: Any) -> dict[str, Any]:
