@@ -3,27 +3,43 @@
 from functools import partial
 from types import SimpleNamespace
 
+import mesa
 import pytest
-from mesa.examples.basic.schelling.model import Schelling
 
 from pagestore import EnvironmentMismatchError
 from pagestore.engines.mesa import attach
 
 
+class Resident(mesa.Agent):
+    def __init__(self, model, homophily):
+        super().__init__(model)
+        self.homophily = homophily
+
+
+class Town(mesa.Model):
+    def __init__(self, density=0.5, homophily=0.5, rng=None, **options):
+        super().__init__(rng=rng, **options)
+        self.density = density
+        Resident.create_agents(self, 3, homophily)
+
+
 def from_arguments(density):
     arguments = SimpleNamespace(density=density, steps=density * 100)
-    return lambda: Schelling(8, 8, density=arguments.density)
+    return lambda: Town(density=arguments.density)
+
+
+def with_a_scenario(value):
+    return Town(scenario=pytest.importorskip("mesa.experimental.scenarios").Scenario(tax=value))
 
 
 WAYS = {
-    "a model": lambda density: Schelling(8, 8, density=density),
-    "a parameter that only agents hold": lambda value: Schelling(8, 8, homophily=value),
-    "a seed": lambda value: Schelling(8, 8, seed=int(value * 10)),
-    "a partial": lambda density: partial(Schelling, 8, 8, density=density),
+    "a model": Town,
+    "a parameter that only agents hold": lambda value: Town(homophily=value),
+    "a seed": lambda value: Town(rng=int(value * 10)),
+    "a scenario": with_a_scenario,
+    "a partial": lambda density: partial(Town, density=density),
     "a lambda's variable": from_arguments,
-    "a lambda's literal": lambda value: (
-        (lambda: Schelling(density=0.8)) if value > 0.5 else lambda: Schelling(density=0.3)
-    ),
+    "a lambda's literal": lambda value: (lambda: Town(density=0.8)) if value > 0.5 else lambda: Town(density=0.3),
 }
 
 

@@ -65,16 +65,18 @@ def _shown_by(model: Any) -> dict[str, Any]:
             held = [vars(agent)[name] for agent in model.agents if name in vars(agent)]
             if len(held) > 1 and _is_plain(held[0]) and all(_is_plain(value) and value == held[0] for value in held):
                 found[name] = held[0]
-    # Some versions of Mesa draw a seed where none is given, but only a given one has also seeded `rng`.
-    seed, entropy = vars(model).get("_seed"), _entropy_of(vars(model).get("rng"))
-    found["seed"] = seed if isinstance(seed, int) and isinstance(entropy, int) and seed == entropy else _UNKNOWN
+    scenario = getattr(vars(model).get("_scenario"), "__dict__", {})
+    found |= {f"scenario.{name}": value for name, value in scenario.items() if name != "rng"}
+    found["seed"] = _given_seed(vars(model).get("rng"))
     if found["seed"] is not _UNKNOWN:  # Otherwise their number may be a matter of chance.
         found["the number of agents"] = len(model.agents)
     return found
 
 
-def _entropy_of(rng: Any) -> Any:
-    return getattr(rng.bit_generator.seed_seq, "entropy", None) if isinstance(rng, np.random.Generator) else None
+def _given_seed(rng: Any) -> Any:
+    """Some versions of Mesa make up a `_seed`. NumPy draws 128 bits where none is given, so a short one was given."""
+    entropy = getattr(rng.bit_generator.seed_seq, "entropy", None) if isinstance(rng, np.random.Generator) else None
+    return entropy if isinstance(entropy, int | np.integer) and int(entropy) < 2**64 else _UNKNOWN
 
 
 def _passed_by(factory: Any) -> dict[str, Any]:
