@@ -1,5 +1,6 @@
 """Reads, sets and seeds random generators: those of `random`, NumPy and PyTorch, process-wide or not."""
 
+import ctypes
 import importlib
 import random
 import struct
@@ -54,12 +55,30 @@ def is_generator(value: object) -> bool:
 _last_packed: tuple[tuple[int, ...], bytes] = (), b""
 
 
+_last_of_numpy: tuple[bytes, State | None] = b"", None
+
+
 def read(generator: Any) -> State:
+    """The process-wide ones are read at every commit, and have mostly not moved."""
+    global _last_of_numpy
+    is_numpys = generator is getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
+    if not is_numpys or type(generator._bit_generator) is not np.random.MT19937:
+        return _read(generator)
+    # NumPy takes 25 microseconds to give its state. The key and the position are quicker to read where they lie.
+    raw = ctypes.string_at(generator._bit_generator.ctypes.state_address, _KEY.size + 4)
+    known_raw, state = _last_of_numpy
+    if state is None or raw != known_raw or state[2][0]:  # Drawing a spare number moves neither of the two.
+        state = _read(generator)
+        _last_of_numpy = raw, state
+    return state
+
+
+def _read(generator: Any) -> State:
     global _last_packed
     if isinstance(generator, random.Random):
         _, words, gauss = random.Random.getstate(generator)
         known = _last_packed
-        if words != known[0]:  # Every save reads the process's own, which has mostly not moved.
+        if words != known[0]:
             known = _last_packed = words, _KEY.pack(*words[:_WORDS])
         return known[1], words[_WORDS], gauss
     if type(generator).__module__.startswith("torch"):
@@ -75,7 +94,9 @@ def read(generator: Any) -> State:
 
 
 def write(generator: Any, state: State) -> None:
+    global _last_of_numpy
     key, position, spare = state
+    _last_of_numpy = b"", None
     if isinstance(generator, random.Random):
         random.Random.setstate(generator, (random.Random.VERSION, (*_KEY.unpack(key), position), spare))
     elif type(generator).__module__.startswith("torch"):

@@ -282,3 +282,15 @@ def test_class_data_that_cannot_be_saved_is_an_error(local_store, monkeypatch):
     Firm.rules["tax"] = lambda: 0
     with pytest.raises(pagestore.UnsupportedValueError, match=r"omit=\['rules'\]"):
         run.save({})
+
+
+@pytest.mark.parametrize("normals", [1, 2, 3])
+def test_numpys_spare_normal_number(local_store, normals):
+    run = local_store.run("r")
+    run.resume(dict)
+    for _ in range(normals):
+        np.random.normal()
+        run.save({})
+    expected = np.random.normal(size=3).tolist()
+    local_store.run("r").resume(dict)
+    assert np.random.normal(size=3).tolist() == expected

@@ -1,6 +1,7 @@
 """`Backend` over a local table."""
 
-from collections.abc import Collection, Container, Sequence
+import sys
+from collections.abc import Callable, Collection, Container, Sequence
 
 from pagestore.backends.local.collector import collect
 from pagestore.backends.local.heads import clear_head, read_head, read_heads, sound_record
@@ -117,8 +118,8 @@ class LocalBackend:
         if database is not None:
             database.close()
 
-    def __del__(self) -> None:
-        if self._open_database is not None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._open_database is not None and not is_finalizing():  # By then the modules may be gone.
             self._open_database.abandon()
 
     def _notice_hidden_commit(self, on_fault: OnFault) -> None:
