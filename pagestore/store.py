@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from pagestore.awaitables import not_awaitable
 from pagestore.backends import MEMORY, open_backend
@@ -23,7 +23,7 @@ from pagestore.pages.page import StatePageProvider
 from pagestore.pages.reader import PageReader
 from pagestore.run import Run
 from pagestore.signals import refuse_inside_a_busy_handler
-from pagestore.trees.cache import SaveCache
+from pagestore.trees.cache import Compression, SaveCache
 
 if TYPE_CHECKING:
     from pagestore.exchange import PackedFile, PackReport
@@ -39,6 +39,7 @@ def open(
     create: bool = True,
     readonly: bool = False,
     trust: Iterable[str] = (),
+    compression: Compression = "fast",
     cache_bytes: int | None = None,
     background_queue: int = 1,
     single_host: bool = False,
@@ -47,6 +48,7 @@ def open(
     """Open a store in a folder, at "s3://bucket/prefix", or at "memory://".
 
     `trust` names the packages whose code a load may call, such as `["starsim"]`.
+    `compression="small"` spends time on the size of arrays in which most numbers change; any handle reads the result.
     `cache_bytes` bounds the copies of last-saved pages that make the next save fast; the default is an eighth of the
     job's memory, up to 2 GiB. `background_queue` is how many background saves of a run may be under way.
     `single_host` allows a network filesystem, on the caller's word that no other host opens the store. `client` is a
@@ -56,6 +58,8 @@ def open(
         raise UsageError(f"a store's location is text or a path, not {location!r}")
     if background_queue < 1 or (cache_bytes is not None and cache_bytes < 0):
         raise UsageError("background_queue must be at least 1, and cache_bytes at least 0")
+    if compression not in get_args(Compression):
+        raise UsageError(f'compression is "fast" or "small", not {compression!r}')
     trusted = checked_packages(trust)
     where = os.path.expanduser(os.fsdecode(location))
     backend = open_backend(
@@ -65,6 +69,7 @@ def open(
         backend,
         readonly=readonly,
         trust=trusted,
+        compression=compression,
         cache_bytes=cache_bytes,
         background_queue=background_queue,
         single_host=single_host,
@@ -83,6 +88,7 @@ class Store:
         *,
         readonly: bool = False,
         trust: tuple[str, ...] = (),
+        compression: Compression = "fast",
         cache_bytes: int | None = None,
         background_queue: int = 1,
         single_host: bool = False,
@@ -91,11 +97,16 @@ class Store:
         self.readonly = readonly
         self.trust = trust
         self.background_queue = background_queue
-        self.cache = SaveCache(cache_bytes)
+        self.cache = SaveCache(cache_bytes, compression)
         self.upkeep = Upkeep()
         self.writer_id = os.urandom(8)
         self._signatures: dict[str, Signature] = {}  # of the last commit to each run
-        self._options = {"cache_bytes": cache_bytes, "background_queue": background_queue, "single_host": single_host}
+        self._options = {
+            "compression": compression,
+            "cache_bytes": cache_bytes,
+            "background_queue": background_queue,
+            "single_host": single_host,
+        }
         self._closed = False
 
     @property

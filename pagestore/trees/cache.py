@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from pagestore.after_fork import now_and_after_fork
 from pagestore.errors import LimitError
@@ -13,6 +13,7 @@ from pagestore.pages.page import Buffer, Page, PageId, page_id
 from pagestore.pages.reader import PageReader
 
 Result = TypeVar("Result")
+Compression: TypeAlias = Literal["fast", "small"]
 
 _MOST_BY_DEFAULT = 2 << 30
 
@@ -59,7 +60,8 @@ class Baseline:
 class SaveCache:
     """The baselines of a store's runs, within one budget. The runs that saved longest ago lose theirs first."""
 
-    def __init__(self, capacity: int | None) -> None:
+    def __init__(self, capacity: int | None, compression: Compression) -> None:
+        self.compression = compression
         self.capacity = min(memory_limit() // 8, _MOST_BY_DEFAULT) if capacity is None else capacity
         now_and_after_fork(self, SaveCache._reset)
 
