@@ -1,0 +1,38 @@
+"""How a converter lets a path go into one of its values without reading all of it.
+
+A handler's `part(state, key)` is given the value's state, unread, and says what `value[key]` is made of. It returns a
+`Partial` for a value that a converter builds, or a piece of the state itself, or `NotImplemented` if only the whole
+value can tell. It raises `LookupError` if there is no such key.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+
+class Piece(Protocol):
+    """A state, or a piece of one, that has not been read."""
+
+    def __getitem__(self, key: Any) -> "Piece":
+        """The piece at one step of a path. An array takes NumPy's indexing, and stays unread."""
+
+    def __len__(self) -> int:
+        """The number of items of a collection, or of rows of an array."""
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """None unless it is a NumPy array without objects."""
+
+    @property
+    def dtype(self) -> np.dtype[Any] | None:
+        """None unless it is a NumPy array without objects."""
+
+    def load(self) -> Any:
+        """The live value. One cell of an array is a NumPy scalar."""
+
+
+class Partial(NamedTuple):
+    """What the converter of this name builds from a state, whose tuples, lists and dicts may hold pieces."""
+
+    converter: str
+    state: Any
