@@ -21,9 +21,9 @@ from pagestore.history.journal import require_no_events_after
 from pagestore.run import Run
 from pagestore.values.copies import state_hash
 from pagestore.values.paths import Path, as_path, follow, show_path
+from pagestore.values.read.parts import find
 from pagestore.values.read.root import StoredRoot
-from pagestore.values.read.source import decoding
-from pagestore.values.read.stored import Stored, descend
+from pagestore.values.read.stored import Stored
 from pagestore.values.stand_ins import stand_ins
 
 EVENT_TYPE = "pagestore.edit"
@@ -187,9 +187,10 @@ class _State:
         if path not in self._places:
             owner = self._at(path[:-1])
             try:
-                with decoding():
-                    found, steps = descend(owner, path[-1:]) if isinstance(owner, Stored) else (None, 0)
-                if not steps:
+                part = find(owner, path[-1:]) if isinstance(owner, Stored) else None
+                if part and part.is_whole and not part.is_selection:
+                    found = part.node
+                else:
                     owner = self._loaded(path[:-1])
                     found = _ABSENT if isinstance(owner, str | bytes) else follow(owner, path[-1:])
             except (LookupError, NotFoundError):

@@ -16,8 +16,8 @@ from pagestore.inspect.matching import align, entries_that_may_differ, token
 from pagestore.inspect.summary import array_title, describe, is_atom, is_code, kind_of, part_at
 from pagestore.values.nodes import LONG_ITEMS
 from pagestore.values.paths import ATTRIBUTES, Described, Path, show_path
+from pagestore.values.read.cells import Cells
 from pagestore.values.read.source import decoding
-from pagestore.values.read.spans import Cells
 from pagestore.values.read.stored import (
     Apart,
     Boxed,
@@ -233,7 +233,7 @@ class Comparison:
             hosts = old.view[0], new.view[0]
             if (hosts[0].entry, hosts[1].entry) in self._compared or not any(Comparison().run(Pair(path, *hosts))):
                 return
-        if old.read or new.read or was.fortran != now.fortran:
+        if old.read or new.read:
             was, now = Cells.of(old.array()), Cells.of(new.array())
         yield from changed_cells(path, was, now)
 

@@ -12,25 +12,27 @@ import numpy as np
 
 from pagestore.errors import PagestoreError
 from pagestore.trees.arrays import PAGE_BYTES
+from pagestore.trees.drafts import Array
 from pagestore.units import plural, size
 from pagestore.values.copies import stored_copy
-from pagestore.values.paths import Path, contents_of, follow, no_such_path, short_name, show_key
+from pagestore.values.paths import Path, contents_of, short_name, show_key
+from pagestore.values.read.cells import Grid, Selection
+from pagestore.values.read.gathering import read_arrays
+from pagestore.values.read.parts import find
 from pagestore.values.read.stored import (
     Boxed,
     Collection,
     Opaque,
     Reference,
-    Stored,
     StoredArray,
     Text,
-    descend,
     resolve,
     step_for,
 )
 
 _BRACKETS = {dict: "{}", list: "[]", tuple: "()", set: "{}", frozenset: ("frozenset({", "})")}
 _GENERATORS = frozenset({"python.Random", "numpy.Generator", "numpy.RandomState"})
-_SHOWN_CELLS, _PLAIN_CELLS = 6, 1000
+_FIRST_CELLS, _SHOWN_CELLS, _PLAIN_CELLS = 3, 6, 1000
 _PLAIN_DEPTH = 100
 
 
@@ -108,7 +110,7 @@ def is_atom(value: Boxed) -> bool:
 
 
 def array_title(array: StoredArray) -> str:
-    layout = " view" if array.view else " Fortran" if array.cells.fortran else " transposed" if array.axes else ""
+    layout = " view" if array.view else " Fortran" if array.fortran else " transposed" if array.axes else ""
     return f"array {array.cells.dtype} {array.cells.shape}{layout}{'' if array.writeable else ' read-only'}"
 
 
@@ -247,18 +249,28 @@ def _boxed_words(value: Boxed, width: int) -> Iterator[str]:
 
 def _array_cells(array: StoredArray) -> str:
     """The range of an array of at most a page, and the first cells of a larger one."""
-    stored = array.stored or array.cells
+    stored = array.cells
     if array.view or not stored.nbytes:
         return ""
     if stored.size <= _SHOWN_CELLS:
         return f" [{_listed(array.array().ravel())}]"
     if stored.nbytes > PAGE_BYTES or stored.dtype.kind not in "biuf":
-        return f", {size(stored.nbytes)}, starts {_listed(stored.cells(0, 3))}"
-    cells = stored.cells(0, stored.size)
+        return f", {size(stored.nbytes)}, starts {_listed(_first_cells(stored))}"
+    cells = array.array()
     with warnings.catch_warnings(action="ignore"):
         low, high, mean = np.nanmin(cells), np.nanmax(cells), np.nanmean(cells, dtype=np.float64)
     missing = f", {nans:,} NaN" if (nans := np.count_nonzero(cells != cells)) else ""
     return f", {size(stored.nbytes)}, min {_listed([low])}, max {_listed([high])}, mean {mean:.6g}{missing}"
+
+
+def _first_cells(cells: Grid) -> Array:
+    """Those of the smallest corner that has enough."""
+    corner: Selection = []
+    wanted = _FIRST_CELLS
+    for length in reversed(cells.shape):
+        corner.insert(0, range(min(length, wanted)))
+        wanted = -(-wanted // length)
+    return read_arrays([cells.select(corner)])[0].ravel()[:_FIRST_CELLS]
 
 
 def _listed(cells: Any) -> str:
@@ -266,15 +278,9 @@ def _listed(cells: Any) -> str:
 
 
 def part_at(value: Any, path: Path) -> Any:
-    """The node at a path. Inside a value that only its library can index, such as a frame, that value is loaded."""
-    value, reached = descend(value, path)
-    for depth in range(reached, len(path)):
-        value = resolve(value)
-        if not isinstance(value, StoredArray):
-            live = follow(value.load() if isinstance(value, Stored) else value, path, depth)
-            return stored_copy(live, allow_pickle=True).peek()
-        try:
-            value = value.index_by(path[depth])
-        except (LookupError, TypeError, ValueError):
-            raise no_such_path(path[: depth + 1]) from None
-    return value
+    """The node at a path. A part that has no node of its own, such as a frame's column, is loaded and given one."""
+    found = find(value, path)
+    is_array = isinstance(found.node, StoredArray) and not found.node.is_cell
+    if found.is_whole and (is_array or not found.is_selection):
+        return found.node
+    return stored_copy(found.load(), allow_pickle=True).peek()

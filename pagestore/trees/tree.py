@@ -1,8 +1,9 @@
 """The tree of pages that lists a long sequence's leaves. Nodes end at ids of a certain kind, so edits stay local."""
 
 import struct
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from pagestore.errors import FormatError, LimitError
@@ -47,16 +48,64 @@ def read_leaves(root: PageId, read_many: Callable[[Sequence[PageId]], list[Page]
         distinct = list(dict.fromkeys(level))
         for at in range(0, len(distinct), _MAX_FANOUT):
             batch = distinct[at : at + _MAX_FANOUT]
-            for node, (body, links, _) in zip(batch, read_many(batch), strict=True):
-                well_formed = 0 < len(links) <= _MAX_FANOUT and len(body) == 1 + _ENTRY.size * len(links)
-                if not well_formed or body[0] >= _MAX_HEIGHT or height not in (None, body[0]):
-                    raise FormatError(f"the tree under page {root.hex()} has a malformed node")
-                height = body[0]
-                pairs = zip(links, _ENTRY.iter_unpack(body[1:]), strict=True)
-                children[node] = [Leaf(link, size, mark) for link, (size, mark) in pairs]
-        if sum(map(len, map(children.__getitem__, level))) > MAX_LEAVES // (_MIN_FANOUT if height else 1) + 1:
-            raise LimitError(f"the tree under page {root.hex()} has more than {MAX_LEAVES:,} leaves")
+            for node, page in zip(batch, read_many(batch), strict=True):
+                height, children[node] = _open_node(root, page, height)
+        _require_few(root, sum(map(len, map(children.__getitem__, level))), height)
         entries = list(chain.from_iterable(map(children.__getitem__, level)))
         if not height:
             return entries
         level, height = [entry.id for entry in entries], height - 1
+
+
+class Extent(NamedTuple):
+    """A page, and the range of its sequence that lies under it."""
+
+    id: PageId
+    start: int
+    stop: int
+
+
+def leaves_within(
+    ranges: Sequence[tuple[PageId, int, int]], read_many: Callable[[Sequence[PageId]], list[Page]]
+) -> list[list[Extent]]:
+    """For each root, start and stop, the leaves that overlap that range. Only the nodes above those are read.
+
+    All the trees are read together, a level at a time, so that a remote store is asked for much at once.
+    """
+    levels = [[Extent(root, 0, -1)] for root, _, _ in ranges]  # A root's size is not known before it is read.
+    heights: dict[int, int | None] = dict.fromkeys(range(len(ranges)))  # of the trees that are not done
+    while heights:
+        distinct = list(dict.fromkeys(node.id for number in heights for node in levels[number]))
+        pages = dict(zip(distinct, read_many(distinct), strict=True))
+        for number, height in list(heights.items()):
+            (root, start, stop), below = ranges[number], []
+            for node in levels[number]:
+                height, children = _open_node(root, pages[node.id], height)
+                ends = list(accumulate([child.size for child in children], initial=node.start))
+                if node.stop not in (-1, ends[-1]):
+                    raise FormatError(f"the sizes in the tree under page {root.hex()} do not add up")
+                wanted = range(max(bisect_right(ends, start) - 1, 0), min(bisect_left(ends, stop), len(children)))
+                below += [Extent(children[at].id, ends[at], ends[at + 1]) for at in wanted]
+                _require_few(root, len(below), height)
+            levels[number] = below
+            if height and below:
+                heights[number] = height - 1
+            else:
+                del heights[number]
+    return levels
+
+
+def _open_node(root: PageId, page: Page, height: int | None) -> tuple[int, list[Leaf]]:
+    """A node's height, which must be `height` if that is given, and its children."""
+    body, links, _ = page
+    well_formed = 0 < len(links) <= _MAX_FANOUT and len(body) == 1 + _ENTRY.size * len(links)
+    if not well_formed or body[0] >= _MAX_HEIGHT or height not in (None, body[0]):
+        raise FormatError(f"the tree under page {root.hex()} has a malformed node")
+    pairs = zip(links, _ENTRY.iter_unpack(body[1:]), strict=True)
+    return body[0], [Leaf(link, size, mark) for link, (size, mark) in pairs]
+
+
+def _require_few(root: PageId, children: int, height: int | None) -> None:
+    """`children` is how many the nodes at this height have between them."""
+    if children > MAX_LEAVES // (_MIN_FANOUT if height else 1) + 1:
+        raise LimitError(f"the tree under page {root.hex()} has more than {MAX_LEAVES:,} leaves")

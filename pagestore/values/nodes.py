@@ -167,6 +167,15 @@ class Labelled(Record, tag=22):
     labels: Link
 
 
+class Tiled(Record, tag=23):
+    """One array, made of rectangular tiles that were written apart. Each box is a tile's [start, shape]."""
+
+    dtype: Any
+    shape: list[int]
+    boxes: Data
+    tiles: list[Link]
+
+
 Long: TypeAlias = LongArray | LongText | LongSequence | LongDict
 Node: TypeAlias = (
     Scalars
@@ -188,6 +197,7 @@ Node: TypeAlias = (
     | Views
     | Arranged
     | Wired
+    | Tiled
     | OldNode
 )
 

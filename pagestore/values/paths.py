@@ -1,7 +1,8 @@
 """What a path means, how it is shown, and how it is followed and assigned to in live values.
 
 A step is a key of a dict, an index of a sequence, or an attribute's name. Of a value that is stored as a state,
-`contents_of` says where in that state the step is looked up. Stored values follow the same rule, in `read/stored`.
+`contents_of` says where in that state the step is looked up. A slice of a collection takes several items, and the steps
+after it are taken in each of them. Stored values follow the same rules, in `read/parts`.
 """
 
 import enum
@@ -12,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -60,6 +61,13 @@ class Described:
         return self.text
 
 
+class _Several(NamedTuple):
+    """What a slice takes of a collection: each item with its key or its index."""
+
+    cls: type
+    items: list[tuple[Any, Any]]
+
+
 def as_path(path: object) -> Path:
     """A tuple or list of keys; anything else is a single key."""
     return tuple(path) if isinstance(path, tuple | list) else (path,)
@@ -74,6 +82,11 @@ def show_key(key: Any) -> str:
         return f"{type(key).__qualname__}.{key._name_}"
     if isinstance(key, StandIn) and type(key.state) is str and (key.handler.kind == "enum" or key.handler.leaf):
         return f"{short_name(key.handler.name)}.{key.state}" if key.handler.kind == "enum" else short_name(key.state)
+    if isinstance(key, slice):
+        ends = ["" if end is None else show_key(end) for end in (key.start, key.stop, key.step)]
+        return ":".join(ends).removesuffix(":" * (key.step is None))
+    if type(key) is tuple and any(isinstance(each, slice) or each is ... for each in key):
+        return ", ".join("..." if each is ... else show_key(each) for each in key)
     if type(key) is tuple:
         return f"({', '.join(map(show_key, key))}{',' * (len(key) == 1)})"
     return key.__qualname__ if isinstance(key, type | FunctionType) else _KEYS.repr(key)
@@ -105,6 +118,13 @@ def holds_attributes(kind: str, place: Path) -> bool:
     return place == (1,) if kind == "subclass" else kind in HOOKED_KINDS and place in ((2,), (7,))
 
 
+def holds_items(kind: str, name: str, place: Path) -> bool:
+    """Whether a dict at this place in a state is the value's own mapping, which a slice goes through."""
+    if kind in HOOKED_KINDS:
+        return place == (4,)
+    return place == (0,) if kind == "subclass" else kind == "converted" and not name.startswith(USER)
+
+
 def part_of(state: Any, place: Path) -> Any:
     """What a live state has at one of those places, or None."""
     for step in place:
@@ -122,6 +142,12 @@ def follow(value: Any, path: Path, start: int = 0) -> Any:
             value = _step(value, path[depth])
         except _NO_SUCH_KEY:
             raise no_such_path(path[: depth + 1]) from None
+        if isinstance(value, _Several):
+            before, after = path[:depth], path[depth + 1 :]
+            parts = [follow(item, (*before, key, *after), depth + 1) for key, item in value.items]
+            if value.cls is dict:
+                return dict(zip([key for key, _ in value.items], parts, strict=True))
+            return tuple(parts) if value.cls is tuple else parts
     return value
 
 
@@ -143,6 +169,8 @@ def _change(state: Any, path: Path, verb: str, change: Any) -> None:
     owners = [state]
     for depth in range(1, len(path)):
         owners.append(follow(owners[-1], path[:depth], depth - 1))
+        if isinstance(path[depth - 1], slice) and isinstance(_step(owners[-2], path[depth - 1]), _Several):
+            raise UsageError(f"cannot {verb} {show_path(path)}: it names a part of several items; give a path for each")
     try:
         with warnings.catch_warnings(action="ignore"):  # pandas and SciPy warn of just what is put right here.
             # Indexing a frame, a sparse matrix or a slice gives a copy, which must be put back when it has changed.
@@ -232,9 +260,10 @@ def _step(value: Any, key: Any) -> Any:
     if handler.kind == "namedtuple" and isinstance(key, str):
         key = handler.fields.index(key)
     holders = dict(_holders(value, handler))
-    for holder in holders.values():
-        with suppress(*_NO_SUCH_KEY):
-            return _step(holder, key)
+    for place, holder in holders.items():
+        if not (isinstance(key, slice) and type(holder) is dict) or holds_items(handler.kind, handler.name, place):
+            with suppress(*_NO_SUCH_KEY):
+                return _step(holder, key)
     for place, holder in holders.items() if type(key) is str and key == ATTRIBUTES else ():
         if type(holder) is dict and holds_attributes(handler.kind, place):
             return holder
@@ -242,7 +271,21 @@ def _step(value: Any, key: Any) -> Any:
         raise KeyError(key)
     if isinstance(value, StandIn):
         raise KeyError(key) if contents_of(handler.kind, handler.name) else NeedsLiveValueError
+    if isinstance(key, slice) and handler.kind == "container" and type(value) is handler.cls:
+        with suppress(KeyError, TypeError):  # From Python 3.12 on, a slice can be a dict's key.
+            if type(value) is dict:
+                return value[key]
+        return _Several(handler.cls, _items_at(value, key))
     return _index(value, key)
+
+
+def _items_at(collection: Any, positions: slice) -> list[tuple[Any, Any]]:
+    if type(collection) is dict:
+        return list(collection.items())[positions]
+    if type(collection) in (set, frozenset) and positions != slice(None):
+        raise KeyError(positions)
+    items = collection if type(collection) in (list, tuple) else list(collection)
+    return list(zip(range(len(items))[positions], items[positions], strict=True))
 
 
 def _index(holder: Any, key: Any) -> Any:

@@ -1,10 +1,11 @@
 """The columns that are made of bytes: arrays, views of them, NumPy's numbers and long text."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, repeat
 from operator import mul
-from typing import TYPE_CHECKING, Annotated, Any, NewType
+from typing import TYPE_CHECKING, Annotated, Any, NewType, TypeAlias
 
 import msgspec
 import numpy as np
@@ -14,11 +15,14 @@ from pagestore.errors import FormatError
 from pagestore.pages.page import Octets
 from pagestore.trees.drafts import Array
 from pagestore.values import dtypes, nodes
+from pagestore.values.read.cells import Cells, Tiles, bounds_of
 from pagestore.values.read.columns import COLUMNS, Blanks, Column, Natural, Rows, pick
+from pagestore.values.read.gathering import read_arrays
 from pagestore.values.read.lazy import lazy
 from pagestore.values.read.source import counted
-from pagestore.values.read.spans import Blob, Cells
+from pagestore.values.read.spans import Blob
 from pagestore.values.read.stored import Boxed, StoredArray, Text, resolve
+from pagestore.values.tiling import flaw_in
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -29,6 +33,10 @@ _MAX_AXES, _FEW_AXES = 64, 32
 Shape = Annotated[tuple[Natural, ...], msgspec.Meta(max_length=_MAX_AXES)]
 _SHAPES = NewType("_SHAPES", list[Shape])
 _LAYOUTS = NewType("_LAYOUTS", list[tuple[Natural, Shape, tuple[int, ...]]])
+_BOXES = NewType("_BOXES", list[tuple[Shape, Shape]])
+
+Layout: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...]]
+"""A view's offset, shape and strides."""
 
 
 class _Typed(Column):
@@ -70,8 +78,8 @@ class ShortArrays(_Typed):
         return self.blob(self.node.data)
 
     def peek(self, index: int) -> Any:
-        cells = Cells(self.dtype, self._shapes[index], self.node.fortran, self._blob, self._starts[index])
-        return StoredArray(self, index, cells)
+        cells = Cells.dense(self.dtype, self._shapes[index], self.node.fortran, self._blob, self._starts[index])
+        return StoredArray(self, index, cells, fortran=self.node.fortran)
 
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
         dtype, shapes = self.dtype, self._shapes
@@ -79,7 +87,9 @@ class ShortArrays(_Typed):
         if not dtype.itemsize:
             return [np.ndarray(shape, dtype, order=order) for shape in pick(shapes, rows)]
         if rows is not None:
-            return [self.peek(row).cells.load().copy(order) for row in rows]
+            bodies = [self._blob.read(*self._starts[row : row + 2]) for row in rows]
+            pairs = zip(pick(shapes, rows), bodies, strict=True)
+            return [np.ndarray(shape, dtype, body, order=order).copy(order) for shape, body in pairs]
         data = self.source.data(self.node.data)
         are_rows = len(shapes) > 1 and order == "C" and 0 < len(shapes[0]) < _FEW_AXES and 0 not in shapes[0]
         are_rows = are_rows and not dtype.subdtype and shapes.count(shapes[0]) == len(shapes)
@@ -95,9 +105,8 @@ class ShortArrays(_Typed):
 
 class LongArray(_Typed):
     def peek(self, index: int) -> Any:
-        return StoredArray(
-            self, index, Cells(self.dtype, tuple(self.node.shape), self.node.fortran, self.blob(self.node.data))
-        )
+        cells = Cells.dense(self.dtype, _shape(self.node.shape), self.node.fortran, self.blob(self.node.data))
+        return StoredArray(self, index, cells, fortran=self.node.fortran)
 
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
         if (size := math.prod(self.node.shape[:_MAX_AXES]) * self.dtype.itemsize) <= nodes.LONG_BYTES:
@@ -107,6 +116,25 @@ class LongArray(_Typed):
             array = np.empty(self.node.shape, self.dtype, "F" if self.node.fortran else "C")
             loader.fill_later(self.source.target(self.node.data), memory_of(array))
         return counted([array], self.count)
+
+
+class Tiled(_Typed):
+    @lazy
+    def _tiles(self) -> Tiles:
+        shape, boxes = _shape(self.node.shape), self.source.listed(self.node.boxes, len(self.node.tiles), _BOXES)
+        if flaw := flaw_in(shape, boxes):
+            raise FormatError(f"the tiles of a stored array {flaw}")
+        pairs = zip(boxes, map(self.blob, self.node.tiles), strict=True)
+        return Tiles(
+            self.dtype, shape, [(at, Cells.dense(self.dtype, size, False, blob)) for (at, size), blob in pairs]
+        )
+
+    def peek(self, index: int) -> Any:
+        return StoredArray(self, index, self._tiles)
+
+    def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
+        loader.claim(self._tiles.nbytes)
+        return counted(read_arrays([self._tiles]), self.count)
 
 
 class LongText(_Typed):
@@ -127,7 +155,7 @@ class Views(_Typed):
         return np.dtype(object) if self.node.dtype == "|O" else dtypes.rebuild(self.node.dtype)
 
     @lazy
-    def layouts(self) -> list[tuple[int, tuple[int, ...], tuple[int, ...]]]:
+    def layouts(self) -> list[Layout]:
         return self.source.listed(self.node.layouts, self.count, _LAYOUTS)
 
     @lazy
@@ -135,15 +163,16 @@ class Views(_Typed):
         return self.part("hosts", self.node.hosts, self.count)
 
     def peek(self, index: int) -> Any:
-        offset, shape, strides = self.layouts[index]
-
-        def read() -> Array:
-            host = resolve(self.hosts.peek(index))
-            memory = host.memory() if isinstance(host, StoredArray) else host.load()
-            return view_of(self.dtype, (offset, shape, strides), memory)
-
-        cells = Cells(self.dtype, shape, False, Blob())
-        return StoredArray(self, index, cells, read, (self.hosts.peek(index), offset, strides))
+        offset, shape, strides = layout = self.layouts[index]
+        host = self.hosts.peek(index)
+        view, inner = (host, offset, strides), resolve(host)
+        if isinstance(inner, StoredArray) and isinstance(inner.cells, Cells) and not (inner.read or inner.view):
+            _require_inside(self.dtype, layout, inner.cells.nbytes)
+            if not self.dtype.hasobject:
+                cells = Cells(self.dtype, shape, strides, inner.cells.blob, inner.cells.offset + offset)
+                return StoredArray(self, index, cells, None, view)
+        outline = Cells(self.dtype, shape, strides, Blob())
+        return StoredArray(self, index, outline, lambda: view_of(self.dtype, layout, host.load()), view)
 
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
         pairs = zip(pick(self.layouts, rows), loader.column(self.hosts, rows), strict=True)
@@ -162,11 +191,11 @@ class Arranged(Column):
         inner, axes = resolve(self._arrays.peek(index)), self.node.axes
         if isinstance(inner, Boxed):  # An array of objects.
             return inner
-        arranged = StoredArray(self, index, inner.cells, inner.read, inner.view, self.node.writeable)
+        arranged: StoredArray = replace(inner, column=self, index=index, writeable=self.node.writeable)
         if axes:
-            shape = tuple(inner.cells.shape[axis] for axis in axes)
-            arranged.cells, arranged.stored = Cells(inner.cells.dtype, shape, False, Blob()), inner.cells
-            arranged.read, arranged.axes = lambda: inner.array().transpose(axes), tuple(axes)
+            if sorted(axes) != list(range(len(inner.cells.shape))) or inner.read:
+                raise FormatError("a stored array cannot be transposed as its description says")
+            arranged.cells, arranged.axes, arranged.fortran = inner.cells.transpose(axes), tuple(axes), False
         return arranged
 
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
@@ -186,7 +215,7 @@ def memory_of(buffer: Any) -> Octets:
     return buffer.ravel("K").view(np.uint8)
 
 
-def view_of(dtype: np.dtype[Any], layout: tuple[int, tuple[int, ...], tuple[int, ...]], host: Any) -> Array:
+def view_of(dtype: np.dtype[Any], layout: Layout, host: Any) -> Array:
     offset, shape, strides = layout
     if dtype.hasobject:
         if (
@@ -198,14 +227,22 @@ def view_of(dtype: np.dtype[Any], layout: tuple[int, tuple[int, ...], tuple[int,
         memory = host.ravel("K")
     else:
         memory = memory_of(host)
-    # NumPy's own check can overflow.
-    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-    if 0 in (*shape, dtype.itemsize) or offset + low < 0 or offset + high + dtype.itemsize > memory.nbytes:
-        raise FormatError("a stored view lies outside its array")
+    _require_inside(dtype, layout, memory.nbytes)
     if dtype.hasobject:
         return as_strided(memory[offset // dtype.itemsize :], shape, strides)
     return np.ndarray(shape, dtype, memory, offset, strides)
+
+
+def _require_inside(dtype: np.dtype[Any], layout: Layout, host_bytes: int) -> None:
+    start, stop = bounds_of(*layout, dtype.itemsize)
+    if 0 in (*layout[1], dtype.itemsize) or start < 0 or stop > host_bytes:
+        raise FormatError("a stored view lies outside its array")
+
+
+def _shape(lengths: list[int]) -> tuple[int, ...]:
+    if len(lengths) > _MAX_AXES or min(lengths, default=0) < 0:
+        raise FormatError("a stored array has a shape that no array can have")
+    return tuple(lengths)
 
 
 COLUMNS.update(
@@ -214,6 +251,7 @@ COLUMNS.update(
         nodes.Arrays: ShortArrays,
         nodes.LongArray: LongArray,
         nodes.LongText: LongText,
+        nodes.Tiled: Tiled,
         nodes.Views: Views,
         nodes.Arranged: Arranged,
     }

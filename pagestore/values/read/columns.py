@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, groupby, repeat
 from operator import setitem
-from typing import TYPE_CHECKING, Annotated, Any, NewType, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NewType, TypeAlias
 
 import msgspec
 import numpy as np
@@ -61,6 +61,10 @@ class Column:
         """The columns directly inside it."""
         return iter(())
 
+    def holders_of(self, rows: Array) -> Iterator["Holding"] | None:
+        """Where some of its values really are, if it only passes on those of other columns."""
+        return None
+
     def peek_all(self, start: int, stop: int) -> list[Any]:
         return list(map(self.peek, range(start, stop)))
 
@@ -70,6 +74,21 @@ class Column:
     def part(self, key: object, node: Node, count: int) -> "Column":
         """A column inside it, which is opened once."""
         return self._parts.get(key) or self._parts.setdefault(key, open_column(node, count, self.source))
+
+
+class Holding(NamedTuple):
+    """Of the rows that were asked for, those at the positions `which` are these `rows` of this column."""
+
+    which: Array
+    column: Column
+    rows: Array
+
+
+def _by_number(numbers: Array) -> Iterator[tuple[int, Array]]:
+    """Each distinct number, from the lowest, and its positions."""
+    order = np.argsort(numbers, kind="stable")
+    for which in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+        yield numbers.item(which[0]), which
 
 
 def pick(values: list[Any], rows: Rows) -> list[Any]:
@@ -99,6 +118,9 @@ class Separate(Column):
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
         wanted = range(len(counted(self.node.rows, self.count))) if rows is None else rows
         return [loader.column(self._row(row), None, blanks and [blanks[at]])[0] for at, row in enumerate(wanted)]
+
+    def holders_of(self, rows: Array) -> Iterator[Holding]:
+        return (Holding(which, self._row(row), np.zeros_like(which)) for row, which in _by_number(rows))
 
     def parts(self) -> Iterator[Column]:
         return map(self._row, range(self.count))
@@ -134,6 +156,11 @@ class Mixed(Column):
         groups = [loader.column(self._column(tag), wanted[tag], into[tag]) for tag in range(count)]
         return gather(groups, tags)
 
+    def holders_of(self, rows: Array) -> Iterator[Holding]:
+        places = np.array(self._places)[rows]
+        for tag, which in _by_number(np.array(self._tags)[rows]):
+            yield Holding(which, self._column(tag), places[which])
+
     def parts(self) -> Iterator[Column]:
         return map(self._column, range(len(self.node.columns)))
 
@@ -155,6 +182,9 @@ class Elsewhere(Column):
 
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
         return loader.column(self._inner, rows, blanks)
+
+    def holders_of(self, rows: Array) -> Iterator[Holding]:
+        yield Holding(np.arange(len(rows)), self._inner, rows)
 
     def parts(self) -> Iterator[Column]:
         yield self._inner
@@ -220,6 +250,12 @@ class Pages(Column):
             values += loader.column(self.page(following - 1), inner, blanks and blanks[len(values) :][: len(inner)])
         return values
 
+    def holders_of(self, rows: Array) -> Iterator[Holding]:
+        groups = list(_by_number(np.searchsorted(self.starts, rows, "right") - 1))
+        pages = read_pages(self.source.reader, [self.leaves[number].id for number, _ in groups])
+        for (number, which), page in zip(groups, pages, strict=True):
+            yield Holding(which, self.page(number, page), rows[which] - self.starts[number])
+
     def parts(self) -> Iterator[Column]:
         for number, page in enumerate(read_pages(self.source.reader, [leaf.id for leaf in self.leaves])):
             yield self._parts.get(number) or self._opened(number, page)
@@ -262,6 +298,14 @@ class Containers(Column):
     def item(self, index: int, position: int) -> Any:
         return self.items.peek(self._starts[index] + position)
 
+    def holdings(self, index: int, positions: range | Array, *, keys: bool = False) -> list[Holding]:
+        """Where some of one container's keys or items are."""
+        require_room(len(positions) * _POINTER_BYTES)
+        rows = np.arange(positions.start, positions.stop, positions.step) if isinstance(positions, range) else positions
+        return [
+            Holding(np.arange(len(rows)), self.keys if keys and self.keys else self.items, rows + self._starts[index])
+        ]
+
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
         if self.is_long and (unread := loader.leave_unread(self)) is not None:
             return [unread]
@@ -285,6 +329,11 @@ class Table(Column):
 
     def field(self, position: int) -> Column:
         return self.part(position, self.node.columns[position], self.count)
+
+    def holdings(self, index: int, positions: range | Array, *, keys: bool = False) -> list[Holding]:
+        if keys:
+            return [Holding(np.arange(len(positions)), self.chunks_of(index, keys=True)[0].column, np.array(positions))]
+        return [Holding(np.array([at]), self.field(int(each)), np.array([index])) for at, each in enumerate(positions)]
 
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
         waiting = loader.tasks.count
@@ -324,6 +373,10 @@ class Listed(Column):
         values: list[Any] = self.node[start:stop]
         return values
 
+    def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
+        """Only for a table's keys, which are text."""
+        return list(pick(self.node, rows))
+
 
 class States(Column):
     """Instances and converted values."""
@@ -359,6 +412,11 @@ class References(Column):
 
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
         return loader.entries(self.entries if rows is None else self.entries[rows]) if self.count else []
+
+    def holders_of(self, rows: Array) -> Iterator[Holding]:
+        root, entries = self.source.root, self.entries[rows]
+        for number, which in _by_number(np.searchsorted(root.table_starts, entries, "right") - 1):
+            yield Holding(which, root.tables[number].rows, entries[which] - root.table_starts[number])
 
 
 COLUMNS: dict[type, Callable[[Any, int, Source], Column]] = {

@@ -20,7 +20,7 @@ from pagestore.trees.drafts import Array
 from pagestore.trees.reading import fill_arrays, require_room
 from pagestore.values import stand_ins
 from pagestore.values.addresses import FEW, addresses, same_objects, take
-from pagestore.values.bulk import exhaust, types_in, unflatten
+from pagestore.values.bulk import exhaust, flatten, types_in, unflatten
 from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity, itself
 from pagestore.values.handlers import DICT, USER
 from pagestore.values.lookup import stored_handler
@@ -79,8 +79,13 @@ class Loader:
         return self._loading(self._all)
 
     def load_rows(self, column: Column, rows: list[int]) -> list[Any]:
+        return self.load_groups([(column, rows)])
+
+    def load_groups(self, groups: list[tuple[Column, list[int]]]) -> list[Any]:
+        """Some rows of each of several columns, end to end. What they share is built once."""
+
         def some() -> list[Any]:
-            values = self.column(column, rows)
+            values = flatten(self.column(column, rows) for column, rows in groups)
             self._read_reached()
             return values
 
@@ -173,7 +178,7 @@ class Loader:
                 if self.unsettled != unsettled:
                     self.tasks.walkable.add(handler.cls)
                 self.tasks.without_dicts.add(handler.cls)
-                return _guarded(handler, assign, fields, blanks)  # type: ignore[no-any-return]
+                return guarded(handler, assign, fields, blanks)  # type: ignore[no-any-return]
             states = table.joined(self, fields, rows, None, has_tasks=True)
         else:
             states = self.states(handler, table, rows)
@@ -195,8 +200,8 @@ class Loader:
         if not handler.passive:
             self._fill_arrays()
         if handler.from_states:
-            return _guarded(handler, handler.from_states, states, blanks)  # type: ignore[no-any-return]
-        return _guarded(handler, list, map(handler.build, states, blanks or repeat(None)))  # type: ignore[no-any-return]
+            return guarded(handler, handler.from_states, states, blanks)  # type: ignore[no-any-return]
+        return guarded(handler, list, map(handler.build, states, blanks or repeat(None)))  # type: ignore[no-any-return]
 
     def _assigner(self, handler: Handler, table: Table) -> Callable[..., list[Any]] | None:
         """Many instances are quicker to build, and smaller, if no dict is made for each."""
@@ -348,20 +353,20 @@ class Loader:
 
     def _later(self, handler: Handler, state: Any, blank: Any) -> Any:
         if handler.fill is None:
-            task = Task(lambda parts: _guarded(handler, handler.from_state, parts[0]), [state])
+            task = Task(lambda parts: guarded(handler, handler.from_state, parts[0]), [state])
             if handler.adopt:
                 task.blank, task.adopt = partial(object.__new__, handler.cls), handler.adopt
             return self.tasks.add(task)
         fill = handler.fill
 
         def complete(value: Any, parts: list[Any]) -> None:
-            _guarded(handler, fill, value, parts[0])
+            guarded(handler, fill, value, parts[0])
 
         if handler.starts_blank:
             return self.tasks.add(Task(None, (), complete, [state]), handler.from_state(()) if blank is None else blank)
         head = (state.head if type(state) is Task else state)[: handler.head]
         return self.tasks.add(
-            Task(lambda parts: _guarded(handler, handler.from_state, tuple(parts)), head, complete, [state])
+            Task(lambda parts: guarded(handler, handler.from_state, tuple(parts)), head, complete, [state])
         )
 
     def _fill_arrays(self) -> None:
@@ -384,7 +389,8 @@ def _require_plain(handler: Handler, states: list[Any], has_foreign_parts: bool)
         raise FormatError(f"a stored {handler.name} has an object where plain data belongs")
 
 
-def _guarded(handler: Handler, call: Callable[..., Any], *arguments: Any) -> Any:
+def guarded(handler: Handler, call: Callable[..., Any], *arguments: Any) -> Any:
+    """Call one of a handler's functions, and say whose fault it is if that fails."""
     try:
         return call(*arguments)
     except (MemoryError, PagestoreError):

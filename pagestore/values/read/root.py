@@ -16,12 +16,12 @@ from pagestore.trees.drafts import Array
 from pagestore.trees.reading import require_room
 from pagestore.values import nodes
 from pagestore.values.names import NO_TRUST, Trust
-from pagestore.values.paths import Path, follow
+from pagestore.values.paths import Path
 from pagestore.values.read.columns import Column, open_column, open_rows
 from pagestore.values.read.loader import Loader
+from pagestore.values.read.parts import Found, find
 from pagestore.values.read.source import Source, decoding
 from pagestore.values.read.spans import Blob, Blobs
-from pagestore.values.read.stored import Stored, descend
 
 _WIRE = np.dtype("<i4")
 _BYTES_FOR_AN_ENTRY = 64
@@ -77,12 +77,14 @@ class StoredRoot:
         return Loader(self).load_all()
 
     def load(self, path: Path = (), index: int = 0) -> Any:
-        """A value's part at `path`. Inside what has no stored parts, such as an array, Python's indexing applies."""
+        """A value's part at `path`."""
         if not path and self.count == 1:
             return self.load_all()[0]
-        with decoding():
-            found, depth = descend(self.peek(index), path)
-        return follow(found.load() if isinstance(found, Stored) else found, path, depth)
+        return self.find(path, index).load()
+
+    def find(self, path: Path, index: int = 0) -> Found:
+        """A value's part at `path`, unread."""
+        return find(self.peek(index), path)
 
     @cached_property
     def tables(self) -> list[StoredTable]:

@@ -11,34 +11,32 @@ from itertools import accumulate
 from operator import index as as_index
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from pagestore.errors import FormatError, PagestoreError, UnsupportedValueError
 from pagestore.pages.page import PageId
 from pagestore.trees.drafts import Array
 from pagestore.values import names
 from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity
-from pagestore.values.handlers import USER, converter_named, own_converter
+from pagestore.values.handlers import USER, own_converter
 from pagestore.values.nodes import SCALAR_TYPES
 from pagestore.values.paths import (
-    ATTRIBUTES,
     Described,
     Path,
     contents_of,
     holds_attributes,
-    no_such_path,
     short_name,
     show_key,
 )
+from pagestore.values.read.cells import Cells, Grid, selection_for
+from pagestore.values.read.gathering import read_arrays
 from pagestore.values.read.search import likely_first
-from pagestore.values.read.spans import Blob, Cells
+from pagestore.values.read.source import decoding
+from pagestore.values.read.spans import Blob
 
 if TYPE_CHECKING:
     from pagestore.values.read.columns import Column
 
-_MOST_HOPS = 8
+MOST_HOPS = 8
 _PRINTABLE_INT_BITS = 14_000  # Python refuses to print an integer of more than 4,300 digits
-_NEEDS_LIVE_VALUE = object()
 
 
 @dataclass(eq=False)
@@ -195,27 +193,51 @@ class Apart(Stored):
 
 @dataclass(eq=False)
 class StoredArray(Stored):
-    cells: Cells
+    """An array, or with no column, what a path has selected of one."""
+
+    cells: Grid
     read: Callable[[], Array] | None = None  # if `cells` gives only the dtype and the shape
     view: tuple[Any, int, tuple[int, ...]] | None = None  # its host, offset and strides
     writeable: bool = True
-    axes: tuple[int, ...] | None = None
-    stored: Cells | None = None  # with `axes`, the cells in the order that they have in memory
+    fortran: bool = False
+    axes: tuple[int, ...] | None = None  # how it is transposed, if its order is neither C's nor Fortran's
+    is_cell: bool = False  # whether it loads as a NumPy scalar
+
+    @property
+    def loads_as_a_copy(self) -> bool:
+        """False if it is loaded with its host. A copy of a view that repeats cells could be of any size."""
+        if self.read or not (self.view and isinstance(self.cells, Cells)):
+            return not self.read
+        start, stop = self.cells.bounds
+        return self.cells.nbytes <= stop - start
+
+    def load(self) -> Any:
+        if not self.loads_as_a_copy:
+            return super().load()
+        with decoding():
+            return self.finished(self.array())
 
     def array(self) -> Array:
-        """For looking at. It may be read-only."""
-        return self.read() if self.read else self.cells.load()
+        """Its cells, for looking at."""
+        return self.read() if self.read else read_arrays([self.cells])[0]
 
-    def memory(self) -> Array:
-        return (self.stored or self.cells).load()
+    def finished(self, array: Array) -> Any:
+        """What it loads as, given an array that its cells were read into."""
+        array.flags.writeable = self.writeable
+        return array[()] if self.is_cell else array
 
-    def index_by(self, key: Any) -> Any:
-        """`array[key]`. A row of an array in C order stays unread."""
-        if self.read is None and not self.cells.fortran and type(key) is int:
-            row = self.cells.row(key)
-            return StoredArray(None, 0, row) if row.shape else row.load()[()]
-        part = self.array()[key]
-        return StoredArray(None, 0, Cells.of(part)) if isinstance(part, np.ndarray) else part
+    def index_by(self, key: Any) -> "StoredArray | None":
+        """`array[key]`, unread, or None if that takes more than basic indexing or a field's name."""
+        if self.read:
+            return None
+        if isinstance(key, str) and not (self.is_cell and not self.cells.dtype.names):
+            field = self.cells.field(key)
+            return StoredArray(None, 0, field, is_cell=self.is_cell and not field.shape)
+        if self.is_cell or (selection := selection_for(key, self.cells.shape)) is None:
+            return None
+        part = self.cells.select(selection)
+        has_ellipsis = any(each is ... for each in (key if isinstance(key, tuple) else [key]))
+        return StoredArray(None, 0, part, is_cell=not (part.shape or has_ellipsis))
 
 
 @dataclass(eq=False)
@@ -237,7 +259,7 @@ def read_chunks(chunks: list[Chunk]) -> Iterator[Any]:
 
 def resolve(value: Any) -> Any:
     """The value behind a `Reference` or an `Apart`."""
-    for _ in range(_MOST_HOPS):
+    for _ in range(MOST_HOPS):
         if type(value) is Reference:
             value = value.target
         elif type(value) is Apart:
@@ -245,52 +267,6 @@ def resolve(value: Any) -> Any:
         else:
             return value
     raise FormatError("a shared object is nothing but a reference to itself")
-
-
-def descend(value: Any, path: Path) -> tuple[Any, int]:
-    """The node at as much of the path as the stored form can follow, and how many steps that is."""
-    for depth, key in enumerate(path):
-        try:
-            part = child(value, key)
-        except (LookupError, TypeError, ValueError) as error:
-            if isinstance(error, PagestoreError):
-                raise
-            raise no_such_path(path[: depth + 1]) from None
-        if part is _NEEDS_LIVE_VALUE:
-            return value, depth
-        value = part
-    return value, len(path)
-
-
-def child(value: Any, key: Any, hops: int = 0) -> Any:
-    value = resolve(value)
-    if isinstance(value, Collection) and not (isinstance(key, slice) and value.cls is not dict):
-        return value.item(value.position(key))
-    if not isinstance(value, Boxed) or isinstance(key, slice) or not (holders := value.holders()):
-        return _NEEDS_LIVE_VALUE
-    if hops > _MOST_HOPS:
-        raise FormatError("a stored object is nothing but a wrapper of itself")
-    if value.kind == "namedtuple" and isinstance(key, str):
-        key = value.fields.index(key)
-    undecided = False
-    for holder in holders.values():
-        with suppress(LookupError, TypeError):
-            if (part := child(holder, key, hops + 1)) is not _NEEDS_LIVE_VALUE:
-                return part
-            undecided = True
-    for place, holder in holders.items() if type(key) is str and key == ATTRIBUTES else ():
-        if holds_attributes(value.kind, place):
-            return holder
-    # A registered type may also have an indexing of its own.
-    if undecided or (value.name.startswith(USER) and _is_indexable(value)):
-        return _NEEDS_LIVE_VALUE
-    raise KeyError(key)
-
-
-def _is_indexable(value: Boxed) -> bool:
-    with suppress(names.MissingCodeError):
-        return hasattr(converter_named(value.name).cls, "__getitem__")
-    return False
 
 
 def _steps(keys: Chunk, first: int, wanted: Any) -> list[Any]:

@@ -1,0 +1,261 @@
+"""Follows a path through the lazy tree, as far as it can go without building anything, and loads what it finds."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pagestore.errors import FormatError, PagestoreError
+from pagestore.trees.drafts import Array
+from pagestore.trees.reading import require_room
+from pagestore.values import names
+from pagestore.values.handler import Handler
+from pagestore.values.handlers import OBJECT_ARRAY, USER, converter_named
+from pagestore.values.partial import Partial
+from pagestore.values.paths import ATTRIBUTES, Path, follow, holds_attributes, holds_items, no_such_path
+from pagestore.values.read.across import load_reached, walk_across
+from pagestore.values.read.cells import Cells, selection_for
+from pagestore.values.read.columns import Holding
+from pagestore.values.read.gathering import read_arrays
+from pagestore.values.read.loader import guarded
+from pagestore.values.read.source import decoding
+from pagestore.values.read.spans import Blob
+from pagestore.values.read.stored import MOST_HOPS, Boxed, Collection, Stored, StoredArray, resolve
+
+_NEEDS_LIVE_VALUE = object()
+
+
+class Found(NamedTuple):
+    """The node at the first `depth` steps of a path. Only its live value can take the others."""
+
+    node: Any
+    path: Path
+    depth: int
+
+    @property
+    def is_whole(self) -> bool:
+        return self.depth == len(self.path)
+
+    @property
+    def is_selection(self) -> bool:
+        """Whether the node is made of parts of what the state holds, such as a row of an array or a frame's column."""
+        is_cells = isinstance(self.node, StoredArray) and self.node.column is None
+        return is_cells or isinstance(self.node, Across | PartOfValue)
+
+    def load(self) -> Any:
+        value = self.node.load() if isinstance(self.node, Stored) else self.node
+        return value if self.is_whole else _detached(follow(value, self.path, self.depth))
+
+
+@dataclass(eq=False)
+class Across(Stored):
+    """Some items of a collection, and in each the part at the steps of `path` from `depth` on."""
+
+    collection: Collection
+    positions: range | Array
+    path: Path = ()
+    depth: int = 0
+
+    def load(self) -> Any:
+        cls, steps = self.collection.cls, self.path[self.depth :]
+        keys = self._keys() if cls is dict else None
+        with decoding():
+            reached = list(walk_across(self._holdings(keys=False), steps))
+            stuck = [(group, row) for group in reached if group.steps_taken < len(steps) for row in group.each_row()]
+            parts = []
+            for group, (place, row) in stuck:
+                label = int(self.positions[place]) if keys is None else keys[place]
+                path = *self.path[: self.depth - 1], label, *steps
+                parts.append(find(group.column.peek(row), path, self.depth + group.steps_taken))
+        values = load_reached([group for group in reached if group.steps_taken == len(steps)], len(self.positions))
+        for (_, (place, _)), value in zip(stuck, load_together(parts), strict=True):
+            values[place] = value
+        return dict(zip(keys, values, strict=True)) if keys is not None else tuple(values) if cls is tuple else values
+
+    def _keys(self) -> list[Any]:
+        with decoding():
+            return load_reached(list(walk_across(self._holdings(keys=True), ())), len(self.positions))
+
+    def _holdings(self, *, keys: bool) -> list[Holding]:
+        return self.collection.column.holdings(self.collection.index, self.positions, keys=keys)  # type: ignore[no-any-return]
+
+
+@dataclass(eq=False)
+class PartOfValue(Stored):
+    """What a converter's `part` has made of a step into one of its values."""
+
+    handler: Handler
+    state: Any
+
+    def load(self) -> Any:
+        state = _Piece(self.state).load()
+        with decoding(), self.column.source.root.trust.applied():
+            return guarded(self.handler, self.handler.build, state)
+
+
+def find(value: Any, path: Path, start: int = 0) -> Found:
+    """`value` is the node at the first `start` steps. Raises `NotFoundError` if a step leads nowhere."""
+    with decoding():
+        for depth in range(start, len(path)):
+            try:
+                part = _child(value, path[depth])
+            except (LookupError, TypeError, ValueError) as error:
+                if isinstance(error, PagestoreError):
+                    raise
+                raise no_such_path(path[: depth + 1]) from None
+            if part is _NEEDS_LIVE_VALUE:
+                return Found(value, path, depth)
+            if isinstance(part, Across):
+                return Found(replace(part, path=path, depth=depth + 1), path, len(path))
+            value = part
+        inner = resolve(value)  # An array that is shared loads like any other.
+        return Found(inner if isinstance(inner, StoredArray) and inner.loads_as_a_copy else value, path, len(path))
+
+
+def load_together(parts: Sequence[Found]) -> list[Any]:
+    """Their values. All cells of arrays are read at once, so a page is read only once, and on all cores."""
+    arrays = {
+        at: part.node
+        for at, part in enumerate(parts)
+        if part.is_whole and isinstance(part.node, StoredArray) and part.node.loads_as_a_copy
+    }
+    with decoding():
+        read = dict(zip(arrays, read_arrays([array.cells for array in arrays.values()]), strict=True))
+    return [arrays[at].finished(read[at]) if at in arrays else part.load() for at, part in enumerate(parts)]
+
+
+def _detached(value: Any) -> Any:
+    """A slice of a live array would keep all of that array in memory."""
+    is_view = isinstance(value, np.ndarray | np.void) and value.base is not None
+    return value.copy("K") if is_view and value is not np.ma.masked else value
+
+
+def _child(value: Any, key: Any, hops: int = 0) -> Any:
+    """The node at one step. This is `paths.follow` for stored values, and the two must agree."""
+    value = resolve(value)
+    if isinstance(value, Collection):
+        return _item(value, key)
+    if isinstance(value, StoredArray):
+        return value.index_by(key) or _NEEDS_LIVE_VALUE
+    if isinstance(value, PartOfValue):
+        return _by_converter(value, value.handler, key)
+    if not isinstance(value, Boxed):
+        return _NEEDS_LIVE_VALUE
+    if hops > MOST_HOPS:
+        raise FormatError("a stored object is nothing but a wrapper of itself")
+    if value.name == OBJECT_ARRAY or not (holders := value.holders()):
+        return _by_converter(value, _converter_of(value), key)
+    if value.kind == "namedtuple" and isinstance(key, str):
+        key = value.fields.index(key)
+    undecided = False
+    for place, holder in holders.items():
+        is_dict = isinstance(key, slice) and getattr(resolve(holder), "cls", None) is dict
+        if is_dict and not holds_items(value.kind, value.name, place):
+            continue
+        with suppress(LookupError, TypeError):
+            if (part := _child(holder, key, hops + 1)) is not _NEEDS_LIVE_VALUE:
+                return part
+            undecided = True
+    for place, holder in holders.items() if type(key) is str and key == ATTRIBUTES else ():
+        if holds_attributes(value.kind, place):
+            return holder
+    # A registered type may also have an indexing of its own.
+    if undecided or (value.name.startswith(USER) and hasattr(getattr(_converter_of(value), "cls", 0), "__getitem__")):
+        return _NEEDS_LIVE_VALUE
+    raise KeyError(key)
+
+
+def _item(collection: Collection, key: Any) -> Any:
+    if not isinstance(key, slice):
+        return collection.item(collection.position(key))
+    with suppress(KeyError, TypeError):  # From Python 3.12 on, a slice can be a dict's key.
+        return collection.item(collection.position(key))
+    if collection.cls in (set, frozenset) and key != slice(None):
+        raise KeyError(key)
+    return Across(collection.column, 0, collection, range(collection.length)[key])
+
+
+def _converter_of(value: Boxed) -> Handler | None:
+    with suppress(names.MissingCodeError):
+        return converter_named(value.name) if value.kind == "converted" else None
+    return None
+
+
+def _by_converter(value: Boxed | PartOfValue, handler: Handler | None, key: Any) -> Any:
+    hook = handler and (_part_of_objects if handler.name == OBJECT_ARRAY else getattr(handler, "part", None))
+    part = hook(_Piece(value.state), key) if hook else NotImplemented
+    if isinstance(part, Partial):
+        return PartOfValue(value.column, 0, converter_named(part.converter), part.state)
+    return _NEEDS_LIVE_VALUE if part is NotImplemented else _Piece(part).node
+
+
+def _part_of_objects(state: Any, key: Any) -> Any:
+    """An array of objects, or of strings of any length, has its items in a list."""
+    dtype, shape, fortran = (state[at].load() for at in range(3))
+    if dtype.names or (selection := selection_for(key, shape)) is None:
+        return NotImplemented
+    places = Cells.dense(np.dtype(np.uint8), shape, fortran, Blob()).select(selection)
+    if not (places.shape or ... in (key if isinstance(key, tuple) else [key])):
+        return state[3][places.offset]
+    require_room(places.size * dtype.itemsize)
+    along_axes = np.ix_(*(np.arange(n) * stride for n, stride in zip(places.shape, places.strides, strict=True)))
+    return Partial(OBJECT_ARRAY, (dtype, places.shape, False, state[3][np.ravel(sum(along_axes, places.offset))]))
+
+
+class _Piece:
+    """The `partial.Piece` over a node, or over what a hook has put together from pieces and live values."""
+
+    def __init__(self, node: Any) -> None:
+        self.node: Any = node.node if isinstance(node, _Piece) else node
+
+    def __getitem__(self, key: Any) -> "_Piece":
+        node = resolve(self.node)
+        if isinstance(node, Collection) and isinstance(key, np.ndarray):
+            node = Across(node.column, 0, node, range(node.length))
+        if isinstance(node, Across):
+            return _Piece(_some_of(node, key))
+        part = _child(node, key) if isinstance(node, Stored) else node[key]
+        return _Piece(_detached(self.load()[key]) if part is _NEEDS_LIVE_VALUE else part)
+
+    def __len__(self) -> int:
+        node = resolve(self.node)
+        if isinstance(node, Collection | Across):
+            return node.length if isinstance(node, Collection) else len(node.positions)
+        return self.shape[0] if self.shape else len(self.load() if isinstance(node, Stored) else node)
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return self._array.shape if self._array is not None else None
+
+    @property
+    def dtype(self) -> np.dtype[Any] | None:
+        return self._array.dtype if self._array is not None else None
+
+    def load(self) -> Any:
+        node = self.node
+        if isinstance(node, Stored):
+            return find(node, ()).load()
+        if type(node) is dict:
+            return {key: _Piece(item).load() for key, item in node.items()}
+        return type(node)(_Piece(item).load() for item in node) if type(node) in (tuple, list) else node
+
+    @property
+    def _array(self) -> Any:
+        node = resolve(self.node)
+        array = node.cells if isinstance(node, StoredArray) else node if isinstance(node, np.ndarray) else None
+        return None if array is None or array.dtype.hasobject else array
+
+
+def _some_of(items: Across, key: Any) -> Any:
+    """Python's indexing of a list, and NumPy's by an array of positions."""
+    positions = items.positions
+    if isinstance(key, np.ndarray) and isinstance(positions, range):
+        if key.size and not 0 <= key.min() <= key.max() < len(positions):
+            raise IndexError(key)
+        return replace(items, positions=positions.start + key * positions.step)
+    chosen = positions[key]
+    return (
+        replace(items, positions=chosen) if isinstance(key, slice | np.ndarray) else items.collection.item(int(chosen))
+    )
