@@ -17,10 +17,11 @@ _HOLDERS = frozenset(
         "backends.local.collector",
         "backends.local.opening",
         "backends.local.transaction",
-        "backends.s3.bucket",
-        "backends.s3.packs",
-        "backends.s3.source",
-        "backends.s3.transaction",
+        "backends.objects.packs",
+        "backends.objects.requests",
+        "backends.objects.s3",
+        "backends.objects.source",
+        "backends.objects.transaction",
         "trees.cache",
     )
 )

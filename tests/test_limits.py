@@ -14,7 +14,7 @@ import pytest
 
 import pagestore
 from pagestore import background, limits
-from pagestore.backends.s3.packs import Packs
+from pagestore.backends.objects.packs import Packs
 from pagestore.pages import chains, workers
 
 MIB = 1 << 20

@@ -20,9 +20,11 @@ _REMOTE_PATH = re.compile(r"(?P<host>([\w.-]+@)?\w[\w.-]*):((?P<clearly>$|[/~\\]
 def open_backend(location: str, *, create: bool, readonly: bool, single_host: bool, client: Any) -> Backend:
     refuse_inside_a_busy_handler()
     if location.startswith("s3://"):
-        from pagestore.backends.s3.backend import S3Backend  # Here, since importing boto3 takes long.
+        from pagestore.backends.objects.backend import ObjectBackend  # Here, since importing boto3 takes long.
+        from pagestore.backends.objects.requests import Blobs
+        from pagestore.backends.objects.s3 import S3Blobs
 
-        return S3Backend(location, create=create, readonly=readonly, client=client)
+        return ObjectBackend(Blobs(S3Blobs(location, client), foreign=False), create=create, readonly=readonly)
     if client is not None:
         raise UsageError(f"client= is for s3:// stores, and {location!r} is not one")
     if location == MEMORY:

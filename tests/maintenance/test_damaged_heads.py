@@ -7,7 +7,7 @@ import pytest
 import pagestore
 from pagestore import FormatError
 from pagestore.backends.local.table import HEAD
-from pagestore.backends.s3 import layout
+from pagestore.backends.objects import layout
 from tests.backends.s3 import fake
 
 

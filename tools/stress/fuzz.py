@@ -21,7 +21,7 @@ import pagestore
 from pagestore import PagestoreError, Store
 from pagestore.backends.local.heads import pack_head
 from pagestore.backends.local.table import HEAD
-from pagestore.backends.s3 import layout
+from pagestore.backends.objects import layout
 from pagestore.exchange.packed import Description, PackedFile, write_packed
 from pagestore.history.log import Entry, Log
 from pagestore.history.timeline import Timeline

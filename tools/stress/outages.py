@@ -112,7 +112,10 @@ def run_outages(new_site: NewSite, seed: int, count: int | None) -> Counter[str]
             ends = [before, _outcome(other)]
             counts[f"requests of {name}"] = requests = client.counts().total()
         cases += [(name, at, fault, ends) for at in range(requests) for fault in _FAULTS]
-    with mock.patch("pagestore.backends.s3.bucket.back_off"), mock.patch("pagestore.backends.s3.heads._PAUSES", (0,)):
+    with (
+        mock.patch("pagestore.backends.objects.requests.sleep"),
+        mock.patch("pagestore.backends.objects.heads._PAUSES", (0,)),
+    ):
         for name, at, fault, ends in random.Random(seed).sample(cases, min(count or len(cases), len(cases))):
             try:
                 counts[_attempt(prepared.copied(), _OPERATIONS[name], at, fault, ends)] += 1

@@ -35,11 +35,11 @@ _LOW_LIMITS = {
     "backends.local.collector._SCANNED_PER_BATCH": 32,
     "backends.local.collector._SLABS_PER_BATCH": 2,
     "backends.local.collector._REENCODED_PER_BATCH": 2,
-    "backends.s3.packs.PACK_BYTES": 64 << 10,
-    "backends.s3.transaction.PACK_BYTES": 64 << 10,
-    "backends.s3.compaction.PACK_BYTES": 64 << 10,
-    "backends.s3.transaction._INLINE_COMMIT_BYTES": 2048,
-    "backends.s3.catalog.BLOCK_BYTES": 4096,
+    "backends.objects.packs.PACK_BYTES": 64 << 10,
+    "backends.objects.transaction.PACK_BYTES": 64 << 10,
+    "backends.objects.compaction.PACK_BYTES": 64 << 10,
+    "backends.objects.transaction._INLINE_COMMIT_BYTES": 2048,
+    "backends.objects.catalog.BLOCK_BYTES": 4096,
 }
 
 

@@ -1,7 +1,6 @@
 import pytest
 
-from pagestore.backends.s3 import bucket as bucket_module
-from pagestore.backends.s3 import catalog, compaction, packs, transaction
+from pagestore.backends.objects import catalog, compaction, packs, requests, transaction
 from tests.backends.s3.fake import FakeBucket
 
 
@@ -12,7 +11,7 @@ def bucket():
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(bucket_module, "back_off", lambda attempt: None)
+    monkeypatch.setattr(requests, "sleep", lambda seconds: None)
 
 
 @pytest.fixture

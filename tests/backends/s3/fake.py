@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from botocore.exceptions import ClientError
 
-from pagestore.backends.s3.backend import S3Backend
+from pagestore.backends import open_backend
 
 LOCATION = "s3://bucket/store"
 
@@ -36,7 +36,7 @@ class FakeBucket:
     def open(self, hook=None, *, create=True, readonly=False):
         """A handle with a client of its own, as another host would have. The client is its `client`."""
         client = FakeClient(self, hook)
-        backend = S3Backend(LOCATION, create=create, readonly=readonly, client=client)
+        backend = open_backend(LOCATION, create=create, readonly=readonly, single_host=False, client=client)
         backend.client = client
         return backend
 

@@ -11,8 +11,7 @@ from types import SimpleNamespace
 
 from botocore.exceptions import ClientError, ReadTimeoutError
 
-from pagestore.backends.s3 import bucket as bucket_module
-from pagestore.backends.s3 import heads, layout
+from pagestore.backends.objects import heads, layout, requests
 from pagestore.errors import BackendError, CommitUnknownError, ConflictError, DamageError
 from pagestore.pages.backend import RetryError
 from tests.backends.s3.fake import FakeBucket, refusal
@@ -84,7 +83,7 @@ class Schedule:
         self._done = threading.Semaphore(0)
         names = random.Random(f"{seed}/names")
         monkeypatch.setattr(layout, "nonce", lambda: names.randbytes(8))
-        monkeypatch.setattr(bucket_module, "_pool", _Inline)
+        monkeypatch.setattr(requests, "_pool", _Inline)
         monkeypatch.setattr(heads, "time", SimpleNamespace(sleep=lambda seconds: None))
         self.observer = self.bucket.open()
 

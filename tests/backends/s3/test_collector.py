@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pagestore.backends.s3 import heads, layout
+from pagestore.backends.objects import heads, layout
 from tests.backends.s3.fake import FakeBucket
 from tests.backends.s3.pages import changed, collect, commit, delta, fork, noise, restore, retain, whole
 

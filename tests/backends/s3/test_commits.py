@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from pagestore.backends import open_backend
-from pagestore.backends.s3 import packs
+from pagestore.backends.objects import packs
 from pagestore.errors import ConflictError, MissingPageError, UsageError
 from pagestore.pages.backend import RetryError
 from pagestore.pages.reader import PageReader

@@ -6,8 +6,8 @@ import pytest
 from botocore.exceptions import EndpointConnectionError, ReadTimeoutError, ResponseStreamingError
 
 from pagestore.backends import open_backend
-from pagestore.backends.s3 import layout
-from pagestore.backends.s3.bucket import new_client
+from pagestore.backends.objects import layout
+from pagestore.backends.objects.s3 import new_client
 from pagestore.errors import BackendError, CommitUnknownError, ConflictError, FormatError, NotFoundError, UsageError
 from pagestore.pages.reader import PageReader
 from tests.backends.s3.fake import refusal

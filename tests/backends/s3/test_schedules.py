@@ -9,14 +9,14 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
-from pagestore.backends.s3 import heads, layout
-from pagestore.backends.s3.catalog import Catalog
-from pagestore.backends.s3.collector import Collector
-from pagestore.backends.s3.compaction import Compaction
-from pagestore.backends.s3.footing import Footing
-from pagestore.backends.s3.heads import Heads, Version
-from pagestore.backends.s3.layout import HeadRecord, PackSet
-from pagestore.backends.s3.transaction import S3Transaction
+from pagestore.backends.objects import heads, layout
+from pagestore.backends.objects.catalog import Catalog
+from pagestore.backends.objects.collector import Collector
+from pagestore.backends.objects.compaction import Compaction
+from pagestore.backends.objects.footing import Footing
+from pagestore.backends.objects.heads import Heads, Version
+from pagestore.backends.objects.layout import HeadRecord, PackSet
+from pagestore.backends.objects.transaction import ObjectTransaction
 from pagestore.errors import BackendError, DamageError
 from pagestore.pages.chains import Base, delta_form
 from pagestore.pages.page import Page, page_id
@@ -170,13 +170,13 @@ def trust_the_stamp_of_a_head_with_no_commit(patch):
 
 
 def keep_a_pack_from_before_the_stamp(patch):
-    upload = S3Transaction._upload
+    upload = ObjectTransaction._upload
 
     def upload_once(self):
         self.first_tiers = getattr(self, "first_tiers", None) or upload(self).tiers
         return replace(self._footing.version.record, tiers=self.first_tiers)
 
-    patch(S3Transaction, "_upload", upload_once)
+    patch(ObjectTransaction, "_upload", upload_once)
 
 
 def adopt_without_stamping_the_source(patch):
@@ -245,8 +245,8 @@ def hold_no_reused_packs(patch):
 
 
 def let_a_tombstone_drop_what_it_held(patch):
-    emptied = S3Transaction._emptied
-    patch(S3Transaction, "_emptied", lambda self: replace(emptied(self), held=PackSet()))
+    emptied = ObjectTransaction._emptied
+    patch(ObjectTransaction, "_emptied", lambda self: replace(emptied(self), held=PackSet()))
 
 
 def let_a_reused_name_drop_what_it_held(patch):

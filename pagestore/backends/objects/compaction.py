@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pagestore.backends.s3 import layout
-from pagestore.backends.s3.catalog import Catalog, preferred, store_form, write_blocks, write_tier
-from pagestore.backends.s3.heads import Heads, Version
-from pagestore.backends.s3.layout import Entry, Extent, Ref
-from pagestore.backends.s3.packs import PACK_BYTES, PackError, Packs, PackWriter, merge_ranges
-from pagestore.backends.s3.source import FixedIndex, Source
+from pagestore.backends.objects import layout
+from pagestore.backends.objects.catalog import Catalog, preferred, store_form, write_blocks, write_tier
+from pagestore.backends.objects.heads import Heads, Version
+from pagestore.backends.objects.layout import Entry, Extent, Ref
+from pagestore.backends.objects.packs import PACK_BYTES, PackError, Packs, PackWriter, merge_ranges
+from pagestore.backends.objects.source import FixedIndex, Source
 from pagestore.pages.backend import Progress
 from pagestore.pages.form import Header
 from pagestore.pages.graph import Walk

@@ -1,4 +1,4 @@
-"""A commit on S3.
+"""A commit on a blob store.
 
 A small commit stays in memory, and is one PUT of a pack and one of the head. If a collector gets in between, it is
 simply laid out again. A large one first pins what it needs in the head, and then uploads packs as they fill.
@@ -12,14 +12,14 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from pagestore.backends.s3 import layout
-from pagestore.backends.s3.bucket import UnansweredError
-from pagestore.backends.s3.catalog import INLINE_PAYLOAD_BYTES, Catalog, store_form
-from pagestore.backends.s3.footing import Footing
-from pagestore.backends.s3.heads import MAX_SWAPS, Heads, Version, emptied
-from pagestore.backends.s3.layout import Entry, HeadRecord
-from pagestore.backends.s3.packs import PACK_BYTES, PackError, Packs, PackWriter
-from pagestore.backends.s3.source import FixedIndex, Source
+from pagestore.backends.objects import layout
+from pagestore.backends.objects.blobs import UnansweredError
+from pagestore.backends.objects.catalog import INLINE_PAYLOAD_BYTES, Catalog, store_form
+from pagestore.backends.objects.footing import Footing
+from pagestore.backends.objects.heads import MAX_SWAPS, Heads, Version, emptied
+from pagestore.backends.objects.layout import Entry, HeadRecord
+from pagestore.backends.objects.packs import PACK_BYTES, PackError, Packs, PackWriter
+from pagestore.backends.objects.source import FixedIndex, Source
 from pagestore.errors import CommitUnknownError, PagestoreError
 from pagestore.pages.backend import Head
 from pagestore.pages.form import Header, is_delta
@@ -31,7 +31,7 @@ _COMMITS_REMEMBERED = 32
 _COMMITS_BETWEEN_LOOKS = 32
 
 
-class S3Transaction:
+class ObjectTransaction:
     """Also the `Index` of its own source."""
 
     def __init__(self, heads: Heads, packs: Packs, head: Head) -> None:

@@ -7,9 +7,9 @@ here is a hint, on which no page's safety depends.
 from collections.abc import Callable
 from contextlib import suppress
 
-from pagestore.backends.s3 import layout
-from pagestore.backends.s3.bucket import Bucket
-from pagestore.backends.s3.layout import UPKEEP_KEY, HeadRecord, UpkeepRecord
+from pagestore.backends.objects import layout
+from pagestore.backends.objects.layout import UPKEEP_KEY, HeadRecord, UpkeepRecord
+from pagestore.backends.objects.requests import Blobs
 from pagestore.errors import BackendError, FormatError
 
 # Work and cost are both counted in small commits.
@@ -39,8 +39,8 @@ def _share(name: str, head: HeadRecord) -> float:
 
 
 class Pacer:
-    def __init__(self, bucket: Bucket) -> None:
-        self._bucket = bucket
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
         self._needed = -1, 0  # a stamp, and the work that it takes under that stamp to be due
         self._may_delete = False
 
@@ -51,9 +51,9 @@ class Pacer:
         needed = self._needed[1] if self._needed[0] == head.stamp else _WORK_FOR_A_COST * _FIXED_COST
         if head.bytes_since_stamp < least_bytes * share or work < needed:
             return
-        last, stored = UpkeepRecord(_FIXED_COST, 0, b""), self._bucket.get(UPKEEP_KEY)
+        last, stored = UpkeepRecord(_FIXED_COST, 0, b""), self._blobs.get(UPKEEP_KEY)
         with suppress(FormatError):
-            last = layout.unseal(self._bucket.location, UPKEEP_KEY, stored.body, UpkeepRecord) if stored else last
+            last = layout.unseal(self._blobs.location, UPKEEP_KEY, stored.body, UpkeepRecord) if stored else last
         # If another writer has begun to collect, wait as long again in case that one was killed.
         needed = _WORK_FOR_A_COST * last.cost * (2 if last.begun > head.stamp and not _is_new(head) else 1)
         self._needed = head.stamp, needed
@@ -64,11 +64,11 @@ class Pacer:
 
     def _note(self, cost: int, head: HeadRecord, etag: str | None) -> str | None:
         record = UpkeepRecord(cost, head.stamp + 1, layout.nonce())
-        return self._bucket.put_if(UPKEEP_KEY, layout.seal(UPKEEP_KEY, record), etag).etag
+        return self._blobs.put_if(UPKEEP_KEY, layout.seal(UPKEEP_KEY, record), etag).etag
 
     def _require_right_to_delete(self) -> None:
         """A collection that rewrote packs and could then delete none would only make the bucket grow."""
         if not self._may_delete:
-            for reason in self._bucket.delete([layout.pack_key(f"{layout.new_family(0)}-0")]).values():
-                raise BackendError(f"{self._bucket.location} refuses deletes ({reason}); gc takes s3:DeleteObject")
+            for reason in self._blobs.delete([layout.pack_key(f"{layout.new_family(0)}-0")]).values():
+                raise BackendError(f"{self._blobs.location} refuses deletes ({reason}); gc takes s3:DeleteObject")
             self._may_delete = True

@@ -6,11 +6,11 @@ packs of another head that was seen with a stamp at least as high. docs/s3.md sa
 
 from msgspec.structs import replace
 
-from pagestore.backends.s3 import layout
-from pagestore.backends.s3.catalog import Catalog
-from pagestore.backends.s3.heads import MAX_SWAPS, Heads, Version
-from pagestore.backends.s3.layout import Pin, Ref
-from pagestore.backends.s3.packs import Packs
+from pagestore.backends.objects import layout
+from pagestore.backends.objects.catalog import Catalog
+from pagestore.backends.objects.heads import MAX_SWAPS, Heads, Version
+from pagestore.backends.objects.layout import Pin, Ref
+from pagestore.backends.objects.packs import Packs
 from pagestore.pages.backend import Head, RetryError, conflict
 
 

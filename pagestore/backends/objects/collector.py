@@ -9,10 +9,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pagestore.backends.s3 import layout
-from pagestore.backends.s3.bucket import in_parallel
-from pagestore.backends.s3.catalog import Catalog
-from pagestore.backends.s3.compaction import (
+from pagestore.backends.objects import layout
+from pagestore.backends.objects.catalog import Catalog
+from pagestore.backends.objects.compaction import (
     THOROUGH,
     Compaction,
     Effort,
@@ -21,10 +20,11 @@ from pagestore.backends.s3.compaction import (
     live_entries,
     wasteful_packs,
 )
-from pagestore.backends.s3.heads import Heads, Version, emptied
-from pagestore.backends.s3.layout import Entry, Ref
-from pagestore.backends.s3.pacing import collection_cost
-from pagestore.backends.s3.packs import PackError, Packs, pack_sizes, require_extent
+from pagestore.backends.objects.heads import Heads, Version, emptied
+from pagestore.backends.objects.layout import Entry, Ref
+from pagestore.backends.objects.pacing import collection_cost
+from pagestore.backends.objects.packs import PackError, Packs, pack_sizes, require_extent
+from pagestore.backends.objects.requests import in_parallel
 from pagestore.errors import BackendError, DamageError
 from pagestore.pages.backend import GcReport, Progress
 from pagestore.pages.page import PageId
@@ -46,8 +46,8 @@ class _Survey(NamedTuple):
 class Collector:
     def __init__(self, heads: Heads, progress: Progress) -> None:
         self._heads = heads
-        self._bucket = heads.bucket
-        self._packs = Packs(heads.bucket)  # A cache of its own, so that it sees only what the bucket holds now.
+        self._blobs = heads.blobs
+        self._packs = Packs(heads.blobs)  # A cache of its own, so that it sees only what the bucket holds now.
         self._progress = progress
         self.cost = 0  # of the last collection, in small commits
 
@@ -96,7 +96,7 @@ class Collector:
             self._progress("marking", done, len(versions))
             if version.record.value is not None:
                 marked.append(Marked(self._packs, version))
-        sizes = pack_sizes(self._bucket)  # After the heads were read, so that it has every pack that they name.
+        sizes = pack_sizes(self._blobs)  # After the heads were read, so that it has every pack that they name.
         for entry in live_entries(marked):
             try:
                 if entry.extent:
@@ -116,7 +116,7 @@ class Collector:
                     packs, families = kept
                     return {
                         pack: size
-                        for pack, size in pack_sizes(self._bucket).items()
+                        for pack, size in pack_sizes(self._blobs).items()
                         if layout.epoch_of(pack) < epoch
                         and pack not in packs
                         and layout.family_of(pack) not in families
@@ -127,11 +127,9 @@ class Collector:
             newer = self._heads.epoch()
             if newer == epoch:
                 cause = fault or "a head's stamp is above the epoch"
-                raise BackendError(f"gc of {self._bucket.location} deleted nothing: {cause}; run `pagestore verify`")
+                raise BackendError(f"gc of {self._blobs.location} deleted nothing: {cause}; run `pagestore verify`")
             epoch = newer
-        raise BackendError(
-            f"gc of {self._bucket.location} was overtaken by other collectors again and again; try later"
-        )
+        raise BackendError(f"gc of {self._blobs.location} was overtaken by other collectors again and again; try later")
 
     def _held(self, versions: Sequence[Version], epoch: int) -> tuple[set[str], set[str]] | None:
         """The packs and families that the heads held when they were stamped with `epoch`, if that is still known."""
@@ -144,11 +142,11 @@ class Collector:
     def _delete(self, packs: Collection[str]) -> set[str]:
         """Return those that the server would not delete."""
         self._progress("sweeping", 0, len(packs))
-        refused = self._bucket.delete([layout.pack_key(pack) for pack in packs])
+        refused = self._blobs.delete([layout.pack_key(pack) for pack in packs])
         self._progress("sweeping", len(packs) - len(refused), len(packs))
         if refused:
             reasons = ", ".join(sorted(set(refused.values())))
-            _log.warning("gc could not delete %d packs of %s (%s)", len(refused), self._bucket.location, reasons)
+            _log.warning("gc could not delete %d packs of %s (%s)", len(refused), self._blobs.location, reasons)
         return {pack for pack in packs if layout.pack_key(pack) in refused}
 
     def _estimate(self, survey: _Survey, effort: Effort) -> GcReport:

@@ -10,9 +10,9 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-from pagestore.backends.s3.catalog import Catalog
-from pagestore.backends.s3.layout import Entry, Extent, Ref, digest
-from pagestore.backends.s3.packs import Listing, PackError, Packs, merge_ranges
+from pagestore.backends.objects.catalog import Catalog
+from pagestore.backends.objects.layout import Entry, Extent, Ref, digest
+from pagestore.backends.objects.packs import Listing, PackError, Packs, merge_ranges
 from pagestore.errors import CorruptPageError
 from pagestore.pages.backend import FormView
 from pagestore.pages.form import Header
@@ -157,7 +157,7 @@ class Source:
         self._plans: tuple[_Plan, ...] = ()
 
     def view(self) -> AbstractContextManager[FormView]:
-        self._packs.bucket.check_open()
+        self._packs.blobs.check_open()
         return nullcontext(_View(self))
 
     def prefetch(self, page_ids: Sequence[PageId]) -> None:

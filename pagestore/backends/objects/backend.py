@@ -1,46 +1,34 @@
-"""`Backend` over a prefix of an S3 bucket."""
+"""`Backend` over a blob store."""
 
-import os
-import weakref
 from collections.abc import Callable, Collection, Container
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from pagestore.backends.s3.bucket import Bucket, in_parallel
-from pagestore.backends.s3.collector import Collector
-from pagestore.backends.s3.compaction import AUTOMATIC, PLAIN, THOROUGH
-from pagestore.backends.s3.heads import Heads, sound_record
-from pagestore.backends.s3.layout import HEADS, PACKS, HeadRecord, Ref
-from pagestore.backends.s3.pacing import Pacer
-from pagestore.backends.s3.packs import Listing, Packs
-from pagestore.backends.s3.source import CheckedSource, FollowingIndex, Source
-from pagestore.backends.s3.transaction import S3Transaction
+from pagestore.backends.objects.collector import Collector
+from pagestore.backends.objects.compaction import AUTOMATIC, PLAIN, THOROUGH
+from pagestore.backends.objects.heads import Heads, sound_record
+from pagestore.backends.objects.layout import HEADS, PACKS, HeadRecord, Ref
+from pagestore.backends.objects.pacing import Pacer
+from pagestore.backends.objects.packs import Listing, Packs
+from pagestore.backends.objects.requests import Blobs, in_parallel
+from pagestore.backends.objects.source import CheckedSource, FollowingIndex, Source
+from pagestore.backends.objects.transaction import ObjectTransaction
 from pagestore.pages.backend import DamagedHeadError, Footprint, GcReport, Head, OnFault, Progress, no_progress, reraise
 from pagestore.pages.page import PageId
-
-if TYPE_CHECKING:
-    from mypy_boto3_s3 import S3Client
-
 
 _OBJECTS_AT_A_GLANCE = 1000  # one request
 
 
-class S3Backend:
-    def __init__(self, location: str, *, create: bool, readonly: bool, client: "S3Client | None") -> None:
-        self._bucket = Bucket(location, client)
-        self._packs = Packs(self._bucket)
+class ObjectBackend:
+    def __init__(self, blobs: Blobs, *, create: bool, readonly: bool) -> None:
+        self._blobs = blobs
+        self._packs = Packs(self._blobs)
         # The cache may hold what the bucket has lost, and a writer must not take that for stored.
-        self._heads = Heads(self._bucket, readonly=readonly, on_damage=self._packs.forget)
-        self._pacer = Pacer(self._bucket)
-        self.location = self._bucket.location
-        try:
-            self._heads.open_store(create=create)
-        except BaseException:
-            self._bucket.close()
-            raise
-        _open_backends.add(self)
+        self._heads = Heads(self._blobs, readonly=readonly, on_damage=self._packs.forget)
+        self._pacer = Pacer(self._blobs)
+        self.location = self._blobs.location
+        self._heads.open_store(create=create)
 
     def head(self, name: str) -> Head:
         return self._heads.read(name).as_head()
@@ -50,17 +38,17 @@ class S3Backend:
         return [version.as_head() for version in versions if version.record.value is not None]
 
     def source(self, head: Head | None = None, *, cached: bool = True) -> Source:
-        packs = self._packs if cached else Packs(self._bucket)
+        packs = self._packs if cached else Packs(self._blobs)
         return Source(packs, self._index(packs, head))
 
     def fresh_sources(self) -> Callable[[Head], Source]:
         """Makes sources that trust nothing read before this call, but share what they read after it."""
-        packs, listing = Packs(self._bucket), Listing(self._bucket)
+        packs, listing = Packs(self._blobs), Listing(self._blobs)
         return lambda head: CheckedSource(packs, self._index(packs, head), listing)
 
-    def begin(self, head: Head) -> S3Transaction:
-        self._bucket.check_open()
-        return S3Transaction(self._heads, self._packs, head)
+    def begin(self, head: Head) -> ObjectTransaction:
+        self._blobs.check_open()
+        return ObjectTransaction(self._heads, self._packs, head)
 
     def damaged(self, head: Head) -> Collection[PageId]:
         return frozenset(self._heads.version_of(head).record.damaged)
@@ -107,7 +95,7 @@ class S3Backend:
 
     def footprint(self, *, quick: bool) -> Footprint:
         limit = _OBJECTS_AT_A_GLANCE if quick else None
-        folders = in_parallel(lambda start: list(islice(self._bucket.objects(start), limit)), ["", HEADS, PACKS])
+        folders = in_parallel(lambda start: list(islice(self._blobs.objects(start), limit)), ["", HEADS, PACKS])
         size = sum(listed.size for folder in folders for listed in folder)
         return Footprint(size, 0, is_complete=all(len(folder) != limit for folder in folders), is_small=False)
 
@@ -116,8 +104,7 @@ class S3Backend:
         return self.collect(dry_run=True, compact=False, progress=no_progress).returned_bytes
 
     def close(self) -> None:
-        _open_backends.discard(self)
-        self._bucket.close()
+        self._blobs.close()
         self._packs.forget()
 
     def _forget_deleted(self, report: GcReport) -> None:
@@ -136,18 +123,3 @@ class S3Backend:
 
         tiers = None if head is None else self._heads.version_of(head).record.tiers
         return FollowingIndex(packs, tiers, newest)
-
-    def _after_fork(self) -> None:
-        self._bucket.drop_connections()
-        self._packs.restart()
-
-
-_open_backends: weakref.WeakSet[S3Backend] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for backend in _open_backends:
-        backend._after_fork()
-
-
-os.register_at_fork(after_in_child=_after_fork)

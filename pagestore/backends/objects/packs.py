@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from pagestore.backends.s3 import layout
-from pagestore.backends.s3.bucket import Bucket, in_background
-from pagestore.backends.s3.layout import Extent, Ref
+from pagestore.after_fork import now_and_after_fork
+from pagestore.backends.objects import layout
+from pagestore.backends.objects.layout import Extent, Ref
+from pagestore.backends.objects.requests import Blobs, in_background
 from pagestore.errors import BackendError, CorruptPageError, DamageError, LimitError, MissingPageError, UsageError
 from pagestore.limits import memory_limit
 from pagestore.pages import zstd
@@ -40,7 +41,7 @@ class PackError(BackendError):
         self.flaw = flaw
 
     def __str__(self) -> str:
-        return f"{layout.pack_key(self.pack)} {self.flaw or 'is not in the bucket'}"
+        return f"{layout.pack_key(self.pack)} {self.flaw or 'is not in the store'}"
 
     def about(self, page_id: PageId) -> DamageError:
         return (CorruptPageError if self.flaw else MissingPageError)(page_id, str(self))
@@ -80,8 +81,8 @@ class _Shelf:
             del self._by_pack[extent.pack]
 
 
-def pack_sizes(bucket: Bucket) -> dict[str, int]:
-    return {pack: size for key, size, _ in bucket.objects(layout.PACKS) if (pack := layout.pack_of(key))}
+def pack_sizes(blobs: Blobs) -> dict[str, int]:
+    return {pack: size for key, size, _ in blobs.objects(layout.PACKS) if (pack := layout.pack_of(key))}
 
 
 def require_extent(sizes: dict[str, int], extent: Extent) -> None:
@@ -92,8 +93,8 @@ def require_extent(sizes: dict[str, int], extent: Extent) -> None:
 class Listing:
     """Tells whether forms are in the bucket, without reading them."""
 
-    def __init__(self, bucket: Bucket) -> None:
-        self._bucket = bucket
+    def __init__(self, blobs: Blobs) -> None:
+        self._blobs = blobs
         self._sizes: dict[str, int] = {}
         self._sought: set[str] = set()
         self._lock = threading.Lock()
@@ -102,7 +103,7 @@ class Listing:
         with self._lock:
             # A pack may be newer than the listing. It is lost only if one made after an index named it lacks it.
             if extent.pack not in self._sizes and extent.pack not in self._sought:
-                self._sizes = pack_sizes(self._bucket)
+                self._sizes = pack_sizes(self._blobs)
                 self._sought.add(extent.pack)
             require_extent(self._sizes, extent)
 
@@ -110,14 +111,14 @@ class Listing:
 class Packs:
     """Packs never change, so nothing in the cache is ever stale. Only damage makes it differ from the bucket."""
 
-    def __init__(self, bucket: Bucket) -> None:
-        self.bucket = bucket
+    def __init__(self, blobs: Blobs) -> None:
+        self.blobs = blobs
         self.era = 0  # raised when this handle has collected pages, which its sources must then stop serving
         self._capacity = _cache_bytes()
         self._uploading: dict[str, bytes] = {}
-        self.restart()
+        now_and_after_fork(self, Packs._restart)
 
-    def restart(self) -> None:
+    def _restart(self) -> None:
         """For a forked child, where the lock may be held and the reads under way will never finish."""
         self._lock = threading.Lock()
         self.forget()
@@ -165,7 +166,7 @@ class Packs:
 
         def send() -> None:
             try:
-                self.bucket.put(layout.pack_key(pack), body)
+                self.blobs.put(layout.pack_key(pack), body)
             finally:
                 del self._uploading[pack]
 
@@ -176,7 +177,7 @@ class Packs:
         return in_background(send)
 
     def _fetch(self, extent: Extent) -> bytes:
-        data = self.bucket.get_range(layout.pack_key(extent.pack), extent.offset, extent.length)
+        data = self.blobs.get_range(layout.pack_key(extent.pack), extent.offset, extent.length)
         if data is None:
             raise PackError(extent.pack)
         return data
@@ -189,7 +190,7 @@ class Packs:
             body = zstd.decompress(frame, ref.size)
         except ValueError as error:
             raise PackError(ref.extent.pack, f"holds an index that cannot be decompressed: {error}") from None
-        return decode(f"the index in {self.bucket.location}/{layout.pack_key(ref.extent.pack)}", body)
+        return decode(f"the index in {self.blobs.location}/{layout.pack_key(ref.extent.pack)}", body)
 
 
 class PackWriter:

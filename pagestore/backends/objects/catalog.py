@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pagestore.backends.s3 import layout
-from pagestore.backends.s3.layout import SLOT_BITS, Block, Entry, Ref, TierRecord
-from pagestore.backends.s3.packs import PackError, Packs, PackWriter, Part
+from pagestore.backends.objects import layout
+from pagestore.backends.objects.layout import SLOT_BITS, Block, Entry, Ref, TierRecord
+from pagestore.backends.objects.packs import PackError, Packs, PackWriter, Part
 from pagestore.errors import FormatError
 from pagestore.pages.form import parse_header
 from pagestore.pages.page import PageId

@@ -9,9 +9,10 @@ import msgspec
 from msgspec.structs import replace
 
 from pagestore.backends.flips import with_one_bit_mended
-from pagestore.backends.s3 import layout
-from pagestore.backends.s3.bucket import Bucket, Stored, in_parallel
-from pagestore.backends.s3.layout import EPOCH_KEY, FORMAT_KEY, EpochRecord, HeadRecord, PackSet
+from pagestore.backends.objects import layout
+from pagestore.backends.objects.blobs import Stored
+from pagestore.backends.objects.layout import EPOCH_KEY, FORMAT_KEY, EpochRecord, HeadRecord, PackSet
+from pagestore.backends.objects.requests import Blobs, in_parallel
 from pagestore.errors import BackendError, FormatError, NotFoundError, UsageError
 from pagestore.pages.backend import (
     FORMAT_VERSION,
@@ -58,8 +59,8 @@ def emptied(record: HeadRecord) -> HeadRecord:
 
 
 class Heads:
-    def __init__(self, bucket: Bucket, *, readonly: bool, on_damage: Callable[[], None]) -> None:
-        self.bucket = bucket
+    def __init__(self, blobs: Blobs, *, readonly: bool, on_damage: Callable[[], None]) -> None:
+        self.blobs = blobs
         self._readonly = readonly
         self._on_damage = on_damage
         self._probed = False
@@ -70,33 +71,33 @@ class Heads:
         self._gave_way_to: bytes | None = None
 
     def open_store(self, *, create: bool) -> None:
-        marker = self.bucket.get(FORMAT_KEY)
+        marker = self.blobs.get(FORMAT_KEY)
         if marker is not None:
             self._check_marker(marker)
         elif not create or self._readonly:
-            raise NotFoundError(f"there is no store at {self.bucket.location}; check the location, or create one")
+            raise NotFoundError(f"there is no store at {self.blobs.location}; check the location, or create one")
         else:
             # The epoch first: once there is a marker, a missing epoch is damage and not a new store.
-            if self.bucket.put_if(EPOCH_KEY, layout.seal(EPOCH_KEY, EpochRecord(0, layout.nonce())), None).etag is None:
+            if self.blobs.put_if(EPOCH_KEY, layout.seal(EPOCH_KEY, EpochRecord(0, layout.nonce())), None).etag is None:
                 self._read_epoch()
-            if self.bucket.put_if(FORMAT_KEY, _MARKERS[FORMAT_VERSION], None).etag is None:
+            if self.blobs.put_if(FORMAT_KEY, _MARKERS[FORMAT_VERSION], None).etag is None:
                 self.open_store(create=False)
             self.check_writable()
 
     def check_writable(self) -> None:
         """Before a handle's first write, make sure that the server does refuse a PUT whose condition fails."""
         if self._readonly:
-            raise UsageError(f"the store {self.bucket.location!r} is open read-only; open it again to change it")
+            raise UsageError(f"the store {self.blobs.location!r} is open read-only; open it again to change it")
         if not self._probed:
             marker = _MARKERS[FORMAT_VERSION]
-            swaps = in_parallel(lambda etag: self.bucket.put_if(FORMAT_KEY, marker, etag), [None, _WRONG_ETAG])
+            swaps = in_parallel(lambda etag: self.blobs.put_if(FORMAT_KEY, marker, etag), [None, _WRONG_ETAG])
             if any(swap.etag for swap in swaps):
                 raise BackendError(
-                    f"the server of {self.bucket.location} ignores conditional writes, so writers could overwrite "
+                    f"the server of {self.blobs.location} ignores conditional writes, so writers could overwrite "
                     "each other; use one that honours If-Match and If-None-Match, such as AWS S3 or MinIO"
                 )
             # Before anything new is stored, so that an earlier release refuses to open the store.
-            if self._old_marker and self.bucket.put_if(FORMAT_KEY, marker, self._old_marker).etag is None:
+            if self._old_marker and self.blobs.put_if(FORMAT_KEY, marker, self._old_marker).etag is None:
                 self.open_store(create=False)
             self._probed = True
 
@@ -107,7 +108,7 @@ class Heads:
         """Every head object, sorted by name. Unless `deleted`, those that are known to have no value are not read."""
         keys = [
             key
-            for key, _, etag in self.bucket.objects(layout.head_key_start(prefix))
+            for key, _, etag in self.blobs.objects(layout.head_key_start(prefix))
             if layout.is_head_key(key) and (deleted or self._deleted.get(key) != etag)
         ]
 
@@ -120,7 +121,7 @@ class Heads:
         versions = []
         for key, version in zip(keys, in_parallel(read, keys), strict=True):
             if version is None:
-                raise BackendError(f"{self.bucket.location}/{key} is listed but is not there; try again")
+                raise BackendError(f"{self.blobs.location}/{key} is listed but is not there; try again")
             if isinstance(version, DamagedHeadError):
                 on_fault(version)
             elif version.record.name.startswith(prefix):
@@ -140,7 +141,7 @@ class Heads:
         """The new version, or None if `old` is not the current one. Also whether the request was resent."""
         record = replace(record, nonce=layout.nonce())
         key = layout.head_key(record.name)
-        etag, resent = self.bucket.put_if(key, layout.seal(key, record), old.etag)
+        etag, resent = self.blobs.put_if(key, layout.seal(key, record), old.etag)
         return self._note(key, Version(record, etag)) if etag else None, resent
 
     def change(self, version: Version, edit: Callable[[HeadRecord], HeadRecord]) -> Version:
@@ -169,7 +170,7 @@ class Heads:
         """Put the head's sound record in its place if there is one, and otherwise that of a deleted head."""
         self.check_writable()
         key = fault.key.decode()
-        stored = self.bucket.get(key)
+        stored = self.blobs.get(key)
         if stored is None or layout.is_sealed(key, stored.body):
             return
         body = sound_record(key, stored.body)
@@ -177,7 +178,7 @@ class Heads:
             # What it held is not known, so a collector that is under way must start again.
             stamp = self.raise_epoch(self.epoch())
             body = layout.seal(key, HeadRecord(fault.name, layout.nonce(), unused_revision(), stamp=stamp))
-        self.bucket.put_if(key, body, stored.etag)
+        self.blobs.put_if(key, body, stored.etag)
 
     def epoch(self) -> int:
         return self._read_epoch()[0].epoch
@@ -211,15 +212,15 @@ class Heads:
         return self.stamp(version, request.epoch)
 
     def too_busy(self, name: str) -> BackendError:
-        return BackendError(f"{name!r} in {self.bucket.location} changed under {MAX_SWAPS} swaps in a row; try again")
+        return BackendError(f"{name!r} in {self.blobs.location} changed under {MAX_SWAPS} swaps in a row; try again")
 
     def _read_key(self, key: str) -> Version | None:
-        stored = self.bucket.get(key)
+        stored = self.blobs.get(key)
         if stored is None:
             return None
         if not layout.is_sealed(key, stored.body):
             raise DamagedHeadError(layout.head_name(key, stored.body), "fails its checksum", key.encode(), stored.body)
-        return self._note(key, Version(layout.unseal(self.bucket.location, key, stored.body, HeadRecord), stored.etag))
+        return self._note(key, Version(layout.unseal(self.blobs.location, key, stored.body, HeadRecord), stored.etag))
 
     def _note(self, key: str, version: Version) -> Version:
         record = version.record
@@ -233,20 +234,20 @@ class Heads:
         return version
 
     def _read_epoch(self) -> tuple[EpochRecord, str]:
-        stored = self.bucket.get(EPOCH_KEY)
+        stored = self.blobs.get(EPOCH_KEY)
         if stored is None:
-            raise FormatError(f"{self.bucket.location}/{EPOCH_KEY} is missing; copy the runs to a new store")
-        record = layout.unseal(self.bucket.location, EPOCH_KEY, stored.body, EpochRecord)
+            raise FormatError(f"{self.blobs.location}/{EPOCH_KEY} is missing; copy the runs to a new store")
+        record = layout.unseal(self.blobs.location, EPOCH_KEY, stored.body, EpochRecord)
         self._known_epoch = max(self._known_epoch, record.epoch)
         return record, stored.etag
 
     def _swap_epoch(self, record: EpochRecord, etag: str) -> bool:
-        return self.bucket.put_if(EPOCH_KEY, layout.seal(EPOCH_KEY, record), etag).etag is not None
+        return self.blobs.put_if(EPOCH_KEY, layout.seal(EPOCH_KEY, record), etag).etag is not None
 
     def _check_marker(self, marker: Stored) -> None:
         if marker.body not in _MARKERS.values():
             raise FormatError(
-                f"{self.bucket.location}/{FORMAT_KEY} holds {marker.body[:80]!r}, which does not mark a store of a "
+                f"{self.blobs.location}/{FORMAT_KEY} holds {marker.body[:80]!r}, which does not mark a store of a "
                 f"format up to {FORMAT_VERSION}; upgrade pagestore, or choose another prefix"
             )
         self._old_marker = None if marker.body == _MARKERS[FORMAT_VERSION] else marker.etag

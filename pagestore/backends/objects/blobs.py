@@ -1,0 +1,94 @@
+"""The contract of a blob store: the six requests on which the packs, the heads and the collector are built."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from pagestore.errors import BackendError
+
+
+class UnansweredError(BackendError):
+    """A `put_if` got no answer. It may have been applied, and it may yet be."""
+
+
+class Stored(NamedTuple):
+    """One version of a record. `etag` is any text that is not empty and changes whenever `body` does."""
+
+    body: bytes
+    etag: str
+
+
+class Listed(NamedTuple):
+    """A blob in a listing. A record's `etag` saves a read now and then, and may be left out."""
+
+    key: str
+    size: int
+    etag: str = ""
+
+
+class Swap(NamedTuple):
+    """The answer to a `put_if`: the new version's `etag`, or None if the condition failed.
+
+    `resent` says that the request was sent more than once, so that what failed the condition may be its own first copy.
+    """
+
+    etag: str | None
+    resent: bool = False
+
+
+@runtime_checkable
+class BlobStore(Protocol):
+    """Bytes by key. Give one to `pagestore.open`, and test it with `check_blob_store`.
+
+    A key is up to 200 ASCII characters, with at most one slash. It names one of two kinds of blob. A *pack* is written
+    once with `put`, read with `get_range` and removed with `delete`. A *record* is written with `put_if`, read with
+    `get`, and never removed.
+
+    A write must be durable when it returns, and seen by every request that begins after that, from any process.
+    Requests come from many threads at once. One that fails must raise, and never pass for a missing blob.
+    """
+
+    @property
+    def location(self) -> str:
+        """Where the blobs are, for messages."""
+
+    def get(self, key: str) -> Stored | None:
+        """The record, or None if there is none."""
+
+    def put_if(self, key: str, body: bytes, etag: str | None) -> Swap:
+        """Replace the record if its version is `etag` or, if that is None, create it if there is none.
+
+        The test and the write are one atomic step. Raise a `BackendError` if the record was certainly not written.
+        `UnansweredError`, or any error that is not pagestore's, means that it may have been.
+        """
+
+    def get_range(self, key: str, offset: int, length: int) -> bytes | None:
+        """These bytes of the pack, fewer or none if it ends early, or None if there is no such pack."""
+
+    def put(self, key: str, body: bytes) -> None:
+        """Store a pack, under a key that has never held other bytes."""
+
+    def delete(self, keys: Sequence[str]) -> dict[str, str]:
+        """Remove these packs, of which some may be gone already. Return those that stayed, each with the reason."""
+
+    def objects(self, start: str) -> Iterable[Listed]:
+        """Each blob whose key begins with `start` and has no further slash, in any order."""
+
+
+@runtime_checkable
+class LaggingBlobStore(BlobStore, Protocol):
+    """A blob store whose `get` and `objects` may be out of date, as those of a shared folder are.
+
+    Its `put_if` is still exact, and so is the None of `get_range`. These calls stand in wherever safety needs more.
+    """
+
+    def get_newest(self, key: str) -> Stored | None:
+        """A version that was current at some moment of this call. That may cost a write."""
+
+    def head_keys(self, start: str) -> Iterable[str]:
+        """The keys under `heads/` that begin with `start`, as far as they can be seen, and those of lost heads."""
+
+    def enrol(self, key: str) -> int:
+        """Put a head on the roster. Return an epoch at least as high as that of each `roll_call` that leaves it out."""
+
+    def roll_call(self, epoch: int) -> Iterable[str]:
+        """The keys of all heads on the roster."""

@@ -1,0 +1,121 @@
+"""A store handle's way to its blob store, and the threads on which its requests run."""
+
+import os
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import TypeVar
+
+from pagestore.backends.objects.blobs import BlobStore, LaggingBlobStore, Listed, Stored, Swap, UnansweredError
+from pagestore.errors import BackendError, PagestoreError, UsageError
+from pagestore.pages.workers import start_work
+from pagestore.signals import refuse_inside_a_busy_handler
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+REQUESTS_AT_ONCE = 16
+
+_jitter = random.SystemRandom()  # The global generator may be a simulation's, and must not be advanced.
+
+
+class Blobs:
+    """Passes requests on while the handle is open. The errors of a `foreign` blob store become pagestore's."""
+
+    def __init__(self, store: BlobStore, *, foreign: bool) -> None:
+        self.store = store
+        self.location = store.location
+        self.lagging = store if isinstance(store, LaggingBlobStore) else None
+        self._foreign = foreign
+        self._closed = False
+
+    def get(self, key: str) -> Stored | None:
+        with self._request("read", key):
+            return self.store.get(key)
+
+    def put_if(self, key: str, body: bytes, etag: str | None) -> Swap:
+        with self._request("write", key, UnansweredError):
+            return self.store.put_if(key, body, etag)
+
+    def get_range(self, key: str, offset: int, length: int) -> bytes | None:
+        with self._request("read", key):
+            return self.store.get_range(key, offset, length)
+
+    def put(self, key: str, body: bytes) -> None:
+        with self._request("write", key):
+            self.store.put(key, body)
+
+    def delete(self, keys: Sequence[str]) -> dict[str, str]:
+        with self._request("delete from", ""):
+            return self.store.delete(keys) if keys else {}
+
+    def objects(self, start: str) -> Iterator[Listed]:
+        with self._request("list", start):
+            yield from self.store.objects(start)
+
+    def close(self) -> None:
+        self._closed = True
+        if not self._foreign and (close := getattr(self.store, "close", None)):
+            close()
+
+    def check_open(self) -> None:
+        refuse_inside_a_busy_handler()
+        if self._closed:
+            raise UsageError(f"the store {self.location!r} is closed; open it again")
+
+    @contextmanager
+    def _request(self, verb: str, key: str, failure: type[BackendError] = BackendError) -> Iterator[None]:
+        self.check_open()
+        try:
+            yield
+        except Exception as error:
+            if not self._foreign or isinstance(error, PagestoreError | MemoryError):
+                raise
+            raise failure(f"cannot {verb} {self.location}/{key}: {error!r}") from error
+
+
+class Patience:
+    """Pauses between attempts, which double up to `longest_pause`, and the time that they have taken."""
+
+    def __init__(self, first_pause: float = 0.05, longest_pause: float = 5) -> None:
+        self.pauses = 0
+        self._pause = first_pause
+        self._longest_pause = longest_pause
+        self._paused = 0.0
+        self._began = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return max(self._paused, time.monotonic() - self._began)
+
+    def pause(self) -> None:
+        seconds = self._pause * _jitter.uniform(0.5, 1)
+        sleep(seconds)
+        self.pauses += 1
+        self._paused += seconds
+        self._pause = min(2 * self._pause, self._longest_pause)
+
+
+def sleep(seconds: float) -> None:
+    """Every wait for a blob store goes through here."""
+    time.sleep(seconds)
+
+
+def in_background(request: Callable[[], Result]) -> Future[Result]:
+    """Start a request, which must not wait for another one."""
+    return start_work(_pool(), request)
+
+
+def in_parallel(request: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    return [future.result() for future in [in_background(partial(request, item)) for item in items]]
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(REQUESTS_AT_ONCE, "pagestore-blobs")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)
