@@ -161,7 +161,7 @@ def _check_depths(headers: Mapping[PageId, Header]) -> None:
     depths: dict[PageId, int] = {}
     for page_id in bases_first(headers, lambda page_id: headers[page_id].bases):
         bases = headers[page_id].bases
-        depths[page_id] = least_rank([depths[base] for base in bases]) if bases else 0
+        depths[page_id] = least_rank(headers[page_id].codec, [depths[base] for base in bases])
         if depths[page_id] > MAX_RANK:
             raise CorruptPageError(page_id, "its delta chain is too deep")
 

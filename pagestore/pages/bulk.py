@@ -26,6 +26,7 @@ class BulkReader(PageReader):
             form = view.form(wanted)
             if form is None:
                 raise MissingPageError(wanted)
+            self.recent.drop([wanted])
             return bytes(form), self.read_in(view, wanted)
 
 

@@ -4,21 +4,29 @@ A page's versions are numbered by age. Most are deltas on the version before; ev
 versions and every 256th skips back 256. So a read applies at most 45 deltas, and a change is stored at
 most three times, however large the page that it is in. A byte budget ends a chain once it would be
 slower to read than a few whole pages.
+
+A predicted form's bases are the versions just before it, and its chain ends when it has used up its rank.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from pagestore.pages import zstd
-from pagestore.pages.form import DICTIONARY, MAX_RANK, PATCH, Header, Recipe, least_rank, pack_form
+from pagestore.pages.codecs import DICTIONARY, LANES, PATCH, PREDICTED, RAW, ZSTD, dictionary, patch, predicted
+from pagestore.pages.codecs.patch import changed_words, shares_runs, words
+from pagestore.pages.codecs.planning import choose_plan
+from pagestore.pages.codecs.whole import choose_lanes, encode_lanes
+from pagestore.pages.form import MAX_RANK, Header, Recipe, least_rank, pack_form
 from pagestore.pages.page import Buffer, Page, PageId, Positions, octets
-from pagestore.pages.patch import changed_words, encode_patch, shares_runs
-from pagestore.pages.whole import encode_whole
 
 _RADIX = 16
 _MAX_AGE = _RADIX**3 - 1
 _BUDGET_IN_WHOLE_PAGES = 2
 _WORTH_PROBING, _TINY_SHARE = 128 << 10, 64
+_MIN_COMPRESSED_BYTES = 160
+_MIN_PREDICTED_BYTES = 1024
+_PROBE_BYTES, _CLEAR_LEAD = 16 << 10, 1.2
 
 
 class Base(NamedTuple):
@@ -30,7 +38,7 @@ class Base(NamedTuple):
 
 
 def whole_form(page_id: PageId, page: Page, width: int = 0) -> bytes:
-    codec, payload = encode_whole(page.body, width)
+    codec, payload = _encode_whole(page.body, width)
     budget = _BUDGET_IN_WHOLE_PAGES * sum(map(len, payload))
     return pack_form(page_id, page, Recipe(codec, width, budget=budget), payload)
 
@@ -72,14 +80,14 @@ def patch_form(
         positions = changed_words(octets(base.body), body, width, most_changes(base.header))
     if positions is None:
         return None
-    payload = encode_patch(body, width, base.header.body_bytes, positions)
+    payload = patch.encode(body, width, base.header.body_bytes, positions)
     return _delta_form(page_id, page, PATCH, width, [base], age, payload)
 
 
 def dictionary_form(page_id: PageId, page: Page, width: int, bases: Sequence[Base], age: int) -> bytes | None:
     """A delta that also finds what moved, or None if that does not pay."""
-    reference = bases[0].body if len(bases) == 1 else b"".join(base.body for base in bases)
-    return _delta_form(page_id, page, DICTIONARY, width, bases, age, [zstd.compress_against(page.body, reference)])
+    payload = dictionary.encode(page.body, [base.body for base in bases])
+    return _delta_form(page_id, page, DICTIONARY, width, bases, age, payload)
 
 
 def delta_form(page_id: PageId, page: Page, width: int, base: Base, age: int) -> bytes | None:
@@ -98,11 +106,63 @@ def may_have_moved(page: Page, width: int, base: Base) -> bool:
     return not is_tiny_whole and shares_runs(octets(base.body), octets(page.body), width)
 
 
+def versions(page_id: PageId, header: Header) -> tuple[PageId, ...]:
+    """A page and its versions just before, newest first: all that the next version may be predicted from."""
+    return (page_id, *(header.bases if header.codec == PREDICTED else ()))[: predicted.MOST_BASES]
+
+
+def can_predict_from(previous: Header) -> bool:
+    return least_rank(PREDICTED, [previous.rank]) <= MAX_RANK
+
+
+def smallest_form(page_id: PageId, page: Page, width: int, strides: tuple[int, int], earlier: Sequence[Base]) -> bytes:
+    """A form predicted from neighbours `strides` away and from `earlier` versions, or a whole one if it is smaller."""
+    size = len(page.body)
+    form = _predicted_form(page_id, page, width, strides, earlier)
+    if form and size > 2 * _PROBE_BYTES:
+        start = size // 2 // width * width
+        probe = sum(map(len, _encode_whole(page.body[start : start + _PROBE_BYTES], width)[1]))
+        if len(form) * _CLEAR_LEAD < probe * size / _PROBE_BYTES:
+            return form
+    whole = whole_form(page_id, page, width)
+    return form if form and len(form) < len(whole) else whole
+
+
+def _predicted_form(
+    page_id: PageId, page: Page, width: int, strides: tuple[int, int], earlier: Sequence[Base]
+) -> bytes | None:
+    size = len(page.body)
+    if not width or size % width or not _MIN_PREDICTED_BYTES <= size <= predicted.MOST_BYTES:
+        return None
+    bases = list(takewhile(lambda base: len(base.body) == size and can_predict_from(base.header), earlier))
+    numbers, *past = (words(octets(body), width) for body in (page.body, *(base.body for base in bases)))
+    plan = choose_plan(numbers, past, strides)
+    if not (plan.bases or any(plan.orders)):
+        return None
+    del bases[plan.bases :]
+    payload = predicted.encode(numbers, past[: plan.bases], plan)
+    budget = max([_BUDGET_IN_WHOLE_PAGES * sum(map(len, payload)), *(base.header.budget for base in bases)])
+    rank = least_rank(PREDICTED, [base.header.rank for base in bases])
+    return pack_form(
+        page_id, page, Recipe(PREDICTED, width, tuple(base.id for base in bases), rank, 0, budget), payload
+    )
+
+
+def _encode_whole(body: Buffer, width: int) -> tuple[int, list[Buffer]]:
+    """The codec and payload for `body`, an array of `width`-byte numbers or, with a width of 0, anything."""
+    if len(body) < _MIN_COMPRESSED_BYTES:
+        return RAW, [body]
+    if width and (lanes := choose_lanes(octets(body), width)):
+        return LANES, encode_lanes(octets(body), width, lanes)
+    frame = zstd.compress(body)
+    return (ZSTD, [frame]) if len(frame) < len(body) else (RAW, [body])
+
+
 def _delta_form(
     page_id: PageId, page: Page, codec: int, width: int, bases: Sequence[Base], age: int, payload: Sequence[Buffer]
 ) -> bytes | None:
     size = sum(map(len, payload))
-    rank = least_rank([base.header.rank for base in bases])
+    rank = least_rank(codec, [base.header.rank for base in bases])
     budget = max(base.header.budget for base in bases)
     if rank > MAX_RANK or size * 3 > budget or size * 3 > len(page.body) * 2:
         return None

@@ -10,14 +10,16 @@ from typing import NamedTuple
 from blake3 import blake3
 
 from pagestore.errors import CorruptPageError, FormatError, UsageError
-from pagestore.pages.page import ID_BYTES, MAX_BODY_BYTES, MAX_LINKS, Buffer, Page, PageId
+from pagestore.pages.codecs import CODECS
+from pagestore.pages.codecs import DICTIONARY as DICTIONARY
+from pagestore.pages.codecs import LANES as LANES
+from pagestore.pages.codecs import PATCH as PATCH
+from pagestore.pages.codecs import RAW as RAW
+from pagestore.pages.codecs import ZSTD as ZSTD
+from pagestore.pages.page import ID_BYTES, MAX_LINKS, Buffer, Page, PageId
 
-RAW, ZSTD, LANES, PATCH, DICTIONARY = range(5)
 MAX_RANK = 63
-# A second base can double the work of a read, so such forms use up rank faster.
-RANK_STEP = {1: 1, 2: 6}
 
-_BASE_COUNTS = {RAW: (0,), ZSTD: (0,), LANES: (0,), PATCH: (1,), DICTIONARY: (1, 2)}
 _WIDTHS = (0, 1, 2, 4, 8)
 _FIXED = struct.Struct("<BBBBBHIII")
 _RANK_AT, _BASE_COUNT_AT = 2, 3
@@ -71,12 +73,12 @@ def parse_header(page_id: PageId, form: Buffer, stored_bytes: int | None = None)
     header = bytes(form[:end])
     if _checksum(page_id, header) != form[end : end + _CHECKSUM_BYTES]:
         raise CorruptPageError(page_id, "its header fails its checksum")
-    if codec not in _BASE_COUNTS:
+    if codec not in CODECS:
         raise FormatError(f"page {page_id.hex()} uses the unknown codec {codec}; upgrade pagestore")
     if (
-        base_count not in _BASE_COUNTS[codec]
+        base_count not in CODECS[codec].rank_steps
         or width not in _WIDTHS
-        or body_bytes > MAX_BODY_BYTES
+        or body_bytes > CODECS[codec].most_bytes
         or rank > MAX_RANK
         or (rank == 0) != (base_count == 0)
     ):
@@ -102,9 +104,9 @@ def is_delta(form: Buffer) -> bool:
     return form[_BASE_COUNT_AT] != 0
 
 
-def least_rank(base_ranks: Sequence[int]) -> int:
-    """The lowest rank that a delta on bases of these ranks may have."""
-    return max(base_ranks) + RANK_STEP[len(base_ranks)]
+def least_rank(codec: int, base_ranks: Sequence[int]) -> int:
+    """The lowest rank that a form of this codec may have, on bases of these ranks."""
+    return max(base_ranks, default=0) + CODECS[codec].rank_steps[len(base_ranks)]
 
 
 def with_rank(page_id: PageId, form: Buffer, rank: int) -> bytes:

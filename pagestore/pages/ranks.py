@@ -1,6 +1,6 @@
 """The rank rule, which keeps delta chains short and free of cycles, and the one place that enforces it.
 
-The rule has two parts. A delta ranks at least `RANK_STEP` above each of its bases, and at most `MAX_RANK`. A form
+The rule has two parts. A delta ranks at least its codec's step above each of its bases, and at most `MAX_RANK`. A form
 gives way only to one of no higher rank, so that the deltas on it still obey the first part.
 
 Whoever encodes a delta can only guess its rank, because a page may be stored in another form than the one that the
@@ -39,7 +39,7 @@ def refit(
                 ranks[page_id] = header.rank
                 if page_id not in deltas:
                     continue
-                rank = max(header.rank, least_rank([ranks[base] for base in header.bases]))
+                rank = max(header.rank, least_rank(header.codec, [ranks[base] for base in header.bases]))
                 if rank > (ceilings or {}).get(page_id, MAX_RANK):
                     ranks[page_id] = 0
                     yield page_id, whole_form(page_id, reader.read_in(view, page_id), header.width)
@@ -52,7 +52,7 @@ def refit(
 
 def breaks_rule(header: Header, base_ranks: Iterable[int]) -> bool:
     """Whether a stored delta ranks too low. Only format 1 stores have such forms."""
-    return header.rank < least_rank(list(base_ranks))
+    return header.rank < least_rank(header.codec, list(base_ranks))
 
 
 def is_sound(page_id: PageId, header_of: HeaderOf, damaged: Collection[PageId] = ()) -> bool:
@@ -70,7 +70,7 @@ def is_sound(page_id: PageId, header_of: HeaderOf, damaged: Collection[PageId] =
                 return False
             ranks[current] = header.rank
             if bases := header.bases:
-                below = header.rank - least_rank([0] * len(bases))
+                below = header.rank - least_rank(header.codec, [0] * len(bases))
                 waiting += [(base, below) for base in bases]
         if ranks[current] > ceiling:
             return False

@@ -3,21 +3,23 @@
 import struct
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TypeAlias
 
-import numpy as np
-
 from pagestore.errors import CorruptPageError, MissingPageError
-from pagestore.pages import zstd
+from pagestore.limits import memory_limit
 from pagestore.pages.backend import FormSource, FormView
-from pagestore.pages.form import LANES, MAX_RANK, PATCH, RANK_STEP, RAW, Header, parse_header
+from pagestore.pages.chains import can_predict_from
+from pagestore.pages.codecs import CODECS, PREDICTED
+from pagestore.pages.codecs.patch import array_behind
+from pagestore.pages.form import MAX_RANK, Header, parse_header
 from pagestore.pages.graph import bases_first
 from pagestore.pages.page import Buffer, Octets, Page, PageId, octets, page_id, parse_id, preamble
-from pagestore.pages.patch import apply_patch
-from pagestore.pages.whole import decode_lanes
+from pagestore.pages.recent import RecentPages
 from pagestore.pages.workers import parallel_map
 
-_RECENT_BYTES = 48 << 20
+_REMEMBERED_BYTES = 48 << 20
+_OWN_RECENT_BYTES = 512 << 20
 _ENTRY_BYTES = 256  # about what Python adds to each body that is kept
 _MOST_BYTES_FOR_BASES = 1 << 30
 
@@ -33,10 +35,17 @@ class PageReader:
 
     remembered_page_bytes = 0
 
-    def __init__(self, source: FormSource) -> None:
+    def __init__(self, source: FormSource, recent: RecentPages | None = None) -> None:
+        """Readers that share `recent` speed each other up. By default a reader has its own."""
         self.source = source
-        self._recent: dict[PageId, bytes] = {}  # bodies that may be bases
-        self._recent_bytes = 0
+        if recent is not None:
+            self.recent = recent
+        self._remembered: dict[PageId, bytes] = {}  # bodies that may be bases
+        self._remembered_bytes = 0
+
+    @cached_property
+    def recent(self) -> RecentPages:
+        return RecentPages(min(memory_limit() // 8, _OWN_RECENT_BYTES))
 
     def get(self, page_id: str | bytes) -> bytes:
         body, links, domain = self.read(parse_id(page_id))
@@ -65,8 +74,8 @@ class PageReader:
             header, body = self._rebuild(view, wanted, out, 0)
         except _TooDeepError:
             header, body = self._rebuild_deep(view, wanted, out)
-        if page_id(body, header.links, header.domain) != wanted:
-            raise CorruptPageError(wanted, "its bytes do not match its id")
+        if not (header.codec == PREDICTED and header.bases):  # Those were checked before they were kept.
+            _check(wanted, header, body)
         if 0 < len(body) <= self.remembered_page_bytes:
             self._remember(wanted, body)
         return Page(body, header.links, header.domain)
@@ -83,64 +92,78 @@ class PageReader:
         while True:
             chain.append(_stored(view, current, wanted))
             header = chain[-1][1]
-            depth += RANK_STEP.get(len(header.bases), 0)
+            if not header.bases:
+                return chain[0][1], _decode_chain(chain, [], out)
+            if header.codec == PREDICTED:
+                body = self.recent.get(current) or self._rebuild_deep(view, current, None, chain[-1])[1]
+                return chain[0][1], _decode_chain(chain[:-1], [body], out) if chain[:-1] else _placed(wanted, body, out)
+            depth += CODECS[header.codec].rank_steps[len(header.bases)]
             if depth > MAX_RANK:
                 raise _TooDeepError
-            if len(header.bases) != 1 or header.bases[0] in self._recent:
-                break
+            if len(header.bases) != 1 or header.bases[0] in self._remembered:
+                return chain[0][1], _decode_chain(chain, [self._base(view, base, depth) for base in header.bases], out)
             current = header.bases[0]
-        bases = b"".join([self._base(view, base, depth) for base in header.bases])
-        return chain[0][1], _decode_chain(chain, bases, out)
 
-    def _rebuild_deep(self, view: FormView, wanted: PageId, out: Octets | None) -> tuple[Header, Buffer]:
-        """For a chain that is deeper than the rank rule allows, as format 1 stores can have.
+    def _rebuild_deep(
+        self, view: FormView, wanted: PageId, out: Octets | None, stored: _Stored | None = None
+    ) -> tuple[Header, Buffer]:
+        """For predicted forms, which share their bases, and for chains that are too deep, as format 1 stores can have.
 
         Recursion could take exponential time there. This decodes each form once, and keeps its body while it is needed.
         """
         bodies: dict[PageId, bytes] = {}
-        forms: dict[PageId, _Stored] = {}
+        forms = {wanted: stored or _stored(view, wanted, wanted)}
+        top = forms[wanted][1]
+        is_predicted = top.codec == PREDICTED
 
         def bases_of(key: PageId) -> tuple[PageId, ...]:
-            if key != wanted and (body := self._recent.get(key)) is not None:
-                bodies[key] = body
-                return ()
-            forms[key] = _stored(view, key, wanted)
+            if key != wanted:
+                if (body := self.recent.get(key) or (None if is_predicted else self._remembered.get(key))) is not None:
+                    bodies[key] = body
+                    return ()
+                forms[key] = _stored(view, key, wanted)
             return forms[key][1].bases
 
         *under, _ = bases_first([wanted], bases_of)
+        used = list(bodies)
         uses = Counter(base for _, header, _ in forms.values() for base in header.bases)
-
-        def decode(key: PageId, into: Octets | None) -> Buffer:
-            bases = forms[key][1].bases
-            body = _decode_chain([forms[key]], b"".join([bodies[base] for base in bases]), into)
-            for base in bases:
+        for key in filter(forms.__contains__, under):
+            header = forms[key][1]
+            body = bytes(_decode_chain([forms[key]], [bodies[base] for base in header.bases], None))
+            bodies[key] = body if is_predicted else self._remember(key, body)
+            if is_predicted and key in top.bases:
+                _check(key, header, body)
+            for base in header.bases:
                 uses[base] -= 1
                 if not uses[base]:
                     del bodies[base]
-            return body
-
-        for key in filter(forms.__contains__, under):
-            bodies[key] = self._remember(key, decode(key, None))
             if sum(map(len, bodies.values())) > _MOST_BYTES_FOR_BASES:
                 raise CorruptPageError(wanted, "its delta bases are too many to hold in memory")
-        return forms[wanted][1], decode(wanted, out)
+        result = _decode_chain([forms[wanted]], [bodies[base] for base in top.bases], out)
+        if is_predicted:
+            _check(wanted, top, result)
+            result = bytes(result)
+            self.recent.advance((bodies if can_predict_from(top) else {}) | {wanted: result}, used)
+        return top, result
 
     def _base(self, view: FormView, base: PageId, depth: int) -> bytes:
         """Neighbouring pages with two bases share one of them, all the way down their chains."""
-        return self._recent.get(base) or self._remember(base, self._rebuild(view, base, None, depth)[1])
+        return self._remembered.get(base) or self._remember(base, self._rebuild(view, base, None, depth)[1])
 
     def _remember(self, key: PageId, body: Buffer) -> bytes:
-        self._recent_bytes += len(body) + _ENTRY_BYTES
-        if self._recent_bytes > _RECENT_BYTES:
-            kept = list(self._recent.copy().items())
-            self._recent = dict(kept[len(kept) // 4 + 1 :])
-            self._recent_bytes = len(body) + sum(len(other) + _ENTRY_BYTES for other in self._recent.copy().values())
-        copy = self._recent[key] = bytes(body)
+        self._remembered_bytes += len(body) + _ENTRY_BYTES
+        if self._remembered_bytes > _REMEMBERED_BYTES:
+            kept = list(self._remembered.copy().items())
+            self._remembered = dict(kept[len(kept) // 4 + 1 :])
+            self._remembered_bytes = len(body) + sum(
+                len(other) + _ENTRY_BYTES for other in self._remembered.copy().values()
+            )
+        copy = self._remembered[key] = bytes(body)
         return copy
 
     def forget(self) -> None:
         """Drop the bodies that were kept as bases."""
-        self._recent, self._recent_bytes = {}, 0
+        self._remembered, self._remembered_bytes = {}, 0
 
 
 def _stored(view: FormView, key: PageId, wanted: PageId) -> _Stored:
@@ -151,39 +174,29 @@ def _stored(view: FormView, key: PageId, wanted: PageId) -> _Stored:
     return key, header, memoryview(form)[header.header_bytes :]
 
 
-def _decode_chain(chain: Sequence[_Stored], body: Buffer, out: Octets | None) -> Buffer:
-    """The body of the chain's first form, given the joined bodies of its last form's bases."""
-    if out is not None and len(out) != chain[0][1].body_bytes:
-        raise CorruptPageError(chain[0][0], "it is not of the size that its parent records")
+def _check(key: PageId, header: Header, body: Buffer) -> None:
+    if page_id(body, header.links, header.domain) != key:
+        raise CorruptPageError(key, "its bytes do not match its id")
+
+
+def _decode_chain(chain: Sequence[_Stored], bases: Sequence[Buffer], out: Octets | None) -> Buffer:
+    """The body of the chain's first form, given the bodies of its last form's bases."""
     for key, header, payload in reversed(chain):
+        size = header.body_bytes
+        room = out if out is not None and len(out) == size else None
         try:
-            body = _decode(header, payload, body, out)
+            bases = [CODECS[header.codec].decode(payload, header.width, size, bases, room)]
+            if len(bases[0]) != size:
+                raise ValueError("it is not of the size that its header records")
         except (ValueError, IndexError, ZeroDivisionError, struct.error) as error:
             raise CorruptPageError(key, f"its payload cannot be decoded: {error}") from None
-    if out is None or _array_behind(body) is out:
+    return _placed(chain[0][0], bases[0], out)
+
+
+def _placed(key: PageId, body: Buffer, out: Octets | None) -> Buffer:
+    if out is None or array_behind(body) is out:
         return body
+    if len(out) != len(body):
+        raise CorruptPageError(key, "it is not of the size that its parent records")
     out[:] = octets(body)
     return out.data
-
-
-def _decode(header: Header, payload: Buffer, base: Buffer, out: Octets | None) -> Buffer:
-    """One step up a chain. A memoryview result is ours to overwrite, and lies in `out` where that fits."""
-    size = header.body_bytes
-    if header.codec not in (LANES, PATCH):
-        body = bytes(payload) if header.codec == RAW else zstd.decompress(payload, size, base)
-        if len(body) != size:
-            raise ValueError("it is not of the size that its header records")
-        return body
-    target = _array_behind(base)
-    if target is None or len(target) != size:
-        target = out if out is not None and len(out) == size else np.empty(size, np.uint8)
-        target[: len(base)] = octets(base)[:size]
-    if header.codec == LANES:
-        decode_lanes(payload, header.width, target)
-    else:
-        apply_patch(payload, header.width, len(base), target)
-    return target.data
-
-
-def _array_behind(body: Buffer) -> Octets | None:
-    return body.obj if isinstance(body, memoryview) and isinstance(body.obj, np.ndarray) else None

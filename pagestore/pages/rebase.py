@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
+from itertools import takewhile
 
 from pagestore.errors import DamageError
 from pagestore.pages.backend import FormSource
 from pagestore.pages.bulk import BulkReader
-from pagestore.pages.chains import Base, delta_form, whole_form
+from pagestore.pages.chains import Base, delta_form, smallest_form, versions, whole_form
+from pagestore.pages.codecs import PREDICTED, predicted
 from pagestore.pages.form import Header, parse_header
 from pagestore.pages.overlay import OverlaidSource
 from pagestore.pages.page import PageId
@@ -26,7 +28,7 @@ def lighter_forms(source: FormSource, deltas: Mapping[PageId, Header], linked: S
     `deltas` has the header of every kept delta, and `linked` the pages that are content. A replacement's base is
     content of a lower rank under the old forms too, so any mixture of old and new forms is free of cycles.
     """
-    reader = PageReader(source)
+    reader = BulkReader(source)
     for family in _families(deltas):
         headers = {page_id: deltas.get(page_id) or reader.header(page_id) for page_id in family}
         dead = {page_id for page_id in family if page_id not in linked}
@@ -43,7 +45,11 @@ def lighter_forms(source: FormSource, deltas: Mapping[PageId, Header], linked: S
                     for other, now in done[-_CANDIDATE_BASES:]
                     if headers[other].rank < old.rank
                 ]
-                form = replacements[page_id] = _reencode(reader, page_id, old, lower[-1] if lower else None)
+                if old.codec == PREDICTED:
+                    form = _predict_again(reader, page_id, dict(lower))
+                else:
+                    form = _reencode(reader, page_id, old, lower[-1] if lower else None)
+                replacements[page_id] = form
                 header = parse_header(page_id, form)
                 allowance += old.stored_bytes - len(form)
                 if allowance <= 0:
@@ -90,6 +96,17 @@ def _reencode(reader: PageReader, page_id: PageId, old: Header, base: tuple[Page
     page = reader.read(page_id)
     delta = base and delta_form(page_id, page, old.width, Base(*base, reader.read(base[0]).body), old.age)
     return delta or whole_form(page_id, page, old.width)
+
+
+def _predict_again(reader: BulkReader, page_id: PageId, lower: dict[PageId, Header]) -> bytes:
+    """Predict the page from the last of `lower` and its versions, which may now be several steps apart."""
+    newest = next(reversed(lower), None)
+    ids = takewhile(lower.__contains__, () if newest is None else versions(newest, lower[newest]))
+    earlier = [Base(key, lower[key], reader.read(key).body) for key in ids]
+    form, page = reader.checked_form(page_id)
+    header = parse_header(page_id, form)
+    strides = predicted.strides_of(form[header.header_bytes :], header.width) if header.codec == PREDICTED else (1, 0)
+    return smallest_form(page_id, page, header.width, strides, earlier)
 
 
 def _proven(source: FormSource, forms: Replacements, old: Mapping[PageId, Header]) -> Replacements:

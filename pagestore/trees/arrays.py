@@ -11,10 +11,11 @@ import numpy as np
 
 from pagestore.pages import chains
 from pagestore.pages.chains import Base
+from pagestore.pages.codecs.patch import changed_words, words
 from pagestore.pages.page import Octets, Page, PageId, Positions, octets, page_id
-from pagestore.pages.patch import changed_words, words
 from pagestore.pages.workers import CORES, parallel_map
 from pagestore.trees.blobs import MIXER, sliding_words
+from pagestore.trees.dense import DensePage
 from pagestore.trees.drafts import Array, ArrayDraft
 from pagestore.trees.forms import FormWriter
 from pagestore.trees.tree import Leaf
@@ -52,7 +53,9 @@ class ArrayWriter:
         self._old_starts = {leaf.mark: index for index, leaf in enumerate(old) if repeats[leaf.mark] == 1}
         self._moved = bool(old) and self._has_moved()
         # One allocation gets huge pages from the kernel, which makes filling it several times faster.
-        cold = not self._moved and not any(leaf.id in forms.baseline.before for leaf in old)
+        cold = not (self._moved or forms.baseline.is_small) and not any(
+            leaf.id in forms.baseline.before for leaf in old
+        )
         room = max(forms.baseline.room, 0) // PAGE_BYTES * PAGE_BYTES
         fresh = np.empty(min(draft.array.nbytes, room) if cold else 0, np.uint8)
         self._slots: dict[int, list[Octets]] = defaultdict(list)  # by size
@@ -62,7 +65,8 @@ class ArrayWriter:
 
     def write(self, *, parallel: bool) -> list[Leaf]:
         # One thread more than cores, because one is usually waiting for the disk.
-        leaves = parallel_map(self._write_page, range(self._count), CORES + 1 if parallel else 1)
+        write = self._write_small_page if self._forms.baseline.is_small else self._write_page
+        leaves = parallel_map(write, range(self._count), CORES + 1 if parallel else 1)
         for leaf in self._old:
             self._forms.baseline.take(leaf.id)
         self._free_sparse_blocks(leaves)
@@ -113,6 +117,30 @@ class ArrayWriter:
         if not forms.baseline.keep(new_id, copy.data) and not compared:
             self._slots[len(copy)].append(copy)  # The rest of the allocation then stays untouched, and costs nothing.
         return leaf
+
+    def _write_small_page(self, index: int) -> Leaf:
+        """Earlier versions predict the next, so each has its own copy, which is never overwritten."""
+        forms, width = self._forms, self._width
+        previous = self._old[index].id if index < len(self._old) else None
+        dense = DensePage(forms, previous)
+        live, kept = array_page(self._draft, index), dense.cached()
+        if previous and kept and len(kept) == len(live) and changed_words(octets(kept), live, width, 0) is not None:
+            new_id, copy = previous, octets(kept)
+        else:
+            copy = live.copy()
+            new_id = page_id(copy.data)
+        if forms.needs(new_id):
+            page, positions = Page(copy.data), None
+            if not self._moved and (base := dense.previous()):
+                most = min(chains.most_changes(base.header), len(copy) // width // _NEGLIGIBLE_SHARE)
+                positions = changed_words(octets(base.body), copy, width, most)
+            worth_a_delta = self._moved or positions is not None
+            delta = self._delta(new_id, page, index, previous, positions) if worth_a_delta else None
+            dense.put(new_id, page, width, self._draft.strides, delta)
+        if not self._moved:  # Pages that have moved are still needed as their neighbours' bases.
+            dense.release()
+        dense.keep(new_id, copy.data)
+        return array_leaf(copy, new_id)
 
     def _private_copy(self, live: Octets) -> Octets:
         try:

@@ -11,6 +11,7 @@ from pagestore.limits import memory_limit
 from pagestore.pages.backend import FormSource
 from pagestore.pages.page import Buffer, Page, PageId, page_id
 from pagestore.pages.reader import PageReader
+from pagestore.pages.recent import RecentPages
 
 Result = TypeVar("Result")
 Compression: TypeAlias = Literal["fast", "small"]
@@ -23,6 +24,7 @@ class Baseline:
 
     def __init__(self, before: dict[PageId, Buffer], capacity: int, cache: "SaveCache | None" = None) -> None:
         self._cache = cache
+        self.is_small = cache is not None and cache.compression == "small"
         self.before = before
         self.after: dict[PageId, Buffer] = {}
         self.room = capacity - sum(map(len, before.values()))
@@ -63,6 +65,7 @@ class SaveCache:
     def __init__(self, capacity: int | None, compression: Compression) -> None:
         self.compression = compression
         self.capacity = min(memory_limit() // 8, _MOST_BY_DEFAULT) if capacity is None else capacity
+        self.recent = RecentPages(self.capacity)  # For reads, which have the room that saves leave.
         now_and_after_fork(self, SaveCache._reset)
 
     def _reset(self) -> None:
@@ -71,7 +74,8 @@ class SaveCache:
         self._lock = threading.RLock()  # A signal handler may save.
 
     def check_out(self, name: str) -> Baseline:
-        return Baseline(self.take(name) or {}, self.capacity, self)
+        self.recent.resize((self.capacity - self._used) // 2)  # The baseline may need to grow.
+        return Baseline(self.take(name) or {}, self.capacity - self.recent.nbytes, self)
 
     def check_in(self, name: str, baseline: Baseline, *, partial: bool = False) -> None:
         """`partial` is for a save that did not visit the whole state, whose other pages are still current."""
@@ -91,14 +95,17 @@ class SaveCache:
             self._runs[key] = content, size
             while self._used > self.capacity:
                 self._used -= self._runs.pop(next(iter(self._runs)))[1]
+            self.recent.resize(self.capacity - self._used)
 
     def clear(self) -> None:
         with self._lock:
             self._runs, self._used = {}, 0
+            self.recent.resize(0)
+            self.recent.resize(self.capacity)
 
     def give_way(self, checked_out: int = 0) -> None:
         """Memory ran short: drop everything, and from now on keep at most half as much as was held."""
-        if held := self._used + checked_out:
+        if held := self._used + self.recent.nbytes + checked_out:
             self.capacity = min(self.capacity, held // 2)
         self.clear()
 

@@ -1,11 +1,12 @@
 """Content that is ready to be stored but has no ids yet. Large arrays and texts in it are still the caller's own."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from pagestore.pages.codecs.planning import nearest_strides
 from pagestore.pages.page import Buffer, Octets, PageId
 
 LABEL_BYTES = 4
@@ -32,6 +33,10 @@ class ArrayDraft:
     array: Array
     width: int
     significant: Octets | None = None  # for items with padding: 0xFF for each byte that counts
+    strides: tuple[int, int] = field(init=False)  # to a number's neighbours; a background save flattens `array`
+
+    def __post_init__(self) -> None:
+        self.strides = nearest_strides(self.array.shape, self.array.itemsize // self.width)
 
     def read(self, start: int, stop: int) -> Octets:
         return _without_padding(_byte_range(self.array, start, stop), self.significant, start)

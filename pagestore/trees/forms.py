@@ -11,6 +11,7 @@ from pagestore.pages.form import Header
 from pagestore.pages.page import Page, PageId
 from pagestore.pages.ranks import is_sound
 from pagestore.pages.reader import PageReader
+from pagestore.pages.recent import NOTHING_KEPT
 from pagestore.trees.cache import Baseline
 
 
@@ -20,7 +21,7 @@ class FormWriter:
     def __init__(self, transaction: Transaction, baseline: Baseline) -> None:
         self.transaction = transaction
         self.baseline = baseline
-        self.reader = PageReader(transaction.source)
+        self.reader = PageReader(transaction.source, NOTHING_KEPT)
         self.old: dict[PageId, Header] = {}  # sound pages that the head reaches
         self.only_bases: set[PageId] = set()  # those of them that compaction may free, as no link reaches them
         self._put: set[PageId] = set()
@@ -42,6 +43,12 @@ class FormWriter:
                 unchecked = damaged or (header and header.bases and self.baseline.get(page_id) is None)
                 if header is not None and (not unchecked or is_sound(page_id, view.header, damaged)):
                     self.old[page_id] = header
+
+    def trust_as_bases(self, page_ids: Iterable[PageId]) -> None:
+        """Note pages that the head keeps because others are deltas on them."""
+        if unknown := [page_id for page_id in page_ids if page_id not in self.old]:
+            self.only_bases.update(unknown)
+            self.trust(unknown, linked=False)
 
     def needs(self, page_id: PageId) -> bool:
         """Whether the caller must `put` this page. Of two threads that ask, both may be told so, which is harmless."""
@@ -84,17 +91,17 @@ class FormWriter:
             return None, 0
         with suppress(DamageError):
             base = chains.base_for_age(age, previous, lambda at: self.old.get(at) or self.reader.header(at))
-            if base not in self.old:
-                self.only_bases.add(base)
-                self.trust([base], linked=False)
+            self.trust_as_bases([base])
             return base, age
         return None, 0
 
     def put(self, page_id: PageId, page: Page, width: int = 0, delta: bytes | None = None) -> None:
         self.transaction.put(page_id, delta or chains.whole_form(page_id, page, width))
 
-    def put_after(self, page_id: PageId, page: Page, width: int, previous: PageId | None, position: int) -> None:
-        """Put a page that replaces `previous`, and in which anything may have moved."""
+    def delta_after(
+        self, page_id: PageId, page: Page, width: int, previous: PageId | None, position: int
+    ) -> bytes | None:
+        """A delta for a page that replaces `previous`, and in which anything may have moved, if one pays."""
         base_id, age = self.base_after(previous, position)
         base = self.base(base_id)
-        self.put(page_id, page, width, base and chains.delta_form(page_id, page, width, base, age))
+        return base and chains.delta_form(page_id, page, width, base, age)

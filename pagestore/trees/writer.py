@@ -15,6 +15,7 @@ from pagestore.pages.workers import parallel_map
 from pagestore.trees.arrays import PAGE_BYTES, ArrayWriter, array_leaf, array_page, page_count
 from pagestore.trees.blobs import cut_blob
 from pagestore.trees.cache import Baseline
+from pagestore.trees.dense import DensePage
 from pagestore.trees.drafts import LABEL_BYTES, ArrayDraft, BlobDraft, ChunksDraft, Draft, PageDraft
 from pagestore.trees.forms import FormWriter
 from pagestore.trees.tree import Leaf, build_tree, read_leaves
@@ -156,13 +157,21 @@ class DraftWriter:
         self._queue, self._queue_bytes = [], 0
 
     def _put(self, job: _Job) -> None:
+        if job.width and self.forms.baseline.is_small:
+            dense = DensePage(self.forms, job.previous)
+            dense.put(job.id, job.page, job.width, (1, 0), self._delta(job))
+            dense.keep(job.id, job.page.body)
+        else:
+            self.forms.put(job.id, job.page, job.width, self._delta(job))
+
+    def _delta(self, job: _Job) -> bytes | None:
         """A page whose cuts have moved has parts of two old ones, and needs both as its bases."""
         forms = self.forms
         if job.second_base:
             bases = [base for base in map(forms.base, (job.previous, job.second_base)) if base]
             if len(bases) == 2 and (form := chains.dictionary_form(job.id, job.page, job.width, bases, 0)):
-                return forms.put(job.id, job.page, job.width, form)
-        return forms.put_after(job.id, job.page, job.width, job.previous, job.position)
+                return form
+        return forms.delta_after(job.id, job.page, job.width, job.previous, job.position)
 
     def _supersede(self, previous: PageId | None, new_id: PageId, page: Page) -> None:
         if previous is not None:

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-from pagestore.pages.form import RAW, Header, Recipe, pack_form, parse_header
+from pagestore.pages.codecs import RAW
+from pagestore.pages.form import Header, Recipe, pack_form, parse_header
 from pagestore.pages.page import Page, PageId, page_id
 from pagestore.pages.reader import PageReader
 from pagestore.trees.writer import draft_id

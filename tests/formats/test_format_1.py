@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import pagestore
-from pagestore.pages import form
+from pagestore.pages import codecs
 from tests import servers
 from tests.damage import reached_pages
 from tests.formats import history
@@ -58,8 +58,8 @@ def test_all_that_was_stored_comes_back(stored):
 
 def test_they_use_every_codec(stored):
     used = {(header.codec, len(header.bases)) for header in reached_pages(stored[0]).values()}
-    whole = {(codec, 0) for codec in (form.RAW, form.ZSTD, form.LANES)}
-    assert used == whole | {(form.PATCH, 1), (form.DICTIONARY, 1), (form.DICTIONARY, 2)}
+    whole = {(codec, 0) for codec in (codecs.RAW, codecs.ZSTD, codecs.LANES)}
+    assert used == whole | {(codecs.PATCH, 1), (codecs.DICTIONARY, 1), (codecs.DICTIONARY, 2)}
 
 
 def test_a_run_goes_on(stored):

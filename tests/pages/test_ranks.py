@@ -8,7 +8,7 @@ from pagestore import CorruptPageError
 from pagestore.backends.s3 import transaction as s3_transaction
 from pagestore.pages import rebase
 from pagestore.pages.chains import Base, patch_form, whole_form
-from pagestore.pages.form import RANK_STEP, parse_header, with_rank
+from pagestore.pages.form import least_rank, parse_header, with_rank
 from pagestore.pages.graph import Walk, on_cycles
 from pagestore.pages.page import Page, page_id
 from tests.backends.s3.pages import changed, commit, noise, restore, whole
@@ -20,7 +20,10 @@ def misranked(store):
     for head in store.backend.heads():
         headers = dict(Walk(store.backend.source(head, cached=False)).visit(head.roots))
         for key, header in headers.items():
-            if any(header.rank < headers[base].rank + RANK_STEP[len(header.bases)] for base in header.bases):
+            if any(
+                header.rank < least_rank(header.codec, [headers[base].rank] * len(header.bases))
+                for base in header.bases
+            ):
                 found.add(key)
     return found
 

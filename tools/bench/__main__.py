@@ -6,7 +6,20 @@ import click
 
 from tools.bench.measure import machine
 
-SUITES = ["states", "objects", "engines", "shapes", "history", "calls", "driver", "scale", "commands", "s3", "mesa"]
+SUITES = [
+    "states",
+    "objects",
+    "engines",
+    "shapes",
+    "fields",
+    "history",
+    "calls",
+    "driver",
+    "scale",
+    "commands",
+    "s3",
+    "mesa",
+]
 
 
 @click.command()

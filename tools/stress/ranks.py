@@ -9,10 +9,12 @@ _FIXED = struct.Struct("<BBBBBHIII")
 _ID_BYTES = 32
 _HIGHEST_RANK = 63
 _LEAST_RISE = {1: 1, 2: 6}  # by the number of bases
+_PREDICTED, _PREDICTED_RISE = 5, 3
 _LOOKS = 3
 
 
 class _Form(NamedTuple):
+    codec: int
     rank: int
     bases: list[bytes]
     links: list[bytes]
@@ -28,9 +30,10 @@ def require_ranked(store: Store, head_name: str) -> None:
 
 def rank_breaches(store: Store, head_name: str) -> set[str]:
     forms, breaches = _forms_read_by(store, head_name), set()
-    for page_id, (rank, bases, _) in forms.items():
+    for page_id, (codec, rank, bases, _) in forms.items():
         below = [forms[base].rank for base in bases if base in forms]
-        lowest = max(below, default=0) + _LEAST_RISE[len(bases)] if bases else 0
+        rise = _PREDICTED_RISE if codec == _PREDICTED else _LEAST_RISE.get(len(bases), 0)
+        lowest = max(below, default=0) + rise if bases else 0
         if not lowest <= rank <= (_HIGHEST_RANK if bases else 0):
             breaches.add(f"page {page_id.hex()} has rank {rank}, on bases of ranks {below}")
     return breaches
@@ -62,7 +65,7 @@ def _forms_read_by(store: Store, head_name: str) -> dict[bytes, _Form]:
 
 
 def _parsed(stored: bytes) -> _Form:
-    _, _, rank, bases, *_, links = _FIXED.unpack_from(stored)
+    codec, _, rank, bases, *_, links = _FIXED.unpack_from(stored)
     starts = range(_FIXED.size, _FIXED.size + (bases + links) * _ID_BYTES, _ID_BYTES)
     ids = [bytes(stored[at : at + _ID_BYTES]) for at in starts]
-    return _Form(rank, ids[:bases], ids[bases:])
+    return _Form(codec, rank, ids[:bases], ids[bases:])

@@ -1,6 +1,7 @@
 """The patch codec: the positions and new values of the words that differ from a base, then any new tail."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ def shares_runs(base: Octets, body: Octets, width: int) -> bool:
     return False
 
 
-def encode_patch(body: Octets, width: int, base_bytes: int, positions: Positions) -> list[Buffer]:
+def encode(body: Octets, width: int, base_bytes: int, positions: Positions) -> list[Buffer]:
     shared = min(base_bytes, len(body)) // width * width
     values = words(body, width)[positions]
     gaps = positions.copy()
@@ -63,7 +64,22 @@ def encode_patch(body: Octets, width: int, base_bytes: int, positions: Positions
     return [_PREFIX.pack(packed, gap_bytes, count), frame if packed else plain]
 
 
-def apply_patch(payload: Buffer, width: int, base_bytes: int, out: Octets) -> None:
+def decode(payload: Buffer, width: int, size: int, bases: Sequence[Buffer], out: Octets | None) -> Buffer:
+    """A chain of patches changes one array in place."""
+    [base] = bases
+    target = array_behind(base)
+    if target is None or len(target) != size:
+        target = np.empty(size, np.uint8) if out is None else out
+        target[: len(base)] = octets(base)[:size]
+    _apply(payload, width, len(base), target)
+    return target.data
+
+
+def array_behind(body: Buffer) -> Octets | None:
+    return body.obj if isinstance(body, memoryview) and isinstance(body.obj, np.ndarray) else None
+
+
+def _apply(payload: Buffer, width: int, base_bytes: int, out: Octets) -> None:
     """Turn `out`, which starts with the base, into the patched page. Raises `ValueError` or `IndexError`."""
     packed, gap_bytes, count = _PREFIX.unpack_from(payload)
     plain = payload[_PREFIX.size :]

@@ -1,36 +1,28 @@
-"""Codecs that store a page on its own: raw, zstd, and zstd on the byte lanes of numbers.
+"""Two codecs that store a page on its own: raw, and zstd on the byte lanes of numbers.
 
 Floats hardly compress as they lie, but their sign and exponent bytes do once they stand together. The
 low bytes are usually noise, and stay together in wide lanes, which are cheaper to take apart and put back.
 """
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pagestore.pages import zstd
-from pagestore.pages.form import LANES, RAW, ZSTD
 from pagestore.pages.page import Buffer, Octets, octets
 
 _LANE = struct.Struct("<BI")
-_MIN_COMPRESSED_BYTES = 160
 _SAMPLE_BYTES = 8192
 
 
-def encode_whole(body: Buffer, width: int) -> tuple[int, list[Buffer]]:
-    """The codec and payload for `body`, an array of `width`-byte numbers or, with a width of 0, anything."""
-    if len(body) < _MIN_COMPRESSED_BYTES:
-        return RAW, [body]
-    if width > 1 and len(body) >= _SAMPLE_BYTES:
-        lanes = _choose_lanes(octets(body), width)
-        if lanes:
-            return LANES, _encode_lanes(octets(body), width, lanes)
-    frame = zstd.compress(body)
-    return (ZSTD, [frame]) if len(frame) < len(body) else (RAW, [body])
+def decode_raw(payload: Buffer, width: int, size: int, bases: Sequence[Buffer], out: Octets | None) -> Buffer:
+    return bytes(payload)
 
 
-def decode_lanes(payload: Buffer, width: int, out: Octets) -> None:
+def decode_lanes(payload: Buffer, width: int, size: int, bases: Sequence[Buffer], out: Octets | None) -> Buffer:
+    out = np.empty(size, np.uint8) if out is None else out
     count = len(out) // width
     at = offset = 0
     while offset < width:
@@ -46,14 +38,17 @@ def decode_lanes(payload: Buffer, width: int, out: Octets) -> None:
     if len(payload) - at != len(out) % width:
         raise ValueError("its lanes do not add up")
     out[count * width :] = octets(payload[at:])
+    return out.data
 
 
 def _lane(data: Octets, width: int, offset: int, lane_width: int) -> np.ndarray[Any, Any]:
     return np.ndarray(len(data) // width, f"<u{lane_width}", data, offset, (width,))
 
 
-def _choose_lanes(data: Octets, width: int) -> list[int] | None:
+def choose_lanes(data: Octets, width: int) -> list[int] | None:
     """Lane widths from a sample, or None where plain zstd does as well."""
+    if width < 2 or len(data) < _SAMPLE_BYTES:
+        return None
     start = (len(data) - _SAMPLE_BYTES) // 2 // width * width
     sample = data[start : start + _SAMPLE_BYTES]
     planes = np.ascontiguousarray(sample.reshape(-1, width).T)
@@ -65,7 +60,7 @@ def _choose_lanes(data: Octets, width: int) -> list[int] | None:
     return wide + [1] * (width - sum(wide))
 
 
-def _encode_lanes(data: Octets, width: int, lanes: list[int]) -> list[Buffer]:
+def encode_lanes(data: Octets, width: int, lanes: list[int]) -> list[Buffer]:
     parts: list[Buffer] = []
     offset = 0
     for lane_width in lanes:
