@@ -5,7 +5,7 @@ import pytest
 
 import pagestore
 from pagestore import CorruptPageError
-from pagestore.backends.s3 import transaction as s3_transaction
+from pagestore.backends.objects import transaction as s3_transaction
 from pagestore.pages import rebase
 from pagestore.pages.chains import Base, patch_form, whole_form
 from pagestore.pages.form import least_rank, parse_header, with_rank
