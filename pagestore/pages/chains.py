@@ -4,18 +4,14 @@ A page's versions are numbered by age. Most are deltas on the version before; ev
 versions and every 256th skips back 256. So a read applies at most 45 deltas, and a change is stored at
 most three times, however large the page that it is in. A byte budget ends a chain once it would be
 slower to read than a few whole pages.
-
-A predicted form's bases are the versions just before it, and its chain ends when it has used up its rank.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 from typing import NamedTuple
 
 from pagestore.pages import zstd
-from pagestore.pages.codecs import DICTIONARY, LANES, PATCH, PREDICTED, RAW, ZSTD, dictionary, patch, predicted
-from pagestore.pages.codecs.patch import changed_words, shares_runs, words
-from pagestore.pages.codecs.planning import choose_plan
+from pagestore.pages.codecs import DICTIONARY, LANES, PATCH, RAW, ZSTD, dictionary, patch
+from pagestore.pages.codecs.patch import changed_words, shares_runs
 from pagestore.pages.codecs.whole import choose_lanes, encode_lanes
 from pagestore.pages.form import MAX_RANK, Header, Recipe, least_rank, pack_form
 from pagestore.pages.page import Buffer, Page, PageId, Positions, octets
@@ -25,8 +21,6 @@ _MAX_AGE = _RADIX**3 - 1
 _BUDGET_IN_WHOLE_PAGES = 2
 _WORTH_PROBING, _TINY_SHARE = 128 << 10, 64
 _MIN_COMPRESSED_BYTES = 160
-_MIN_PREDICTED_BYTES = 1024
-_PROBE_BYTES, _CLEAR_LEAD = 16 << 10, 1.2
 
 
 class Base(NamedTuple):
@@ -38,7 +32,10 @@ class Base(NamedTuple):
 
 
 def whole_form(page_id: PageId, page: Page, width: int = 0) -> bytes:
-    codec, payload = _encode_whole(page.body, width)
+    return form_without_bases(page_id, page, width, *encode_whole(page.body, width))
+
+
+def form_without_bases(page_id: PageId, page: Page, width: int, codec: int, payload: Sequence[Buffer]) -> bytes:
     budget = _BUDGET_IN_WHOLE_PAGES * sum(map(len, payload))
     return pack_form(page_id, page, Recipe(codec, width, budget=budget), payload)
 
@@ -106,49 +103,7 @@ def may_have_moved(page: Page, width: int, base: Base) -> bool:
     return not is_tiny_whole and shares_runs(octets(base.body), octets(page.body), width)
 
 
-def versions(page_id: PageId, header: Header) -> tuple[PageId, ...]:
-    """A page and its versions just before, newest first: all that the next version may be predicted from."""
-    return (page_id, *(header.bases if header.codec == PREDICTED else ()))[: predicted.MOST_BASES]
-
-
-def can_predict_from(previous: Header) -> bool:
-    return least_rank(PREDICTED, [previous.rank]) <= MAX_RANK
-
-
-def smallest_form(page_id: PageId, page: Page, width: int, strides: tuple[int, int], earlier: Sequence[Base]) -> bytes:
-    """A form predicted from neighbours `strides` away and from `earlier` versions, or a whole one if it is smaller."""
-    size = len(page.body)
-    form = _predicted_form(page_id, page, width, strides, earlier)
-    if form and size > 2 * _PROBE_BYTES:
-        start = size // 2 // width * width
-        probe = sum(map(len, _encode_whole(page.body[start : start + _PROBE_BYTES], width)[1]))
-        if len(form) * _CLEAR_LEAD < probe * size / _PROBE_BYTES:
-            return form
-    whole = whole_form(page_id, page, width)
-    return form if form and len(form) < len(whole) else whole
-
-
-def _predicted_form(
-    page_id: PageId, page: Page, width: int, strides: tuple[int, int], earlier: Sequence[Base]
-) -> bytes | None:
-    size = len(page.body)
-    if not width or size % width or not _MIN_PREDICTED_BYTES <= size <= predicted.MOST_BYTES:
-        return None
-    bases = list(takewhile(lambda base: len(base.body) == size and can_predict_from(base.header), earlier))
-    numbers, *past = (words(octets(body), width) for body in (page.body, *(base.body for base in bases)))
-    plan = choose_plan(numbers, past, strides)
-    if not (plan.bases or any(plan.orders)):
-        return None
-    del bases[plan.bases :]
-    payload = predicted.encode(numbers, past[: plan.bases], plan)
-    budget = max([_BUDGET_IN_WHOLE_PAGES * sum(map(len, payload)), *(base.header.budget for base in bases)])
-    rank = least_rank(PREDICTED, [base.header.rank for base in bases])
-    return pack_form(
-        page_id, page, Recipe(PREDICTED, width, tuple(base.id for base in bases), rank, 0, budget), payload
-    )
-
-
-def _encode_whole(body: Buffer, width: int) -> tuple[int, list[Buffer]]:
+def encode_whole(body: Buffer, width: int) -> tuple[int, list[Buffer]]:
     """The codec and payload for `body`, an array of `width`-byte numbers or, with a width of 0, anything."""
     if len(body) < _MIN_COMPRESSED_BYTES:
         return RAW, [body]

@@ -9,13 +9,13 @@ from typing import TypeAlias
 from pagestore.errors import CorruptPageError, MissingPageError
 from pagestore.limits import memory_limit
 from pagestore.pages.backend import FormSource, FormView
-from pagestore.pages.chains import can_predict_from
 from pagestore.pages.codecs import CODECS, PREDICTED
 from pagestore.pages.codecs.patch import array_behind
 from pagestore.pages.form import MAX_RANK, Header, parse_header
 from pagestore.pages.graph import bases_first
 from pagestore.pages.page import Buffer, Octets, Page, PageId, octets, page_id, parse_id, preamble
 from pagestore.pages.recent import RecentPages
+from pagestore.pages.smallest import can_predict_from
 from pagestore.pages.workers import parallel_map
 
 _REMEMBERED_BYTES = 48 << 20

@@ -8,13 +8,14 @@ from itertools import takewhile
 from pagestore.errors import DamageError
 from pagestore.pages.backend import FormSource
 from pagestore.pages.bulk import BulkReader
-from pagestore.pages.chains import Base, delta_form, smallest_form, versions, whole_form
+from pagestore.pages.chains import Base, delta_form, whole_form
 from pagestore.pages.codecs import PREDICTED, predicted
 from pagestore.pages.form import Header, parse_header
 from pagestore.pages.overlay import OverlaidSource
 from pagestore.pages.page import PageId
 from pagestore.pages.ranks import breaks_rule, refit
 from pagestore.pages.reader import PageReader
+from pagestore.pages.smallest import smallest_form, versions
 
 _CANDIDATE_BASES = 64
 _MENDED_BYTES_PER_BATCH = 64 << 20

@@ -1,16 +1,16 @@
 """Stores pages of numbers under `compression="small"`, and keeps in the cache the versions that predict the next."""
 
 from pagestore.errors import DamageError
-from pagestore.pages import chains
 from pagestore.pages.chains import Base
 from pagestore.pages.codecs import PREDICTED
 from pagestore.pages.form import parse_header
 from pagestore.pages.page import Buffer, Page, PageId
 from pagestore.pages.reader import PageReader
+from pagestore.pages.smallest import can_predict_from, smallest_form, versions
 from pagestore.trees.forms import FormWriter
 
 _SMALL_ENOUGH = 32  # A delta of this share of its page is taken without trying to predict.
-_MOST_RANK_WITHOUT_CACHE = 18  # Where each save has to read the chain back, it is kept short.
+_MOST_RANK_WITHOUT_CACHE = 24  # Where each save has to read the chain back, it is kept short.
 
 
 class DensePage:
@@ -19,7 +19,7 @@ class DensePage:
     def __init__(self, forms: FormWriter, previous: PageId | None) -> None:
         self._forms = forms
         header = None if previous is None else forms.old.get(previous)
-        self._ids = () if previous is None or header is None else chains.versions(previous, header)
+        self._ids = () if previous is None or header is None else versions(previous, header)
         self._bodies: dict[PageId, Buffer] = {
             key: body for key in self._ids if (body := forms.baseline.get(key)) is not None
         }
@@ -39,10 +39,10 @@ class DensePage:
         form = delta
         if form is None or len(form) * _SMALL_ENOUGH > len(page.body):
             earlier = [] if page_id in self._ids else self._earlier()  # No page may be its own base.
-            form = chains.smallest_form(page_id, page, width, strides, earlier)
+            form = smallest_form(page_id, page, width, strides, earlier)
             form = delta if delta and len(delta) <= len(form) else form
         self._forms.put(page_id, page, width, form)
-        self._ids = chains.versions(page_id, parse_header(page_id, form))
+        self._ids = versions(page_id, parse_header(page_id, form))
 
     def release(self) -> None:
         """Make room in the cache for the versions that `keep` will put there."""
@@ -66,7 +66,7 @@ class DensePage:
         if missing * newest.body_bytes < forms.baseline.room or (is_quick and not self._bodies):
             reader = PageReader(forms.reader.source)  # Reading the newest leaves the others in this reader.
             try:
-                for key in self._ids if chains.can_predict_from(newest) else self._ids[:1]:
+                for key in self._ids if can_predict_from(newest) else self._ids[:1]:
                     self._bodies[key] = reader.read(key).body
             except DamageError:
                 forms.old.pop(self._ids[0], None)

@@ -19,6 +19,8 @@ SUITES = [
     "commands",
     "s3",
     "mesa",
+    "reading",
+    "mpi",
 ]
 
 

@@ -9,7 +9,7 @@ _FIXED = struct.Struct("<BBBBBHIII")
 _ID_BYTES = 32
 _HIGHEST_RANK = 63
 _LEAST_RISE = {1: 1, 2: 6}  # by the number of bases
-_PREDICTED, _PREDICTED_RISE = 5, 3
+_PREDICTED, _PREDICTED_RISE = 5, 4
 _LOOKS = 3
 
 

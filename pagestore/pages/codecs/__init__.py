@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from pagestore.pages.codecs import dictionary, patch, predicted, whole
+from pagestore.pages.codecs import dictionary, patch, pco, predicted, whole
 from pagestore.pages.page import MAX_BODY_BYTES, Buffer, Octets
 
-RAW, ZSTD, LANES, PATCH, DICTIONARY, PREDICTED = range(6)
+RAW, ZSTD, LANES, PATCH, DICTIONARY, PREDICTED, PCO = range(7)
 
 
 class Codec(NamedTuple):
@@ -31,7 +31,8 @@ CODECS = {
         "predicted",
         predicted.decode,
         # Its bases are its first base and that one's own, so more of them do not multiply the work.
-        {0: 0} | dict.fromkeys(range(1, predicted.MOST_BASES + 1), 3),
+        {0: 0} | dict.fromkeys(range(1, predicted.MOST_BASES + 1), 4),
         predicted.MOST_BYTES,
     ),
+    PCO: Codec("pco", pco.decode, most_bytes=pco.MOST_BYTES),
 }

@@ -4,18 +4,19 @@ Smooth data has tiny differences of a high order. They are taken of unsigned int
 every processor. Floats become integers in one of two ways: as their bits, or in fixed point, which keeps a field smooth
 where it crosses zero or a power of two. Fixed point uses only floating-point operations whose result is exact, so no
 rounding mode, and no flushing of denormals, can change it.
+
+Results go into arrays that the caller provides, since touching fresh memory takes longer than the arithmetic.
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
-from math import comb
+from math import comb, isqrt
 from typing import Any, TypeAlias
 
 import numpy as np
 
 Words: TypeAlias = np.ndarray[Any, Any]  # unsigned integers
 
-_WORTH_A_LOOP = 192  # From this row length on, a loop over the rows beats NumPy's running sum.
+_LONG_ROW = 32  # NumPy's running sum goes down one column at a time, which is slow if the rows are longer.
 
 
 def shift_limit(width: int) -> int:
@@ -23,25 +24,25 @@ def shift_limit(width: int) -> int:
     return -np.finfo(f"f{width}").minexp - 8 * width
 
 
-def to_integers(words: Words, shift: int | None) -> Words:
-    """Floats times `2 ** shift`, cut towards zero, or 0 for those that do not fit. Without a shift, their bits."""
-    if shift is None:
-        return words
+def to_fixed_point(words: Words, shift: int, out: Words, spare: Words) -> Words:
+    """Floats times `2 ** shift`, cut towards zero, or 0 for those that do not fit."""
     width = words.itemsize
-    limit = 2.0 ** (8 * width - 1)
+    limit, scaled = 2.0 ** (8 * width - 1), spare.view(f"<f{width}")
     with np.errstate(all="ignore"):
-        scaled: Words = words.view(f"<f{width}") * _power_of_two(shift, width)
+        np.multiply(words.view(scaled.dtype), _power_of_two(shift, width), out=scaled)
         if not (-limit < scaled.min() and scaled.max() < limit):  # Processors disagree on such a cast.
-            scaled[~(np.abs(scaled) < limit)] = 0
-        return scaled.astype(f"<i{width}").view(words.dtype)
+            np.copyto(scaled, 0, where=~((-limit < scaled) & (scaled < limit)))
+        np.copyto(out.view(f"<i{width}"), scaled, "unsafe")
+    return out
 
 
-def to_float_bits(integers: Words, shift: int) -> Words:
-    """The floats that `to_integers` has cut its input down to. Each integer came from a float, so none is rounded."""
+def to_float_bits(integers: Words, shift: int, out: Words) -> Words:
+    """The floats that `to_fixed_point` has cut its input down to. Each came from a float, so none is rounded."""
     width = integers.itemsize
-    floats = integers.view(f"<i{width}").astype(f"<f{width}")
+    floats = out.view(f"<f{width}")
+    np.copyto(floats, integers.view(f"<i{width}"), "unsafe")
     floats *= _power_of_two(-shift, width)
-    return floats.view(integers.dtype)
+    return out
 
 
 def _power_of_two(exponent: int, width: int) -> Words:
@@ -50,36 +51,45 @@ def _power_of_two(exponent: int, width: int) -> Words:
     return np.array((exponent + info.maxexp - 1) << info.nmant, f"<u{width}").view(f"<f{width}")
 
 
-def extrapolated(earlier: Sequence[Words], shift: int | None) -> Words:
-    """The next value of the polynomial through each number's earlier values, which are given newest first."""
-    total, term = np.zeros_like(earlier[0]), np.empty_like(earlier[0])
+def extrapolate(earlier: Sequence[Words], shift: int | None, sign: int, total: Words, spare: Sequence[Words]) -> None:
+    """Add to `total`, times `sign`, the next value of the polynomial through the `earlier` versions, newest first."""
+    term = spare[0]
     for back, words in enumerate(earlier, 1):
-        np.multiply(to_integers(words, shift), comb(len(earlier), back), out=term)
-        (np.add if back % 2 else np.subtract)(total, term, out=total)
-    return total
+        integers = words if shift is None else to_fixed_point(words, shift, term, spare[1])
+        if (weight := comb(len(earlier), back)) > 1:
+            integers = np.multiply(integers, weight, out=term)
+        (np.add if sign * (-1) ** back < 0 else np.subtract)(total, integers, out=total)
 
 
-def differenced(values: Words, stride: int, order: int) -> Words:
-    """Each pass leaves one more row of `stride` numbers at the start as it is, as those have too few before them."""
+def take_differences(values: Words, stride: int, order: int, spare: Words) -> tuple[Words, Words]:
+    """The array that has the result, and the other. Each pass leaves one more row at the start as it is."""
     for done in range(order):
         start = min((done + 1) * stride, len(values))
-        result = np.empty_like(values)
-        result[:start] = values[:start]
-        np.subtract(values[start:], values[start - stride : len(values) - stride], out=result[start:])
-        values = result
-    return values
+        spare[:start] = values[:start]
+        np.subtract(values[start:], values[start - stride : len(values) - stride], out=spare[start:])
+        values, spare = spare, values
+    return values, spare
 
 
 def sum_up(values: Words, stride: int, order: int) -> None:
-    """Undo `differenced`, in place."""
+    """Undo `take_differences`, in place."""
     for done in reversed(range(order)):
         part = values[done * stride :]
         if len(part) <= stride:
             continue
         rows = part[: len(part) // stride * stride].reshape(-1, stride)
-        if stride < _WORTH_A_LOOP:
-            np.add.accumulate(rows, 0, values.dtype, rows)
-        else:
-            for above, row in pairwise(rows):
-                row += above
+        _sum_rows(rows)
         part[rows.size :] += rows[-1, : len(part) - rows.size]
+
+
+def _sum_rows(rows: Words) -> None:
+    """Long rows are summed within groups, all groups at once, as a call for each row would fight for the GIL."""
+    if rows.shape[1] <= _LONG_ROW:
+        np.add.accumulate(rows, 0, rows.dtype, rows)
+        return
+    group = isqrt(len(rows)) + 1
+    for at in range(1, group):
+        below = rows[at::group]
+        below += rows[at - 1 :: group][: len(below)]
+    for at in range(group, len(rows), group):
+        rows[at : at + group] += rows[at - 1]

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagestore.pages.codecs.differences import Words, shift_limit, to_float_bits, to_integers
+from pagestore.pages.codecs.differences import Words, shift_limit, to_fixed_point, to_float_bits
 
 MOST_ORDER = 7  # along one axis
 
 _ORDERS_TRIED = (MOST_ORDER, 5)  # along the nearer axis and the further one
-_MOST_SPOTS, _LEAST_SPOTS, _NUMBERS_PER_SPOT = 96, 16, 256
+_MOST_SPOTS, _LEAST_SPOTS, _NUMBERS_PER_SPOT = 64, 16, 256
 _LEAST_ROWS = 12  # An axis of which a page has fewer rows has too few neighbours.
 _GOLDEN = 0.6180339887498949
 # Reading a page that has bases means reading its whole chain, so they must save this share of its size.
 _PRICE_OF_A_CHAIN = 0.04
-_BITS_PER_PASS = 0.2  # Each order takes time, so it must save this much of each number.
+# Each order takes time, so it must save this much of each number. Turning a base to fixed point takes more.
+_BITS_PER_ORDER, _BITS_PER_CONVERSION = 0.25, 0.35
 _FIXED_POINT_BITS = 1.0  # About what it costs that the bits which fixed point cuts off vary in number.
 _SCALE_QUANTILE = 0.75
 
@@ -48,13 +49,16 @@ def choose_plan(words: Words, earlier: Sequence[Words], strides: tuple[int, int]
     spots = sample[0, 0, 0]
     options = []
     for shift in {None, _fitting_shift(spots)}:
-        integers = to_integers(sample, shift)
-        extra = 0.0
+        table, extra = sample.copy(), 0.0
         if shift is not None:
-            extra = _FIXED_POINT_BITS + float(_bits(spots - to_float_bits(integers[0, 0, 0], shift)))
-        costs = _bits(_all_differences(integers)) + extra
+            to_fixed_point(sample, shift, table, np.empty_like(sample))
+            cut_off = spots - to_float_bits(table[0, 0, 0], shift, np.empty_like(spots))
+            cut_off[(sample == spots).all((0, 1, 2))] = 0  # Where a value repeats, as a fill value does, so does this.
+            extra = _FIXED_POINT_BITS + float(_bits(cut_off))
+        costs = _bits(_all_differences(table)) + extra
         costs[1:] *= 1 + _PRICE_OF_A_CHAIN
-        costs += _passes(costs.shape) * _BITS_PER_PASS + _edge_share(costs.shape, len(words), strides) * costs[0, 0, 0]
+        costs += _edge_share(costs.shape, len(words), strides) * costs[0, 0, 0]
+        costs += _price_of_time(costs.shape, is_fixed=shift is not None)
         bases, near, far = map(int, np.unravel_index(costs.argmin(), costs.shape))
         options.append((float(costs.min()), shift is not None, Plan(bases, shift, strides, (near, far))))
     return min(options)[2]
@@ -88,9 +92,8 @@ def _fitting_shift(words: Words) -> int | None:
     return shift if abs(shift) <= shift_limit(width) else None
 
 
-def _all_differences(sample: Words) -> Words:
-    """At `[a, b, c]`, the spots' differences of those orders in time and along the two axes."""
-    table = sample.copy()
+def _all_differences(table: Words) -> Words:
+    """Turn the sample, in place, so that `[a, b, c]` has the differences of those orders in time and space."""
     for axis in range(3):
         along = table.swapaxes(0, axis)
         for order in range(1, len(along)):
@@ -108,9 +111,10 @@ def _bits(differences: Words) -> np.ndarray[Any, Any]:
 
 
 @lru_cache(64)
-def _passes(shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
-    passes: np.ndarray[Any, Any] = np.indices(shape).sum(0)
-    return passes
+def _price_of_time(shape: tuple[int, ...], *, is_fixed: bool) -> np.ndarray[Any, Any]:
+    orders = np.indices(shape)
+    price: np.ndarray[Any, Any] = orders.sum(0) * _BITS_PER_ORDER + orders[0] * is_fixed * _BITS_PER_CONVERSION
+    return price
 
 
 def _edge_share(shape: tuple[int, ...], count: int, strides: tuple[int, int]) -> np.ndarray[Any, Any]:
