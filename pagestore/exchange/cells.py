@@ -28,18 +28,20 @@ _WRITTEN_AS: dict[str, tuple[type, ...]] = {
 
 def describe_dtype(dtype: np.dtype[Any]) -> Any:
     described = dtypes.describe(dtype)
-    return dtype.name if dtype.kind in "biufcmM" and dtypes.describe(np.dtype(dtype.name)) == described else described
+    has_name = dtype.kind in "biufcmM" and not dtypes.is_ml(dtype)
+    return dtype.name if has_name and dtypes.describe(np.dtype(dtype.name)) == described else described
 
 
 def parse_dtype(written: Any) -> np.dtype[Any]:
     """Also takes the names that people use, such as "float32"."""
-    return dtypes.rebuild(dtypes.describe(np.dtype(written)) if isinstance(written, str) else written)
+    is_name = isinstance(written, str) and not written.startswith(dtypes.ML)
+    return dtypes.rebuild(dtypes.describe(np.dtype(written)) if is_name else written)
 
 
 def to_cells(array: Array) -> Any:
     """Nested lists or, if those would not give back the same bits, None."""
     kind = array.dtype.kind
-    if kind not in _WRITTEN_AS or array.dtype.char in "gG":
+    if kind not in _WRITTEN_AS or array.dtype.char in "gG" or dtypes.is_ml(array.dtype):
         return None
     if kind == "f" and array.itemsize < 8:  # 0.1, not 0.10000000149011612
         shown = np.where(np.isfinite(array), array.astype(str).astype(float), array)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pagestore.values.handler import Handler
 
 _UNCHANGED_KINDS = "number", "container", "array", "dataclass", "namedtuple", "enum"
-_CHANGED_NAMES = "pandas.", "python.name", "numpy.void"
+_CHANGED_NAMES = "pandas.", "python.name", "numpy.void", "torch.", "jax.", "xarray.", "polars.", "pyarrow."
 
 
 def has_format_1_form(handler: "Handler") -> bool:

@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from pagestore.errors import UsageError
-from pagestore.values import hooks, instances, names, stand_ins
+from pagestore.values import dtypes, hooks, instances, names, stand_ins
 from pagestore.values.bulk import Tags, as_list, deal, gather, map_distinct, merge_groups, number_keys, number_types
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.names import MissingCodeError
@@ -27,7 +27,21 @@ Class = TypeVar("Class", bound=type)
 USER = "user."
 _CACHED_HASH = "_attrs_cached_hash"
 # Our own modules of converters, which are imported when a value or a name first calls for them.
-FAMILIES = {"python": ("python", "code"), "numpy": ("numpy",), "pandas": ("pandas",), "scipy": ("scipy",)}
+FAMILIES = {
+    "python": ("python", "code"),
+    "torch": ("torch", "torch_objects"),
+    "jaxlib": ("jax",),
+    **{package: (package,) for package in ("numpy", "pandas", "scipy", "jax", "xarray", "polars", "pyarrow")},
+}
+ARRAY_LIKE = frozenset(
+    {"torch.Tensor", "torch.Parameter", "jax.Array", "xarray.Variable", "xarray.DataArray"}
+    | {"pandas.Series", "polars.Series", "pyarrow.Array", "pyarrow.ChunkedArray"}
+)
+"""Converters whose state is a tuple. If its first item is an array, that holds exactly the value's cells."""
+TABLE_LIKE = frozenset(
+    {"xarray.Dataset", "xarray.DataTree", "polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch"}
+)
+"""Converters whose state is a tuple. If its first item is a dict, that holds the value's columns or variables."""
 
 
 def _container(cls: Any, fill: Callable[[Any, Any], object] | None = None) -> Handler:
@@ -46,6 +60,7 @@ OBJECT_ARRAY = "numpy.ndarray"
 _by_name = {handler.name: handler for handler in (DICT, LIST, SET, TUPLE, FROZENSET, ARRAY)}
 _by_class = {handler.cls: handler for handler in (*_by_name.values(), _ANY_ARRAY)} | dict.fromkeys(SCALAR_TYPES, SCALAR)
 _by_base: dict[type, Handler] = {}
+_derivers: dict[type, Callable[[Any, str | None], Handler | None]] = {}
 _omitted: dict[type, tuple[str, ...]] = {np.memmap: ("_mmap",)}  # Its cells are saved, and its file is not.
 _imported: set[str] = set()
 _registrations: dict[type, Callable[[], object]] = {}
@@ -76,6 +91,18 @@ def add_handler(handler: Handler, cls: type | None = None) -> None:
     _by_name[handler.name] = handler
     if cls or handler.cls not in (*SCALAR_TYPES, np.ndarray):
         _by_class[cls or handler.cls] = handler
+
+
+def add_deriver(base: type, derive: Callable[[Any, str | None], Handler | None]) -> None:
+    """For a library's class that has subclasses. Given one and its name, `derive` makes its handler, or declines."""
+    _derivers[base] = derive
+
+
+def derived_by_library(cls: type, name: str | None) -> Handler | None:
+    for base in cls.__mro__[:-1]:
+        _load_family(base.__module__)
+    derive = next((_derivers[base] for base in cls.__mro__ if base in _derivers), None)
+    return derive(cls, name) if derive else None
 
 
 def register(
@@ -181,6 +208,7 @@ class Table:
         # By the value's id and how often it was met before. The value is kept, so that its id stays its own.
         self._states: dict[tuple[int, int], tuple[Any, Any]] = {}
         self._uses: dict[int, int] = {}
+        self._common: dict[Any, Any] = {}
 
     def close(self) -> None:
         """The table is on a cycle, and must not keep the state's objects alive until Python's collector comes."""
@@ -240,7 +268,9 @@ class Table:
     def _kept(self, handler: Handler, value: Any, uses: int) -> Any:
         if (known := self._states.get((id(value), uses))) is None:
             try:
-                known = self._states[id(value), uses] = value, handler.to_state(value)
+                among = handler.to_state_among
+                state = among(value, self._common) if among else handler.to_state(value)
+                known = self._states[id(value), uses] = value, state
             except RefusedError as refusal:
                 refusal.values = refusal.values or (value,)
                 raise
@@ -256,14 +286,19 @@ class Table:
         _load_family("python" if cls is hooks.Named else cls.__module__)
         if found := _by_class.get(cls) or next((_by_base[base] for base in cls.__mro__ if base in _by_base), None):
             return found
-        if issubclass(cls, np.number | np.bool_ | np.datetime64) and cls.__module__ == "numpy":
-            return Handler("number", f"numpy.{cls.__name__}", cls, mutable=False, leaf=True)
+        is_number = issubclass(cls, np.number | np.bool_ | np.datetime64) and cls.__module__ == "numpy"
+        if is_number or (issubclass(cls, np.generic) and cls.__module__ == dtypes.ML):
+            return Handler("number", f"{cls.__module__}.{cls.__name__}", cls, mutable=False, leaf=True)
+        if issubclass(cls, np.dtype):  # Another library's. All dtypes are stored alike.
+            return converter_named("numpy.VoidDType")
         if issubclass(cls, type | ModuleType) or cls in (FunctionType, BuiltinFunctionType):
             return replace(SCALAR, choose=self._for_code)
         if (adapter := _adapter.get()) and (found := adapter.for_instances(cls)):
             return found
         omit = omitted_from(cls)
         name = names.name_of(cls)
+        if found := derived_by_library(cls, name):
+            return found
         # A class with no name needs one only if its own reduction names it.
         reduces_itself = hooks.reduces_itself(cls) and not issubclass(cls, enum.Enum)
         if name is None and instances.built_in_base(cls) and not reduces_itself:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from pagestore.values import hooks, instances, names, stand_ins
 from pagestore.values.handler import HOOKED_KINDS, Handler
-from pagestore.values.handlers import FAMILIES, Table, converter_named
+from pagestore.values.handlers import FAMILIES, Table, converter_named, derived_by_library
 from pagestore.values.names import MissingCodeError
 from pagestore.values.nodes import ClassName
 
@@ -33,6 +33,8 @@ def _is_saved_as_it_was(handler: Handler) -> bool:
     if handler.kind in ("container", "array", "hooked"):
         return handler.kind != "hooked"
     with names.FULL_TRUST.applied():
+        if derived_by_library(handler.cls, handler.name):  # Its state is not its `__dict__`, and paths go by the state.
+            return False
         return Table().for_class(handler.cls).kind in _ALIKE_KINDS.get(handler.kind, (handler.kind,))
 
 
@@ -55,6 +57,8 @@ def _stored_handler(kind: str, name: str, fields: list[str]) -> Handler:
         if kind == "enum":
             return instances.enum_handler(cls, name)
     elif kind in ("object", "dataclass") and base is object:
+        if (derived := derived_by_library(cls, name)) and derived.is_attributes:
+            return derived
         migrating = tuple(fields) != hooks.PASSED_OVER and hooks.gained_setstate_handler(cls, name, kind)
         return migrating or instances.attribute_handler(cls, name, saved=fields)
     elif kind == "hooked" and base in (object, dict, list):

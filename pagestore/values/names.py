@@ -125,9 +125,8 @@ def is_plain_type(code: Any) -> bool:
     """Whether it is a type of plain data, which states often name as a dtype or a default, and which needs no trust."""
     if not isinstance(code, type):
         return False
-    return (
-        code in _PLAIN_TYPES or is_built_in_error(code) or (issubclass(code, np.generic) and code.__module__ == "numpy")
-    )
+    is_number = issubclass(code, np.generic) and code.__module__ in ("numpy", "ml_dtypes")
+    return code in _PLAIN_TYPES or is_built_in_error(code) or is_number
 
 
 def module_of(code: Any) -> str:

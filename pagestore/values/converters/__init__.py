@@ -3,6 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from pagestore.trees.drafts import Array
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import add_handler, converter_named
 
@@ -20,3 +23,24 @@ def save_by_name(name: str, generator: Any) -> None:
     shared = Handler("converted", f"{name}.shared", type(generator), lambda _: (), lambda _: generator, leaf=True)
     add_handler(shared)
     add_handler(replace(ordinary, name=f"{name}.any", choose=lambda value: shared if value is generator else ordinary))
+
+
+def is_basic(key: Any) -> bool:
+    """Whether it is one of NumPy's basic indexes that go forwards, on which all array libraries agree."""
+    return all(
+        each is None or each is Ellipsis or is_position(each) or (type(each) is slice and _is_plain_range(each))
+        for each in (key if type(key) is tuple else [key])
+    )
+
+
+def is_position(key: Any) -> bool:
+    return type(key) is int or isinstance(key, np.integer)
+
+
+def _is_plain_range(key: slice) -> bool:
+    return all(end is None or is_position(end) for end in (key.start, key.stop, key.step)) and (key.step or 1) > 0
+
+
+def cells_in(part: Any) -> Array:
+    """The array in a state. A path that leads to one cell leaves a NumPy scalar there."""
+    return np.asarray(part) if isinstance(part, np.generic) else expect(part, np.ndarray)  # type: ignore[no-any-return]

@@ -88,6 +88,7 @@ class Encoder:
             columns = [self.column(column, place.field(key)) for key, column in zip(*fields, strict=True)]
             return nodes.Instances(handler.kind, handler.class_name, nodes.Table(fields.keys, columns))  # type: ignore[arg-type]
         states = self.table.states(handler, values)
+        states = list(map(handler.settle, states)) if handler.settle else states
         if (
             handler.cls is SimpleNamespace
             and (shared := self.graph.entries(states, self.table.number(states)[0])) is not None

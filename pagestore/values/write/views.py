@@ -14,10 +14,12 @@ from numpy.lib.array_utils import byte_bounds
 from pagestore.trees.drafts import Array
 from pagestore.values import dtypes
 from pagestore.values.handler import RefusedError
+from pagestore.values.loans import Loan, loan_of
 
 BUFFER_TYPES = bytearray, arrays.array
 _MAY_BORROW = np.ndarray, np.generic
 _OWNERS = np.ndarray, bytes, *BUFFER_TYPES
+_APART = 0  # in place of an owner's id
 
 
 class View(NamedTuple):
@@ -54,6 +56,7 @@ class Buffers:
         views = {}
         for cluster in self._clusters():
             if host := _host(cluster):
+                _tell_lenders(cluster)
                 for view in cluster:
                     if view is not host:
                         views[id(view.value)] = View(host.value, _address(view.array) - host.low)
@@ -69,12 +72,14 @@ class Buffers:
         owners: list[int | None] = list(map(id, buffers))
         for order in borrowers:
             owners[order] = _owner(bases[order])
-        lenders = set(map(owners.__getitem__, borrowers))
+        lenders = set(map(owners.__getitem__, borrowers)) - {_APART}
         by_owner = defaultdict(list)
         for order in compress(count(), map(lenders.__contains__, owners)):
             by_owner[owners[order]].append(order)
         # Memory that something else lends, such as a tensor, may be anyone's. Then all go by their addresses.
-        for relatives in [list(range(len(buffers)))] if None in by_owner else by_owner.values():
+        if None in by_owner:
+            by_owner = defaultdict(list, {None: [order for order, owner in enumerate(owners) if owner != _APART]})
+        for relatives in by_owner.values():
             if len(relatives) > 1 and not self.private.issuperset(id(buffers[order]) for order in relatives):
                 for cluster in _overlapping(filter(None, map(self._extent, relatives))):
                     if not all(extent.private for extent in cluster):
@@ -93,8 +98,16 @@ def _owner(buffer: Any) -> int | None:
             buffer = buffer.obj
         elif isinstance(buffer, _MAY_BORROW) and buffer.base is not None:
             buffer = buffer.base
+        elif type(buffer) is Loan and buffer.is_apart:
+            return _APART
         else:
             return id(buffer) if isinstance(buffer, _OWNERS) else None
+
+
+def _tell_lenders(cluster: list[_Extent]) -> None:
+    loans = [loan_of(extent.value) for extent in cluster]
+    for loan in filter(None, loans):
+        loan.is_shared_with_numpy = None in loans
 
 
 def _overlapping(extents: Iterator[_Extent]) -> Iterator[list[_Extent]]:
