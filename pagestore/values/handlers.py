@@ -30,7 +30,6 @@ _CACHED_HASH = "_attrs_cached_hash"
 FAMILIES = {
     "python": ("python", "code"),
     "torch": ("torch", "torch_objects"),
-    "jaxlib": ("jax",),
     **{package: (package,) for package in ("numpy", "pandas", "scipy", "jax", "xarray", "polars", "pyarrow")},
 }
 ARRAY_LIKE = frozenset(

@@ -40,5 +40,5 @@ def base_of(array: Array) -> Array:
 
 
 def loan_of(value: Any) -> Loan | None:
-    base = base_of(value).base if isinstance(value, np.ndarray) else None
+    base: Any = base_of(value).base if isinstance(value, np.ndarray) else None
     return base if type(base) is Loan else None

@@ -1,5 +1,6 @@
 """Converters for well-known types, one module a library, each imported only when it is needed."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from pagestore.trees.drafts import Array
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import add_handler, converter_named
+from pagestore.values.nodes import SCALAR_TYPES
+from pagestore.values.partial import Partial, Piece
 
 
 def expect(part: Any, cls: type) -> Any:
@@ -43,4 +46,35 @@ def _is_plain_range(key: slice) -> bool:
 
 def cells_in(part: Any) -> Array:
     """The array in a state. A path that leads to one cell leaves a NumPy scalar there."""
-    return np.asarray(part) if isinstance(part, np.generic) else expect(part, np.ndarray)  # type: ignore[no-any-return]
+    return np.asarray(part) if isinstance(part, np.generic) else expect(part, np.ndarray)
+
+
+def named_part(state: Piece, key: Any) -> Any:
+    """The `part` of a converter in `TABLE_LIKE`."""
+    with suppress(LookupError, TypeError):
+        return state[0][key] if type(key) is str else NotImplemented
+    return NotImplemented
+
+
+def rows_of(values: Piece, rows: slice) -> Any:
+    """Some rows of a stored column of Arrow's or polars', unread. None unless it has one cell or one text for each."""
+    if values.shape is not None:
+        return values[rows]
+    kind = values[0].load()
+    if kind == "cells":
+        return kind, values[1][rows], None if values[2].shape is None else values[2][rows]
+    return (kind, values[1][rows]) if kind == "items" else None
+
+
+def column_part(name: str, state: Piece, key: Any) -> Any:
+    """The `part` of such a column. The library itself makes the Python value for one position."""
+    if is_position(key):
+        key = int(key)
+        one = rows_of(state[0], slice(key, key + 1 or None))
+        return NotImplemented if one is None else converter_named(name).build(_loaded((one, state[1])))[0]
+    rows = rows_of(state[0], key) if type(key) is slice and is_basic(key) else None
+    return NotImplemented if rows is None else Partial(name, (rows, state[1]))
+
+
+def _loaded(part: Any) -> Any:
+    return tuple(map(_loaded, part)) if type(part) is tuple else part if type(part) in SCALAR_TYPES else part.load()

@@ -4,6 +4,7 @@ An array's state is `(cells, whether its type is weak, placement)`. The placemen
 to its devices.
 """
 
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDev
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.values.converters import cells_in, expect, is_basic
 from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import add_handler
+from pagestore.values.handlers import add_deriver, add_handler
 from pagestore.values.loans import apart
 from pagestore.values.partial import Partial, Piece
 
@@ -106,11 +107,22 @@ def _scalar_type(name: str) -> Any:
     return expect(vars(jax.numpy)[name], _SCALAR_TYPE)
 
 
-# Named here without making an array, which would start JAX's threads and claim its devices.
-_ARRAY, _KEYS = jax._src.array.ArrayImpl, jax._src.prng.PRNGKeyArray
+def _derive(cls: type, _: str | None) -> Handler:
+    """The classes of arrays and keys are private, and move between releases."""
+    if issubclass(cls, jax.core.Tracer):
+        return Handler("converted", "jax.Tracer", cls, _refuse_tracer)
+    return _KEYS if cls.__name__ == "PRNGKeyArray" else _ARRAY
+
+
+def _refuse_tracer(tracer: Any) -> None:
+    raise RefusedError("is a JAX tracer, which has no value; save outside jit, grad and vmap", tracer)
+
+
 _SCALAR_TYPE = type(jax.numpy.float32)
-add_handler(Handler("converted", "jax.Array", _ARRAY, _array_state, _array, part=_array_part))
-add_handler(Handler("converted", "jax.Key", _KEYS, _keys_state, _keys))
-add_handler(
-    Handler("converted", "jax.dtype", _SCALAR_TYPE, lambda cls: cls.__name__, _scalar_type, mutable=False, leaf=True)
-)
+_ARRAY = Handler("converted", "jax.Array", jax.Array, _array_state, _array, part=_array_part)
+_KEYS = Handler("converted", "jax.Key", jax.Array, _keys_state, _keys)
+_DTYPE = Handler("converted", "jax.dtype", _SCALAR_TYPE, attrgetter("__name__"), _scalar_type, mutable=False, leaf=True)
+for _handler in (_ARRAY, _KEYS, _DTYPE):
+    add_handler(_handler)
+add_deriver(jax.Array, _derive)
+add_deriver(jax.core.Tracer, _derive)

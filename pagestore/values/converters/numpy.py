@@ -10,9 +10,10 @@ import numpy as np
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import require_room
 from pagestore.values import dtypes
-from pagestore.values.converters import expect, save_by_name
+from pagestore.values.converters import expect, is_basic, save_by_name
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_handler
+from pagestore.values.partial import Partial, Piece
 
 _MAX_POOL_WORDS = 1024
 _VALUE = {"mutable": False, "leaf": True, "repeatable": True}
@@ -89,6 +90,17 @@ def _masked(state: tuple[Any, ...]) -> Any:
     return array
 
 
+def _masked_part(state: Piece, key: Any) -> Any:
+    if (dtype := state[0].dtype) is None or dtype.names or not is_basic(key):
+        return NotImplemented
+    data, mask = state[0][key], None if state[1].shape is None else state[1][key]
+    if data.shape:
+        return Partial("numpy.MaskedArray", (data, mask, state[2], state[3]))
+    if not isinstance(cell := data.load(), np.generic):
+        return NotImplemented
+    return np.ma.masked if mask is not None and mask.load() else cell
+
+
 def _seed_sequence(state: dict[str, Any]) -> np.random.SeedSequence:
     if state["pool_size"] > _MAX_POOL_WORDS:
         raise ValueError("its pool is too large")
@@ -122,7 +134,7 @@ _add(np.ndarray, _objects_state, _blank_objects, fill=_fill_objects, head=3)
 _add(np.str_, str.__str__, np.str_, **_VALUE)
 _add(np.bytes_, bytes, lambda state: np.bytes_(expect(state, bytes)), **_VALUE)
 _add(np.void, _record_state, lambda state: state[()], mutable=False)
-_add(np.ma.MaskedArray, _masked_state, _masked)
+_add(np.ma.MaskedArray, _masked_state, _masked, part=_masked_part)
 _add(type(np.ma.masked), lambda _: None, lambda _: np.ma.masked, **_VALUE)
 _add(np.random.SeedSequence, lambda value: copy.deepcopy(value.state), _seed_sequence, leaf=True)
 _add(np.random.Generator, lambda value: value.bit_generator, np.random.Generator)

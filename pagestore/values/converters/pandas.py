@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 from pandas._libs.sparse import BlockIndex, IntIndex
 
-from pagestore.values.converters import expect
+from pagestore.values.converters import expect, is_basic, is_position
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_handler, converter_named
 from pagestore.values.instances import refuse_attributes
+from pagestore.values.partial import Partial, Piece
 
 _MASKED = {cls.__name__: cls for cls in (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)}
 _INDEXES = (
@@ -95,6 +96,8 @@ def _array_state(array: Any) -> Any:
         at = array.sp_index
         places = [at.indices] if array.kind == "integer" else [at.blocs, at.blengths]
         return "sparse", array.sp_values.view(), dtype.fill_value, len(array), [part.view() for part in places]
+    if type(dtype) is pd.ArrowDtype:
+        return "arrow", array.__arrow_array__().slice()
     raise RefusedError(f"holds values of the dtype {dtype}, which cannot be saved exactly; convert them with astype")
 
 
@@ -114,6 +117,8 @@ def _values(state: Any) -> Any:
             return pd.arrays.PeriodArray(ordinals, dtype=pd.PeriodDtype(freq))
         case ("interval", left, right, closed):
             return pd.arrays.IntervalArray.from_arrays(_values(left), _values(right), closed)
+        case ("arrow", column):
+            return pd.arrays.ArrowExtensionArray(column)
         case ("sparse", np.ndarray() as data, fill, length, list(places)):
             at = (IntIndex if len(places) == 1 else BlockIndex)(length, *(expect(part, np.ndarray) for part in places))
             if at.npoints == len(data):  # No public constructor takes either kind of index in every release.
@@ -194,6 +199,43 @@ def _frame(state: tuple[Any, ...]) -> Any:
     return _with_extras(frame, state[3])
 
 
+def _frame_part(state: Piece, key: Any) -> Any:
+    if type(key) is slice:
+        columns = [state[0][at] for at in range(len(state[0]))]
+        if (index := _rows_of_index(state[1], key)) is None or any(column.shape is None for column in columns):
+            return NotImplemented
+        return Partial("pandas.DataFrame", ([column[key] for column in columns], index, state[2], state[3]))
+    labels = _index(state[2].load())
+    at = _position(labels, key)
+    return NotImplemented if at is None else Partial("pandas.Series", (state[0][at], state[1], labels[at], state[3]))
+
+
+def _series_part(state: Piece, key: Any) -> Any:
+    if (dtype := state[0].dtype) is None:
+        return NotImplemented
+    if type(key) is slice:
+        index = _rows_of_index(state[1], key)
+        return NotImplemented if index is None else Partial("pandas.Series", (state[0][key], index, state[2], state[3]))
+    at = _position(_index(state[1].load()), key) if dtype.kind in "biufc" else None
+    return NotImplemented if at is None else state[0][at]
+
+
+def _position(index: Any, label: Any) -> int | None:
+    """Where the label is, if it names one row or column and pandas would not take it to mean anything else."""
+    if type(index) not in (pd.Index, pd.RangeIndex) or not (type(label) is str or is_position(label)):
+        return None
+    at = index.get_loc(label) if label in index else None
+    return int(at) if at is not None and is_position(at) else None
+
+
+def _rows_of_index(state: Piece, rows: slice) -> Any:
+    """The state of a slice of an index. None if pandas might take the slice's ends for labels."""
+    if not is_basic(rows):
+        return None
+    index = _index(state.load())
+    return None if index.dtype.kind == "f" or type(index) is pd.IntervalIndex else _index_state(index[rows])
+
+
 def _offset_state(offset: Any) -> tuple[Any, ...]:
     options = dict(sorted(offset.kwds.items()))
     calendar = options.pop("calendar", None)
@@ -213,13 +255,13 @@ def _timestamp(state: tuple[Any, ...]) -> Any:
     return stamp if stamp.fold == state[2] else stamp.replace(fold=state[2])
 
 
-def _add(cls: type, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any], *, mutable: bool = True) -> None:
+def _add(cls: type, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any], **options: Any) -> None:
     name = f"pandas.{cls.__name__}"
-    add_handler(Handler("converted", name, cls, to_state, from_state, mutable=mutable, private_arrays=True))
+    add_handler(Handler("converted", name, cls, to_state, from_state, private_arrays=True, **options))
 
 
-_add(pd.DataFrame, _frame_state, _frame)
-_add(pd.Series, _series_state, _series)
+_add(pd.DataFrame, _frame_state, _frame, part=_frame_part)
+_add(pd.Series, _series_state, _series, part=_series_part)
 for _cls in _INDEXES:
     _add(_cls, _index_state, _index)
 for _cls in (
@@ -227,6 +269,7 @@ for _cls in (
     pd.Categorical,
     pd.arrays.StringArray,
     pd.arrays.ArrowStringArray,
+    pd.arrays.ArrowExtensionArray,
     pd.arrays.PeriodArray,
     pd.arrays.IntervalArray,
     pd.arrays.SparseArray,

@@ -169,7 +169,7 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype[Any], order: Any) -> Array:
 
 
 def _storage_for(host: Array, device: Any, is_shared_with_numpy: bool) -> Any:
-    """Unless NumPy shares it, the memory is PyTorch's own: only that can be resized, and results depend on alignment."""
+    """Unless NumPy shares it, the memory is PyTorch's own, which can be resized and is aligned as kernels expect."""
     key = id(host), str(device)
     if (storage := _storages.get(key)) is None:
         memory = host.ravel("K").view(np.uint8)
