@@ -4,6 +4,7 @@ import math
 import os
 import zipfile
 import zlib
+from collections import OrderedDict
 from collections.abc import Iterator
 from tokenize import TokenError
 from typing import IO, Any, BinaryIO
@@ -14,6 +15,8 @@ from numpy.lib import format as npy
 from pagestore.errors import FormatError, LimitError, UnsupportedValueError
 from pagestore.exchange.text import MAX_DEPTH, too_deep
 from pagestore.trees.drafts import Array
+from pagestore.values.handlers import ARRAY_LIKE, Table
+from pagestore.values.names import FULL_TRUST
 from pagestore.values.paths import Path, show_path
 
 MAX_MEMBERS = 100_000
@@ -22,10 +25,14 @@ _ALWAYS_ALLOWED_BYTES, _ALLOWED_GROWTH = 256 << 20, 50
 
 
 def as_written(value: Any, depth: int = 0) -> Any:
-    """These files have no read-only flag, and no order of axes but C's and Fortran's."""
+    """These files have only cells: no tensors, no read-only flag, and no order of axes but C's and Fortran's."""
+    with FULL_TRUST.applied():
+        handler = Table(allow_pickle=True).of(value)
+        if handler.name in ARRAY_LIKE and type(cells := handler.to_state(value)[0]) is np.ndarray:
+            return cells.copy("A")
     if type(value) is np.ndarray:
         return value if value.flags.writeable and (value.flags.forc or value.ndim < 2) else value.copy("A")
-    if type(value) is dict and depth <= MAX_DEPTH:
+    if type(value) in (dict, OrderedDict) and depth <= MAX_DEPTH:
         return {key: as_written(item, depth + 1) for key, item in value.items()}
     return value
 

@@ -8,6 +8,7 @@ import numpy as np
 from pagestore.inspect.difference import Difference
 from pagestore.trees.arrays import PAGE_BYTES
 from pagestore.trees.drafts import Array
+from pagestore.values.dtypes import as_numbers
 from pagestore.values.paths import Path
 from pagestore.values.read.cells import Cells, Grid, Tiles
 from pagestore.values.read.gathering import read_arrays
@@ -40,8 +41,9 @@ def changed_cells(path: Path, old: Grid, new: Grid) -> Iterator[Difference]:
         if len(places):
             changed += len(places)
             index = np.add(corner, np.unravel_index(start + places[0], shape)).tolist()
-            firsts.append((index, str(was[places[0]])[:60], str(now[places[0]])[:60]))
-            if (change := _largest_change(was[places], now[places])) is not None:
+            was, now = as_numbers(was[places]), as_numbers(now[places])
+            firsts.append((index, str(was[0])[:60], str(now[0])[:60]))
+            if (change := _largest_change(was, now)) is not None:
                 largest = max(largest or 0.0, change)
     if firsts:
         index, before, after = min(firsts)

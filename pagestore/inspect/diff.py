@@ -14,6 +14,7 @@ from pagestore.inspect.cells import changed_cells
 from pagestore.inspect.difference import Difference
 from pagestore.inspect.matching import align, entries_that_may_differ, token
 from pagestore.inspect.summary import array_title, describe, is_atom, is_code, kind_of, part_at
+from pagestore.values.handlers import TENSOR_STEPS
 from pagestore.values.nodes import LONG_ITEMS
 from pagestore.values.paths import ATTRIBUTES, Described, Path, show_path
 from pagestore.values.read.cells import Cells
@@ -200,6 +201,10 @@ class Comparison:
             yield from _items(path, zip(old.fields, *fields, strict=True))
         elif old.kind in ("object", "dataclass"):
             yield Pair(path, old.state, new.state)
+        elif old.name in ("torch.Tensor", "torch.Parameter"):
+            parts = zip(*(read_chunks(resolve(side.state).item_chunks()) for side in (old, new)), strict=True)
+            for step, (was, now) in zip(TENSOR_STEPS, parts, strict=False):
+                yield from [Pair((*path, step), was, now)] if step else self._whole(path, was, now)
         elif not is_code(old):
             shown = set() if is_atom(old) else old.contents().keys() & new.contents().keys()
             yield from self._states(Pair(path, old.state, new.state), (), shown, (old, new))

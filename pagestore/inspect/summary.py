@@ -14,6 +14,7 @@ from pagestore.errors import PagestoreError
 from pagestore.trees.arrays import PAGE_BYTES
 from pagestore.trees.drafts import Array
 from pagestore.units import plural, size
+from pagestore.values import dtypes
 from pagestore.values.copies import stored_copy
 from pagestore.values.paths import Path, contents_of, short_name, show_key
 from pagestore.values.read.cells import Grid, Selection
@@ -64,9 +65,9 @@ def summarise(value: Any, key: str, depth: int, items: int) -> Summary:
     """Down to `depth` levels, with the first `items` parts of each, and fewer below the top."""
     value = resolve(value)
     kind = kind_of(value)
-    if isinstance(value, StoredArray):
-        cells = value.cells
-        return Summary(key, kind, array_title(value) + _array_cells(value), None, cells.shape, str(cells.dtype))
+    if isinstance(array := value.array if isinstance(value, Boxed) else value, StoredArray):
+        text = ("" if array is value else f"{kind} ") + array_title(array) + _array_cells(array)
+        return Summary(key, kind, text, None, array.cells.shape, _dtype_name(array))
     line, collections = describe(value, 100), _collections(value)
     if not collections:
         return Summary(key, kind, line)
@@ -111,7 +112,11 @@ def is_atom(value: Boxed) -> bool:
 
 def array_title(array: StoredArray) -> str:
     layout = " view" if array.view else " Fortran" if array.fortran else " transposed" if array.axes else ""
-    return f"array {array.cells.dtype} {array.cells.shape}{layout}{'' if array.writeable else ' read-only'}"
+    return f"array {_dtype_name(array)} {array.cells.shape}{layout}{'' if array.writeable else ' read-only'}"
+
+
+def _dtype_name(array: StoredArray) -> str:
+    return dtypes.name_of_bits(array.cells.dtype) or str(array.cells.dtype)
 
 
 def describe(value: Any, width: int = 60) -> str:
@@ -151,8 +156,10 @@ def plain(value: Any, within: tuple[int | None, ...] = (), shown: set[int] | Non
         return list(map(inner, value))
     if isinstance(value, Text) and value.kind == "str":
         return value.blob.read(0, value.blob.size).decode("utf-8", "surrogatepass")
-    if isinstance(value, StoredArray) and value.cells.dtype.kind in "biufU" and value.cells.size <= _PLAIN_CELLS:
-        return inner(value.array().tolist())
+    if isinstance(value, StoredArray) and _shown_kind(value) in "biufU" and value.cells.size <= _PLAIN_CELLS:
+        return inner(dtypes.as_numbers(value.array()).tolist())
+    if isinstance(value, Boxed) and value.name.startswith(("torch.", "jax.")) and value.array:
+        return {"$type": kind_of(value), "$value": inner(value.array)}
     if isinstance(value, Boxed) and not is_atom(value):
         collections = _collections(value)
         if collections and (value.kind == "namedtuple" or all(each.cls is dict for each in collections)):
@@ -236,6 +243,10 @@ def _boxed_words(value: Boxed, width: int) -> Iterator[str]:
         with suppress(PagestoreError, ValueError):  # A part is missing here, or too long to print.
             yield repr(value.load())
             return
+    if array := value.array:
+        yield f"{name} "
+        yield from _words(array, width)
+        return
     collections = _collections(value)
     yield f"{name}("
     if collections and value.kind != "converted" and (value.kind == "namedtuple" or collections[0].cls is dict):
@@ -254,13 +265,17 @@ def _array_cells(array: StoredArray) -> str:
         return ""
     if stored.size <= _SHOWN_CELLS:
         return f" [{_listed(array.array().ravel())}]"
-    if stored.nbytes > PAGE_BYTES or stored.dtype.kind not in "biuf":
+    if stored.nbytes > PAGE_BYTES or _shown_kind(array) not in "biuf":
         return f", {size(stored.nbytes)}, starts {_listed(_first_cells(stored))}"
-    cells = array.array()
+    cells = dtypes.as_numbers(array.array())
     with warnings.catch_warnings(action="ignore"):
         low, high, mean = np.nanmin(cells), np.nanmax(cells), np.nanmean(cells, dtype=np.float64)
     missing = f", {nans:,} NaN" if (nans := np.count_nonzero(cells != cells)) else ""
     return f", {size(stored.nbytes)}, min {_listed([low])}, max {_listed([high])}, mean {mean:.6g}{missing}"
+
+
+def _shown_kind(array: StoredArray) -> str:
+    return str(dtypes.as_numbers(np.empty(0, array.cells.dtype)).dtype.kind)
 
 
 def _first_cells(cells: Grid) -> Array:
@@ -274,6 +289,7 @@ def _first_cells(cells: Grid) -> Array:
 
 
 def _listed(cells: Any) -> str:
+    cells = dtypes.as_numbers(cells) if isinstance(cells, np.ndarray) else cells
     return ", ".join(f"{cell:.6g}" if isinstance(cell, np.floating) else str(cell)[:40] for cell in cells)
 
 

@@ -41,6 +41,8 @@ TABLE_LIKE = frozenset(
     {"xarray.Dataset", "xarray.DataTree", "polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch"}
 )
 """Converters whose state is a tuple. If its first item is a dict, that holds the value's columns or variables."""
+TENSOR_STEPS = None, "requires_grad", "grad", None
+"""The steps by which a path reaches the first items of the state of one of PyTorch's tensors."""
 
 
 def _container(cls: Any, fill: Callable[[Any, Any], object] | None = None) -> Handler:

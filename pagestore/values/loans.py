@@ -19,8 +19,14 @@ class Loan:
         self.is_shared_with_numpy = False  # set by a save that finds one of the state's own arrays in this memory
 
 
-def lent_bytes(owner: Any, address: int, size: int) -> Array:
-    return np.asarray(Loan(owner, {"data": (address, False), "shape": (size,), "typestr": "|u1"}))
+class Allocation(Loan):
+    """Memory that a load has taken from a library. An array in it may be the state's own, and is then no loan."""
+
+    __slots__ = ()
+
+
+def lent_bytes(owner: Any, address: int, size: int, kind: type[Loan] = Loan) -> Array:
+    return np.asarray(kind(owner, {"data": (address, False), "shape": (size,), "typestr": "|u1"}))
 
 
 def apart(array: Array) -> Array:

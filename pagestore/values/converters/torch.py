@@ -9,7 +9,7 @@ import warnings
 import weakref
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,9 +20,9 @@ from pagestore.trees.reading import require_room
 from pagestore.values import dtypes, hooks
 from pagestore.values.converters import cells_in, expect, is_basic, save_by_name
 from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import add_deriver, add_handler, omitted_from
+from pagestore.values.handlers import TENSOR_STEPS, add_deriver, add_handler, omitted_from
 from pagestore.values.instances import allow_calls, hook_modules, without
-from pagestore.values.loans import base_of, lent_bytes, loan_of
+from pagestore.values.loans import Allocation, Loan, base_of, lent_bytes, loan_of
 from pagestore.values.partial import Partial, Piece
 
 _PLAIN_CLASSES = torch.Tensor, torch.nn.Parameter
@@ -165,7 +165,8 @@ def _new_storage(size: int) -> Any:
 
 
 def _empty(shape: tuple[int, ...], dtype: np.dtype[Any], order: Any) -> Array:
-    return np.ndarray(shape, dtype, _bytes_of(_new_storage(math.prod(shape) * dtype.itemsize)), order=order)
+    storage = _new_storage(math.prod(shape) * dtype.itemsize)
+    return np.ndarray(shape, dtype, lent_bytes(storage, storage.data_ptr(), storage.nbytes(), Allocation), order=order)
 
 
 def _storage_for(host: Array, device: Any, is_shared_with_numpy: bool) -> Any:
@@ -173,10 +174,10 @@ def _storage_for(host: Array, device: Any, is_shared_with_numpy: bool) -> Any:
     key = id(host), str(device)
     if (storage := _storages.get(key)) is None:
         memory = host.ravel("K").view(np.uint8)
-        if loan := loan_of(host):
-            storage = loan.owner
-        elif is_shared_with_numpy:
+        if is_shared_with_numpy:
             storage = torch.from_numpy(memory).untyped_storage()
+        elif isinstance(lender := cast(Any, host.base), Loan):
+            storage = lender.owner
         else:
             storage = _new_storage(host.nbytes)
             _bytes_of(storage)[:] = memory
@@ -247,8 +248,8 @@ def _tensor(cls: Any, state: tuple[Any, ...]) -> Any:
 
 def _tensor_part(state: Piece, key: Any) -> Any:
     """A slice is a plain tensor, without a gradient."""
-    if type(key) is str and key == "grad":
-        return state[2]
+    if type(key) is str:
+        return state[TENSOR_STEPS.index(key)]
     if state[0].shape is None or not is_basic(key):
         return NotImplemented
     details = state[3].load() or {}

@@ -93,7 +93,8 @@ def _dataset_state(dataset: Any) -> State:
 
 def _dataset(state: State) -> Any:
     arrays, details = expect(state[0], dict), expect(state[1], dict)
-    variables, indexes, sizes = {}, {}, {}
+    variables, sizes = {}, {}
+    indexes: dict[Any, Any] = {}
     for name, array in arrays.items():
         variables[name] = expect(array, xr.DataArray).coords.variables.get(name, array.variable)
         sizes.update(array.sizes)

@@ -53,7 +53,7 @@ class _Typed(Column):
 class Numbers(_Typed):
     @lazy
     def _values(self) -> list[Any]:
-        if self.dtype.kind not in "biufcmM":
+        if self.dtype.kind not in "biufcmM" and not dtypes.is_ml(self.dtype):
             raise FormatError(f"stored numbers have the dtype {self.dtype}")
         return counted(list(np.frombuffer(self.source.data(self.node.data), self.dtype)), self.count)
 
@@ -113,7 +113,7 @@ class LongArray(_Typed):
             raise FormatError(f"a paged array claims to have {size} bytes")
         if (array := loader.leave_unread(self)) is None:
             loader.claim(size)
-            array = np.empty(self.node.shape, self.dtype, "F" if self.node.fortran else "C")
+            array = loader.empty(self.node.shape, self.dtype, "F" if self.node.fortran else "C")
             loader.fill_later(self.source.target(self.node.data), memory_of(array))
         return counted([array], self.count)
 

@@ -59,6 +59,7 @@ class Loader:
         self.root = root
         self.tasks = Tasks(self._fill_arrays)
         self.unsettled = 0  # rises with each reference, behind which something may be incomplete
+        self.empty: Callable[..., Array] = np.empty  # makes the long arrays of the state that is being read
         self._handlers: dict[tuple[str, ...], Handler] = {}
         self._objects: Any = _Entries(self._reach)
         self._reached: dict[int, list[int]] = defaultdict(list)  # by table, the rows that are yet to be read
@@ -181,7 +182,9 @@ class Loader:
                 return guarded(handler, assign, fields, blanks)  # type: ignore[no-any-return]
             states = table.joined(self, fields, rows, None, has_tasks=True)
         else:
+            outer, self.empty = self.empty, handler.empty or np.empty
             states = self.states(handler, table, rows)
+            self.empty = outer
         _require_plain(handler, states, self._foreign != foreign)
         self._foreign += not handler.leaf or handler.name == "python.name"
         has_references, has_tasks = self.unsettled != unsettled, self.tasks.count != waiting

@@ -16,7 +16,7 @@ from pagestore.pages.page import PageId
 from pagestore.trees.drafts import Array
 from pagestore.values import names
 from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity
-from pagestore.values.handlers import USER, own_converter
+from pagestore.values.handlers import ARRAY_LIKE, TABLE_LIKE, USER, own_converter
 from pagestore.values.nodes import SCALAR_TYPES
 from pagestore.values.paths import (
     Described,
@@ -129,6 +129,16 @@ class Boxed(Stored):
     def converter(self) -> Handler | None:
         return own_converter(self.name) if self.kind == "converted" else None
 
+    @property
+    def array(self) -> "StoredArray | None":
+        """The cells of a tensor, a column or the like, if they are stored as one array."""
+        first = self._first_of(ARRAY_LIKE)
+        return first if isinstance(first, StoredArray) else None
+
+    def _first_of(self, converters: frozenset[str]) -> Any:
+        state = resolve(self.state) if self.kind == "converted" and self.name in converters else None
+        return resolve(state.item(0)) if isinstance(state, Collection) and state.length else None
+
     def holders(self) -> dict[Path, Any]:
         """The parts of its state that a path's step is looked up in, by their places there."""
         if self.name == "numpy.ndarray":  # An array of objects with one axis is indexed as its list of items is.
@@ -163,6 +173,8 @@ class Boxed(Stored):
 
     def contents(self) -> dict[Path, Any]:
         """The holders that people are shown: those with no other holder inside them."""
+        if isinstance(named := self._first_of(TABLE_LIKE), Collection) and named.cls is dict:
+            return {(0,): named}
         holders = self.holders()
         if (2, 1) not in holders:  # Then this is not pickle's pair of attributes and slots.
             holders.pop((2, 0), None)
@@ -316,6 +328,8 @@ def _equals_its_copy(key: Any, hooks: str) -> bool:
         return isinstance(key, Collection | Text)
     if key.kind in HOOKED_KINDS or key.name.startswith(USER):
         return key.name == hooks if key.kind != "converted" else not hooks.startswith("builtins:") and bool(hooks)
+    if key.name in ARRAY_LIKE:  # A tensor is equal only to itself.
+        return False
     if key.kind == "converted":
         return key.converter is None or key.converter.leaf or not (key.converter.mutable or key.converter.passive)
     cls = names.find(key.name)
