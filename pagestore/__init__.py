@@ -25,7 +25,7 @@ from pagestore.errors import (
 from pagestore.history.archives import ArchiveParticipant, EnginePages, PageRoot
 from pagestore.history.environment import Environment, Plugin
 from pagestore.history.retention import Retention
-from pagestore.pages.page import StatePageProvider
+from pagestore.pages.backend import StatePageProvider
 from pagestore.run import Run
 from pagestore.store import Store, open
 from pagestore.values.copies import state_hash

@@ -18,14 +18,13 @@ from pagestore.history.view import RUN, TAG, View
 from pagestore.limits import naming_lack_of_memory
 from pagestore.maintenance.upkeep import Upkeep
 from pagestore.names import checked_name, checked_packages
-from pagestore.pages.backend import Backend, FormSource, GcReport, Head, Progress, no_progress
-from pagestore.pages.page import StatePageProvider
-from pagestore.pages.reader import PageReader
+from pagestore.pages.backend import Backend, FormSource, GcReport, Head, Progress, StatePageProvider, no_progress
 from pagestore.run import Run
 from pagestore.signals import refuse_inside_a_busy_handler
 from pagestore.trees.cache import Compression, SaveCache
 
 if TYPE_CHECKING:
+    from pagestore.backends.objects.blobs import BlobStore
     from pagestore.exchange import PackedFile, PackReport
     from pagestore.maintenance.copy import CopyReport
     from pagestore.maintenance.salvage import SalvageReport
@@ -34,10 +33,11 @@ if TYPE_CHECKING:
 
 
 def open(
-    location: str | os.PathLike[str],
+    location: "str | os.PathLike[str] | BlobStore",
     *,
     create: bool = True,
     readonly: bool = False,
+    shared: bool | None = None,
     trust: Iterable[str] = (),
     compression: Compression = "fast",
     cache_bytes: int | None = None,
@@ -45,25 +45,25 @@ def open(
     single_host: bool = False,
     client: Any = None,
 ) -> "Store":
-    """Open a store in a folder, at "s3://bucket/prefix", or at "memory://".
+    """Open a store in a folder, at "s3://bucket/prefix", at "memory://", or on a `pagestore.blobs.BlobStore`.
 
+    `shared=True` makes a new store in a folder one that many hosts can use at once, which is the default only on a
+    network filesystem. A store that exists is opened as what it is.
     `trust` names the packages whose code a load may call, such as `["starsim"]`.
     `compression="small"` spends time on the size of arrays in which most numbers change; any handle reads the result.
     `cache_bytes` bounds the copies of last-saved pages that make the next save fast; the default is an eighth of the
     job's memory, up to 2 GiB. `background_queue` is how many background saves of a run may be under way.
-    `single_host` allows a network filesystem, on the caller's word that no other host opens the store. `client` is a
-    boto3 S3 client to use in place of the default one.
+    `single_host` allows a local store on a network filesystem, on the caller's word that no other host opens it.
+    `client` is a boto3 S3 client to use in place of the default one.
     """
-    if not isinstance(location, str | os.PathLike):
-        raise UsageError(f"a store's location is text or a path, not {location!r}")
     if background_queue < 1 or (cache_bytes is not None and cache_bytes < 0):
         raise UsageError("background_queue must be at least 1, and cache_bytes at least 0")
     if compression not in get_args(Compression):
         raise UsageError(f'compression is "fast" or "small", not {compression!r}')
     trusted = checked_packages(trust)
-    where = os.path.expanduser(os.fsdecode(location))
+    where = os.path.expanduser(os.fsdecode(location)) if isinstance(location, str | os.PathLike) else location
     backend = open_backend(
-        where, create=create and not readonly, readonly=readonly, single_host=single_host, client=client
+        where, create=create and not readonly, readonly=readonly, shared=shared, single_host=single_host, client=client
     )
     return Store(
         backend,
@@ -115,7 +115,7 @@ class Store:
 
     @property
     def pages(self) -> StatePageProvider:
-        return PageReader(self.backend.source())
+        return self.backend
 
     def run(
         self, name: str, *, create: bool = True, overwrite: bool = False, environment: Environment | None = None
@@ -320,7 +320,7 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.location == MEMORY:
             raise UsageError("a memory:// store lives in one process; use a folder or S3 to share it with workers")
-        return _reopen, (self.location, self._options | {"readonly": self.readonly, "trust": self.trust})
+        return _reopen, (self.backend.address, self._options | {"readonly": self.readonly, "trust": self.trust})
 
     def __repr__(self) -> str:
         return f"<Store {self.location!r}>"
@@ -346,5 +346,5 @@ class Store:
         return NotFoundError(f"the store {self.location!r} has no {kind} {name!r}")
 
 
-def _reopen(location: str, options: dict[str, Any]) -> Store:
+def _reopen(location: "str | BlobStore", options: dict[str, Any]) -> Store:
     return open(location, create=False, **options)

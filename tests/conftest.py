@@ -9,7 +9,7 @@ import pytest
 import pagestore
 from tests import servers
 
-DURABLE_BACKENDS = ["lmdb", "moto", "minio"]
+DURABLE_BACKENDS = ["lmdb", "folder", "minio"]
 
 
 def pytest_configure():
@@ -39,8 +39,11 @@ def new_location(request, tmp_path, monkeypatch):
     def make(backend):
         if backend == "memory":
             return "memory://"
-        if backend == "lmdb":
-            return str(tmp_path / f"{uuid.uuid4().hex[:8]}.pages")
+        if backend in ("lmdb", "folder"):
+            path = str(tmp_path / f"{uuid.uuid4().hex[:8]}.pages")
+            if backend == "folder":
+                pagestore.open(path, shared=True).close()  # So that any process can open it by its path alone.
+            return path
         monkeypatch.setenv("AWS_ENDPOINT_URL", request.getfixturevalue(f"{backend}_endpoint"))
         return f"s3://{servers.BUCKET}/{uuid.uuid4().hex}"
 
@@ -49,7 +52,7 @@ def new_location(request, tmp_path, monkeypatch):
 
 @pytest.fixture(params=["memory", *DURABLE_BACKENDS])
 def location(request, new_location):
-    """Where no store is yet, on each backend in turn."""
+    """Where no run is yet, on each backend in turn."""
     return new_location(request.param)
 
 

@@ -248,7 +248,7 @@ def test_threads_can_save_at_once(store):
 def test_readonly_and_create_false(durable_location):
     for options in ({"create": False}, {"readonly": True}):
         with pytest.raises(NotFoundError):
-            pagestore.open(durable_location, **options)
+            pagestore.open(f"{durable_location}-absent", **options)
     with pagestore.open(durable_location) as store:
         store.run("a").save(1)
     with pagestore.open(durable_location, readonly=True) as store:

@@ -2,14 +2,19 @@
 
 import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pagestore.backends.local.backend import LocalBackend
+from pagestore.backends.local.failures import explain
 from pagestore.backends.local.memory import MemoryDatabase
 from pagestore.backends.local.opening import open_database
+from pagestore.backends.mounts import is_shared_folder
 from pagestore.errors import NotFoundError, UsageError
 from pagestore.pages.backend import Backend
 from pagestore.signals import refuse_inside_a_busy_handler
+
+if TYPE_CHECKING:
+    from pagestore.backends.objects.blobs import BlobStore
 
 MEMORY = "memory://"
 
@@ -17,17 +22,25 @@ MEMORY = "memory://"
 _REMOTE_PATH = re.compile(r"(?P<host>([\w.-]+@)?\w[\w.-]*):((?P<clearly>$|[/~\\])|(?!\d))")
 
 
-def open_backend(location: str, *, create: bool, readonly: bool, single_host: bool, client: Any) -> Backend:
+def open_backend(
+    location: "str | BlobStore",
+    *,
+    create: bool = True,
+    readonly: bool = False,
+    shared: bool | None = None,
+    single_host: bool = False,
+    client: Any = None,
+) -> Backend:
     refuse_inside_a_busy_handler()
-    if location.startswith("s3://"):
-        from pagestore.backends.objects.backend import ObjectBackend  # Here, since importing boto3 takes long.
-        from pagestore.backends.objects.requests import Blobs
-        from pagestore.backends.objects.s3 import S3Blobs
+    if not isinstance(location, str) or location.startswith("s3://"):
+        from pagestore.backends.objects.opening import open_blobs  # Here, since most programs never need it.
 
-        return ObjectBackend(Blobs(S3Blobs(location, client), foreign=False), create=create, readonly=readonly)
+        return open_blobs(location, create=create, readonly=readonly, client=client)
     if client is not None:
         raise UsageError(f"client= is for s3:// stores, and {location!r} is not one")
     if location == MEMORY:
+        if shared:
+            raise UsageError("a memory:// store lives in one process; shared=True is for a folder")
         if not create:
             raise NotFoundError("a memory:// store starts empty, so it cannot be opened without creating it")
         return LocalBackend(location, MemoryDatabase())
@@ -36,8 +49,16 @@ def open_backend(location: str, *, create: bool, readonly: bool, single_host: bo
             f"{location!r} is not a store's location; give a folder, or as text, s3://bucket/prefix or memory://"
         )
     refuse_remote_path(location)
-    database = open_database(location, create=create, single_host=single_host)
-    return LocalBackend(database.folder.path, database)
+    folder = os.path.realpath(location)
+    try:
+        is_shared = is_shared_folder(folder, shared, single_host=single_host, readonly=readonly)
+    except OSError as error:
+        raise explain(folder, error) from None
+    if is_shared:
+        from pagestore.backends.objects.opening import open_shared_folder
+
+        return open_shared_folder(folder, create=create, readonly=readonly)
+    return LocalBackend(folder, open_database(folder, create=create))
 
 
 def refuse_remote_path(location: str, *, strictly: bool = False) -> None:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple
 
 from blake3 import blake3
 
 from pagestore.errors import BackendError, CorruptPageError, DamageError, NotFoundError
 from pagestore.history.log import Entry, Log, children_of
 from pagestore.history.view import RUN, TAG
-from pagestore.pages.backend import Backend, DamagedHeadError, FormSource, Head, Progress
+from pagestore.pages.backend import Backend, DamagedHeadError, Head, PlacedSource, Progress
 from pagestore.pages.bulk import BulkReader, map_pages
 from pagestore.pages.form import MAX_RANK, Header
 from pagestore.pages.graph import ON_A_CYCLE, Walk, inverted, on_cycles
@@ -20,18 +20,6 @@ from pagestore.pages.reader import PageReader
 
 _BATCH_PAGES = 1024
 _MAX_PASSES = 50
-
-
-class PlacedSource(FormSource, Protocol):
-    def place(self, page_id: PageId) -> bytes:
-        """Equal for two heads exactly when they read the same stored form."""
-
-
-class SeparateCopies(Protocol):
-    """A backend whose heads may each have their own form of a page."""
-
-    def fresh_sources(self) -> Callable[[Head], PlacedSource]:
-        """Sources that trust no earlier read, and share among themselves what they fetch."""
 
 
 class Item(NamedTuple):
@@ -46,7 +34,7 @@ class Survey:
     """Heads that see the same forms, and what is wrong with those."""
 
     heads: list[Head]
-    source: FormSource
+    source: PlacedSource
     bad: dict[PageId, DamageError]
     headers: dict[PageId, Header]  # of all that the heads keep; filled only if something is bad
     linked: set[PageId]
@@ -102,9 +90,7 @@ class Surveyor:
         self._quick = quick
         self._sound: set[bytes] = set()
         self._shared = backend.shares_pages()
-        self._source_of: Callable[[Head], FormSource] = (
-            (lambda _: backend.source(cached=False)) if self._shared else cast(SeparateCopies, backend).fresh_sources()
-        )
+        self._source_of = backend.fresh_sources()
 
     def groups(self, only: str | None = None) -> list[list[Head]]:
         """The runs and tags, or the one head named, gathered by the forms that they see."""
@@ -187,7 +173,7 @@ def _copy_name(found: Survey, page_id: PageId, known: dict[PageId, bytes], depth
     """Names the very forms that a read of the page would use, those of its bases included."""
     if page_id not in known:
         try:
-            parts = [cast(PlacedSource, found.source).place(page_id)]
+            parts = [found.source.place(page_id)]
             if depth > MAX_RANK:  # What lies deeper is not looked at, so this must not pass for another head's copy.
                 parts.append(found.heads[0].name.encode())
             else:

@@ -1,14 +1,15 @@
 """The contract between the store and the places that hold its pages.
 
 A backend keeps stored forms by id, and named heads that say which pages are roots. It knows nothing of
-states or runs. The rule that makes commits safe beside the collector is in `Transaction`.
+states or runs, and the layers above it use nothing but what is declared here. The rule that makes commits safe beside
+the collector is in `Transaction`. A new place to keep bytes needs only the much smaller `pagestore.blobs.BlobStore`.
 """
 
 import os
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from pagestore.errors import BackendError, ConflictError, FormatError
 from pagestore.pages.form import Header
@@ -113,6 +114,17 @@ class Footprint(NamedTuple):
     is_small: bool  # whether walking all its pages takes no time to speak of
 
 
+@runtime_checkable
+class StatePageProvider(Protocol):
+    """Gives pages by id."""
+
+    def get(self, page_id: str | bytes) -> bytes:
+        """The page's bytes, checked against its id. Raises `MissingPageError` or `CorruptPageError`."""
+
+    def links(self, page_id: str | bytes) -> tuple[str, ...]:
+        """The ids of the pages that this page keeps alive."""
+
+
 class FormView(Protocol):
     """Stored forms by id, for one thread and a short while."""
 
@@ -128,6 +140,11 @@ class FormSource(Protocol):
 
     def prefetch(self, page_ids: Sequence[PageId]) -> None:
         """A hint that these pages, and so their delta bases, are about to be read in this order."""
+
+
+class PlacedSource(FormSource, Protocol):
+    def place(self, page_id: PageId) -> bytes:
+        """Equal for two heads exactly when they read the same stored form of the page."""
 
 
 class Transaction(Protocol):
@@ -169,9 +186,15 @@ class Transaction(Protocol):
         """Let go of whatever was not committed. Harmless after a commit."""
 
 
-class Backend(Protocol):
+class Backend(StatePageProvider, Protocol):
+    """As a `StatePageProvider`, it gives every page that some head reaches."""
+
     @property
     def location(self) -> str: ...
+
+    @property
+    def address(self) -> object:
+        """What another process passes to `pagestore.open` to reach this store. It is pickled on its way there."""
 
     def head(self, name: str) -> Head:
         """The newest version, whose value is None if there is no such head."""
@@ -181,6 +204,9 @@ class Backend(Protocol):
 
     def source(self, head: Head | None = None, *, cached: bool = True) -> FormSource:
         """At least the pages that `head` reaches, or that any head does. Uncached, it trusts no local copy."""
+
+    def fresh_sources(self) -> Callable[[Head], PlacedSource]:
+        """Makes sources that trust nothing read before this call, and give a header only if its form is there too."""
 
     def begin(self, head: Head) -> Transaction: ...
 
@@ -211,7 +237,8 @@ class Backend(Protocol):
     def collect_if_due(self, head: Head, least_bytes: int, *, urgent: bool) -> None:
         """After a commit to `head`: collect, if `least_bytes` or more may be garbage and the commits have paid for it.
 
-        `urgent` says that much was just released. It never waits for another collector.
+        `urgent` says that much was just released or, with no `least_bytes`, that the disk is full.
+        It never waits for another collector.
         """
 
     def footprint(self, *, quick: bool) -> Footprint:

@@ -1,7 +1,7 @@
 """What a page is, and how its id follows from its canonical bytes."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from blake3 import blake3
@@ -16,17 +16,6 @@ PageId: TypeAlias = bytes
 Octets: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 Positions: TypeAlias = np.ndarray[Any, np.dtype[np.intp]]
 Buffer: TypeAlias = bytes | memoryview
-
-
-@runtime_checkable
-class StatePageProvider(Protocol):
-    """Gives pages by id."""
-
-    def get(self, page_id: str | bytes) -> bytes:
-        """The page's bytes, checked against its id. Raises `MissingPageError` or `CorruptPageError`."""
-
-    def links(self, page_id: str | bytes) -> tuple[str, ...]:
-        """The ids of the pages that this page keeps alive."""
 
 
 class Page(NamedTuple):

@@ -52,6 +52,7 @@ def test_a_mistake_gets_one_line_and_status_2(local, arguments, cause):
 
 
 def test_a_store_is_not_created_by_accident(no_store):
+    no_store.location += "-absent"
     for arguments in (["ls"], ["gc"], ["du"], ["fork", "a", "b"], ["delete", "a", "--yes"]):
         no_store(*arguments, status=2)
     with pytest.raises(pagestore.NotFoundError):

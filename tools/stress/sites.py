@@ -11,15 +11,16 @@ from typing import Any
 from unittest import mock
 
 import pagestore
-from pagestore.pages.form import DICTIONARY, LANES, PATCH, RAW, ZSTD, Header
+from pagestore.backends.mounts import SHARED
+from pagestore.pages.codecs import CODECS
+from pagestore.pages.form import Header
 from pagestore.pages.graph import Walk
 from tests import damage, servers
 from tests.backends.s3 import fake
 from tools.stress.ranks import require_ranked
 
-BACKENDS = ("memory", "lmdb", "fake-s3", "moto", "minio")
+BACKENDS = ("memory", "lmdb", "folder", "fake-s3", "moto", "minio")
 
-_CODECS = {RAW: "raw", ZSTD: "zstd", LANES: "lanes", PATCH: "patch", DICTIONARY: "dictionary"}
 _DEEP_RANK = 48
 _LOCAL_BATCH = "backends.local.transaction._BATCH_BYTES"
 _LOW_LIMITS = {
@@ -63,15 +64,21 @@ class Site:
 
     location: str
     bucket: fake.FakeBucket | None = None
+    shared: bool = False
 
     @property
     def is_s3(self) -> bool:
         return self.location.startswith("s3://")
 
+    @property
+    def has_packs(self) -> bool:
+        return self.is_s3 or self.shared
+
     def open(self, **options: Any) -> pagestore.Store:
+        options.setdefault("compression", "small")
         if self.bucket:
             options.setdefault("client", fake.FakeClient(self.bucket))
-        return pagestore.open(self.location, **options)
+        return pagestore.open(self.location, shared=self.shared or None, **options)
 
     def copied(self) -> "Site":
         """Another bucket in memory with the same objects."""
@@ -89,7 +96,7 @@ class Site:
             kind, _, name = head.partition("/")
             (store.delete_run if kind == "run" else store.delete_tag)(name)
             store.gc()
-        left = self._objects("packs/") if self.is_s3 else damage.stored_pages(store)
+        left = self._objects("packs/") if self.has_packs else damage.stored_pages(store)
         assert not left, f"an empty store still holds {sorted(left)[:3]}, of {len(left)}"
 
     def real_bytes(self) -> int:
@@ -97,12 +104,14 @@ class Site:
         if self.is_s3:
             return sum(self._objects("").values())
         total = 0
-        for path in Path(self.location).iterdir():
+        for path in Path(self.location).rglob("*"):
             with suppress(FileNotFoundError):  # A compaction has just renamed it.
                 total += path.stat().st_blocks * 512
         return total
 
     def _objects(self, folder: str) -> dict[str, int]:
+        if self.shared:
+            return {path.name: path.stat().st_size for path in Path(self.location, SHARED, folder).iterdir()}
         prefix = f"{self.location.rpartition('/')[2]}/{folder}"
         if self.bucket:
             return {key: len(body) for key, body in self.bucket.objects.items() if key.startswith(prefix)}
@@ -130,8 +139,8 @@ def sites(backend: str) -> Iterator[NewSite]:
             endpoint = stack.enter_context(servers.moto_server() if backend == "moto" else servers.minio_server(folder))
             stack.enter_context(mock.patch.dict("os.environ", AWS_ENDPOINT_URL=endpoint))
             yield lambda: Site(f"s3://{servers.BUCKET}/{uuid.uuid4().hex}")
-        elif backend == "lmdb":
-            yield lambda: Site(f"{folder}/{uuid.uuid4().hex}.pages")
+        elif backend in ("lmdb", "folder"):
+            yield lambda: Site(f"{folder}/{uuid.uuid4().hex}.pages", shared=backend == "folder")
         else:
             yield fake_site if backend == "fake-s3" else lambda: Site("memory://")
 
@@ -147,7 +156,7 @@ def reached_headers(store: pagestore.Store) -> dict[bytes, Header]:
 def form_kinds(store: pagestore.Store) -> Counter[str]:
     """How many pages have each kind of stored form, to show what a scenario has exercised."""
     headers = reached_headers(store)
-    kinds = Counter(f"{_CODECS[header.codec]} forms" for header in headers.values())
+    kinds = Counter(f"{CODECS[header.codec].name} forms" for header in headers.values())
     for header in headers.values():
         if header.rank >= _DEEP_RANK:
             kinds["deep forms"] += 1

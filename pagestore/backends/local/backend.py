@@ -11,6 +11,7 @@ from pagestore.backends.local.transaction import LocalTransaction
 from pagestore.errors import FormatError, UsageError
 from pagestore.pages.backend import DamagedHeadError, Footprint, GcReport, Head, OnFault, Progress, no_progress, reraise
 from pagestore.pages.page import PageId
+from pagestore.pages.reader import PageReader
 
 _KEYS_OF_A_SMALL_STORE = 5000
 
@@ -19,7 +20,7 @@ class LocalBackend:
     """Also its own `FormSource`, since all heads share one set of pages."""
 
     def __init__(self, location: str, database: Database) -> None:
-        self.location = location
+        self.location = self.address = location
         self._open_database: Database | None = database
 
     @property
@@ -27,6 +28,12 @@ class LocalBackend:
         if self._open_database is None:
             raise UsageError(f"the store {self.location!r} is closed; open it again")
         return self._open_database
+
+    def get(self, page_id: str | bytes) -> bytes:
+        return PageReader(self).get(page_id)
+
+    def links(self, page_id: str | bytes) -> tuple[str, ...]:
+        return PageReader(self).links(page_id)
 
     def head(self, name: str) -> Head:
         self._notice_hidden_commit(reraise)
@@ -40,6 +47,12 @@ class LocalBackend:
 
     def source(self, head: Head | None = None, *, cached: bool = True) -> "LocalBackend":
         return self
+
+    def fresh_sources(self) -> Callable[[Head], "LocalBackend"]:
+        return self.source
+
+    def place(self, page_id: PageId) -> bytes:
+        return page_id
 
     def view(self) -> Table:
         return self._database.read()

@@ -1,25 +1,20 @@
 """A store's folder: what it may hold, where it may lie, and how far its file may be mapped."""
 
-import fcntl
 import os
-import re
 import resource
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache
 
+from pagestore.backends.durability import sync
 from pagestore.backends.local.datafile import MAX_READERS
+from pagestore.backends.mounts import DATA, SHARED
 from pagestore.errors import BackendError, FormatError, NotFoundError
 
-DATA, WRITERS, DRAFT = "pages.lmdb", "writers.lock", "pages.lmdb.new"
+WRITERS, DRAFT = "writers.lock", "pages.lmdb.new"
 LOCK = DATA + "-lock"
 READ_TURN, WRITE_TURN = "read.turn", "write.turn"
 
-_NETWORK_FILESYSTEMS = re.compile(
-    r"9p|afpfs|afs|beegfs|ceph|cifs|daos|davfs|dvs|fhgfs|gfs2|glusterfs|gpfs|lustre|nfs4?|ocfs2|orangefs|panfs|pvfs2"
-    r"|smb3|smbfs|webdav|wekafs|fuse\.(blobfuse|ceph-fuse|daos|gcsfuse|glusterfs|juicefs|mount-s3|rclone|s3fs|sshfs)"
-)
 _MIN_MAP_BYTES = 64 << 20
 _ROOM_TO_GROW = 1 << 40
 _LOCK_FILE_BYTES = 128 + 64 * MAX_READERS
@@ -75,20 +70,19 @@ def identity(file: str | int) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def prepare_for_new_store(folder: str, *, create: bool, single_host: bool) -> None:
-    """Make sure that `folder`, which has no data file, is a place to create one."""
+def prepare_for_new_store(folder: str, *, create: bool) -> None:
+    """Make sure that `folder`, which has no store, is a place to create one."""
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise FormatError(f"{folder!r} is a file, not a store; a store is a folder")
     names = set(os.listdir(folder)) if os.path.isdir(folder) else set()
-    if DATA in names:  # Another process has just created it.
+    if DATA in names or SHARED in names:  # Another process has just created it.
         return
     if LOCK in names and not os.path.exists(os.path.join(folder, DATA)):
         raise FormatError(f"the store {folder!r} has lost its data file {DATA}; restore it from a copy")
     if not create:
         raise NotFoundError(f"there is no store at {folder!r}")
-    strangers = sorted(
-        names - {WRITERS, DRAFT, DRAFT + "-lock", LOCK, READ_TURN, WRITE_TURN, "lost+found", ".DS_Store"}
-    )
+    harmless = {WRITERS, DRAFT, DRAFT + "-lock", LOCK, READ_TURN, WRITE_TURN, "lost+found", ".DS_Store"}
+    strangers = sorted(name for name in names - harmless if not name.startswith(f"{SHARED}."))  # That is a draft.
     if strangers:
         raise FormatError(f"{folder!r} is not a store and holds other files ({strangers[0]!r}); name an empty folder")
     missing = []
@@ -96,38 +90,9 @@ def prepare_for_new_store(folder: str, *, create: bool, single_host: bool) -> No
     while not os.path.exists(ancestor):
         missing.append(ancestor)
         ancestor = os.path.dirname(ancestor)
-    if not single_host:
-        refuse_network_filesystem(ancestor)
     os.makedirs(folder, exist_ok=True)
     for created in missing:
         sync(os.path.dirname(created))
-
-
-def refuse_network_filesystem(folder: str) -> None:
-    kind = filesystem_type(folder)
-    if _NETWORK_FILESYSTEMS.fullmatch(kind):
-        raise BackendError(
-            f"{folder!r} is on a network filesystem ({kind}), where hosts would corrupt each other's writes. Use S3, "
-            "or a local disk plus `pagestore copy`; or pass single_host=True if only one host ever opens this store"
-        )
-
-
-def filesystem_type(folder: str) -> str:
-    device = os.stat(folder).st_dev
-    if device not in _filesystem_types:
-        import psutil
-
-        mounts = [
-            mount
-            for mount in psutil.disk_partitions(all=True)
-            if (folder + "/").startswith(mount.mountpoint.rstrip("/") + "/")
-        ]
-        innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-        _filesystem_types[device] = innermost.fstype if innermost else ""
-    return _filesystem_types[device]
-
-
-_filesystem_types: dict[int, str] = {}
 
 
 def map_sizes(folder: str, file_bytes: int) -> list[int]:
@@ -158,15 +123,3 @@ def reserve_lock_file(path: str) -> None:
     ):
         with open(path, "ab") as file:
             os.posix_fallocate(file.fileno(), 0, _LOCK_FILE_BYTES)
-
-
-def sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's own cache.
-            with suppress(OSError):  # Not every filesystem has it.
-                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-                return
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

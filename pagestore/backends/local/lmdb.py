@@ -15,15 +15,17 @@ from typing import Any, TypeVar
 
 import lmdb
 
+from pagestore.backends.durability import sync
 from pagestore.backends.local import datafile
 from pagestore.backends.local import folder as folders
 from pagestore.backends.local.failures import damaged, explain, truncated
-from pagestore.backends.local.folder import DATA, DRAFT, LOCK, READ_TURN, WRITE_TURN, Folder
+from pagestore.backends.local.folder import DRAFT, LOCK, READ_TURN, WRITE_TURN, Folder
 from pagestore.backends.local.gate import Gate
 from pagestore.backends.local.lmdb_table import LmdbTable, require_known_format
 from pagestore.backends.local.locks import Leases, Presence, Turn, semaphores_in
 from pagestore.backends.local.opening_checks import Snapshots, can_look_up, confused_snapshots, renumber
 from pagestore.backends.local.table import FORMAT_KEY, Table
+from pagestore.backends.mounts import DATA
 from pagestore.errors import BackendError, FormatError, UsageError
 
 Result = TypeVar("Result")
@@ -125,11 +127,11 @@ class LmdbDatabase:
             os.chmod(draft, before.st_mode & 0o7777)
             with suppress(PermissionError):
                 os.chown(draft, before.st_uid, before.st_gid)
-            folders.sync(draft)
+            sync(draft)
             self.require_in_place()
             self._disconnect()
             os.replace(DRAFT, DATA, src_dir_fd=folder, dst_dir_fd=folder)
-            folders.sync(self.folder.path)
+            sync(self.folder.path)
             return max(0, before.st_size - os.stat(self._data).st_size)
 
     def disk_bytes(self) -> int:
@@ -164,7 +166,7 @@ class LmdbDatabase:
                 self._disconnect()
                 with open(self.folder.open(DATA, os.O_RDWR), "r+b") as file:
                     renumber(file.fileno(), self._confused)
-                folders.sync(self._data)
+                sync(self._data)
 
     def close(self) -> None:
         self._give_up(self, True)

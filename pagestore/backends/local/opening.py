@@ -7,13 +7,15 @@ from contextlib import suppress
 
 import lmdb
 
+from pagestore.backends.durability import sync
 from pagestore.backends.local import datafile
 from pagestore.backends.local import folder as folders
 from pagestore.backends.local.failures import explain
-from pagestore.backends.local.folder import DATA, DRAFT, WRITERS
+from pagestore.backends.local.folder import DRAFT, WRITERS
 from pagestore.backends.local.lmdb import LmdbDatabase
 from pagestore.backends.local.locks import semaphores_in
 from pagestore.backends.local.table import FORMAT_KEY, FORMAT_MARKS
+from pagestore.backends.mounts import DATA, found_kind
 from pagestore.pages.backend import FORMAT_VERSION
 
 _databases: dict[tuple[int, int], LmdbDatabase] = {}
@@ -21,16 +23,14 @@ _databases_lock = threading.Lock()
 _given_up: list[LmdbDatabase] = []  # once for each handle that has ended, until `_databases_lock` is free
 
 
-def open_database(path: str, *, create: bool, single_host: bool) -> LmdbDatabase:
-    folder = os.path.realpath(path)
+def open_database(folder: str, *, create: bool) -> LmdbDatabase:
     try:
         with _databases_lock:
             _release_handles()
             if not os.path.isfile(os.path.join(folder, DATA)):
-                folders.prepare_for_new_store(folder, create=create, single_host=single_host)
+                folders.prepare_for_new_store(folder, create=create)
                 _create(folder)
-            if not single_host:
-                folders.refuse_network_filesystem(folder)
+                found_kind(folder)  # It raises if another process has made a shared folder here meanwhile.
             identity = folders.identity(folder)
             if database := _databases.get(identity):
                 database.require_in_place()
@@ -78,7 +78,7 @@ def _create(folder: str) -> None:
                 open(os.path.join(folder, turn), "ab").close()
         os.unlink(draft + "-lock")
         os.rename(draft, data)
-        folders.sync(folder)
+        sync(folder)
 
 
 def _before_fork() -> None:

@@ -16,6 +16,7 @@ from pagestore.backends.objects.source import CheckedSource, FollowingIndex, Sou
 from pagestore.backends.objects.transaction import ObjectTransaction
 from pagestore.pages.backend import DamagedHeadError, Footprint, GcReport, Head, OnFault, Progress, no_progress, reraise
 from pagestore.pages.page import PageId
+from pagestore.pages.reader import PageReader
 
 _OBJECTS_AT_A_GLANCE = 1000  # one request
 
@@ -27,8 +28,16 @@ class ObjectBackend:
         # The cache may hold what the bucket has lost, and a writer must not take that for stored.
         self._heads = Heads(self._blobs, readonly=readonly, on_damage=self._packs.forget)
         self._pacer = Pacer(self._blobs)
-        self.location = self._blobs.location
+        self.location = blobs.location
+        self.address = blobs.location if blobs.lagging else blobs.store
         self._heads.open_store(create=create)
+        self._all_pages = self.source()
+
+    def get(self, page_id: str | bytes) -> bytes:
+        return PageReader(self._all_pages).get(page_id)
+
+    def links(self, page_id: str | bytes) -> tuple[str, ...]:
+        return PageReader(self._all_pages).links(page_id)
 
     def head(self, name: str) -> Head:
         return self._heads.read(name).as_head()
@@ -42,7 +51,6 @@ class ObjectBackend:
         return Source(packs, self._index(packs, head))
 
     def fresh_sources(self) -> Callable[[Head], Source]:
-        """Makes sources that trust nothing read before this call, but share what they read after it."""
         packs, listing = Packs(self._blobs), Listing(self._blobs)
         return lambda head: CheckedSource(packs, self._index(packs, head), listing)
 
@@ -84,14 +92,17 @@ class ObjectBackend:
         return report
 
     def collect_if_due(self, head: Head, least_bytes: int, *, urgent: bool) -> None:
-        """A bucket never fills up, so nothing is urgent."""
+        """An urgent one waits its turn too, unless the disk is full and any bytes at all would help."""
 
         def collect() -> int:
             collector = Collector(self._heads, no_progress)
             self._forget_deleted(collector.collect(AUTOMATIC, dry_run=False))
             return collector.cost
 
-        self._pacer.run_if_due(head.name, self._heads.version_of(head).record, least_bytes, collect)
+        if urgent and not least_bytes:
+            collect()
+        else:
+            self._pacer.run_if_due(head.name, self._heads.version_of(head).record, least_bytes, collect)
 
     def footprint(self, *, quick: bool) -> Footprint:
         limit = _OBJECTS_AT_A_GLANCE if quick else None
@@ -106,20 +117,23 @@ class ObjectBackend:
     def close(self) -> None:
         self._blobs.close()
         self._packs.forget()
+        self._all_pages = self.source()
 
     def _forget_deleted(self, report: GcReport) -> None:
-        if report.deleted_pages and not report.dry_run:
-            self._packs.forget()
+        if not report.dry_run:
             self._packs.era += 1
+            if report.deleted_pages:
+                self._packs.forget()
 
     def _index(self, packs: Packs, head: Head | None) -> FollowingIndex:
-        def newest() -> list[Ref]:
-            versions = (
-                self._heads.read_all(on_fault=lambda _: None, deleted=False)
-                if head is None
-                else [self._heads.read(head.name)]
-            )
+        heads = self._heads
+
+        def current(newest: bool) -> list[Ref]:
+            if head is None:
+                versions = heads.read_all(on_fault=lambda _: None, deleted=False)
+                versions = [heads.read(seen.record.name, newest=True) for seen in versions] if newest else versions
+            else:
+                versions = [heads.read(head.name, newest=newest)]
             return [tier for version in versions for tier in version.record.tiers]
 
-        tiers = None if head is None else self._heads.version_of(head).record.tiers
-        return FollowingIndex(packs, tiers, newest)
+        return FollowingIndex(packs, None if head is None else heads.version_of(head).record.tiers, current)

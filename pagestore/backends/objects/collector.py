@@ -1,4 +1,4 @@
-"""Collects a bucket beside writers, readers and other collectors, with no lock and no clock.
+"""Collects a blob store beside writers, readers and other collectors, with no lock and no clock.
 
 It marks, compacts, raises the epoch, stamps every head, and deletes the packs of earlier epochs that no stamp
 holds. Killed at any point, it leaves only garbage for the next collection.
@@ -23,7 +23,7 @@ from pagestore.backends.objects.compaction import (
 from pagestore.backends.objects.heads import Heads, Version, emptied
 from pagestore.backends.objects.layout import Entry, Ref
 from pagestore.backends.objects.pacing import collection_cost
-from pagestore.backends.objects.packs import PackError, Packs, pack_sizes, require_extent
+from pagestore.backends.objects.packs import Listing, PackError, Packs, pack_sizes
 from pagestore.backends.objects.requests import in_parallel
 from pagestore.errors import BackendError, DamageError
 from pagestore.pages.backend import GcReport, Progress
@@ -74,7 +74,7 @@ class Collector:
                 # A version's packs can go only once the epoch is past its stamp. Until then, a loss is real.
                 stamps = [version.record.stamp for version in versions] if dry_run else []
                 attempt += 1
-                if attempt == _ATTEMPTS or self._heads.epoch() == min([epoch, *stamps]):
+                if attempt == _ATTEMPTS or self._heads.epoch(newest=True) == min([epoch, *stamps]):
                     raise
         dead = self._dead_packs(self._heads.raise_epoch(epoch))
         stayed = self._delete(dead)
@@ -96,20 +96,20 @@ class Collector:
             self._progress("marking", done, len(versions))
             if version.record.value is not None:
                 marked.append(Marked(self._packs, version))
-        sizes = pack_sizes(self._blobs)  # After the heads were read, so that it has every pack that they name.
+        listing = Listing(self._blobs)  # After the heads were read, so that it has every pack that they name.
         for entry in live_entries(marked):
             try:
                 if entry.extent:
-                    require_extent(sizes, entry.extent)
+                    listing.require(entry.extent)
             except PackError as fault:
                 raise fault.about(entry.id) from None
         released = Catalog(self._packs, [tier for version in as_found for tier in version.record.released])
-        return _Survey(versions, marked, dict(released.entries()), sizes)
+        return _Survey(versions, marked, dict(released.entries()), listing.sizes)
 
     def _dead_packs(self, epoch: int) -> dict[str, int]:
         """The packs that no head names, or ever can again. The epoch was raised before the heads are listed."""
         for _ in range(_ATTEMPTS):
-            versions = self._stamp(self._heads.read_all(), epoch)
+            versions = self._stamp(self._heads.roll_call(epoch), epoch)
             fault = None
             try:
                 if (kept := self._held(versions, epoch)) is not None:
@@ -124,7 +124,7 @@ class Collector:
             except PackError as error:
                 fault = error
             # Another collector has overtaken this one, which can go on under the newer epoch.
-            newer = self._heads.epoch()
+            newer = self._heads.epoch(newest=True)
             if newer == epoch:
                 cause = fault or "a head's stamp is above the epoch"
                 raise BackendError(f"gc of {self._blobs.location} deleted nothing: {cause}; run `pagestore verify`")

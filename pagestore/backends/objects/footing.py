@@ -1,7 +1,7 @@
 """What a commit may name: the versions of its own head and of adopted heads, and the pin that keeps them.
 
 A commit names only packs of the version that it replaces, packs that it uploaded under that version's stamp, and
-packs of another head that was seen with a stamp at least as high. docs/s3.md says why that is enough.
+packs of another head that was seen with a stamp at least as high. docs/objects.md says why that is enough.
 """
 
 from msgspec.structs import replace
@@ -54,10 +54,10 @@ class Footing:
             if other.record.stamp < self.version.record.stamp:
                 self._readopt(number, self._heads.stamp(other, self.version.record.stamp))
 
-    def reload(self) -> None:
-        self.move_to(self._heads.read(self._name))
+    def reload(self, *, newest: bool) -> None:
+        self.move_to(self._heads.read(self._name, newest=newest))
         for number, other in enumerate(self._adopted):
-            self._readopt(number, self._heads.read(other.record.name))
+            self._readopt(number, self._heads.read(other.record.name, newest=newest))
 
     def move_to(self, version: Version) -> None:
         """Go on from another version, which a stamp, a compaction or a pin has made."""

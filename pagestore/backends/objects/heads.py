@@ -64,7 +64,7 @@ class Heads:
         self._readonly = readonly
         self._on_damage = on_damage
         self._probed = False
-        self._old_marker: str | None = None  # the ETag of a marker of an earlier format
+        self._marker = Stored(b"", "")
         self._deleted: dict[str, str | None] = {}  # by key, the ETags of heads that were seen without a value
         self._known_epoch = 0
         self._seen: dict[str, Version] = {}
@@ -80,53 +80,41 @@ class Heads:
             # The epoch first: once there is a marker, a missing epoch is damage and not a new store.
             if self.blobs.put_if(EPOCH_KEY, layout.seal(EPOCH_KEY, EpochRecord(0, layout.nonce())), None).etag is None:
                 self._read_epoch()
-            if self.blobs.put_if(FORMAT_KEY, _MARKERS[FORMAT_VERSION], None).etag is None:
+            if etag := self.blobs.put_if(FORMAT_KEY, _MARKERS[FORMAT_VERSION], None).etag:
+                self._marker = Stored(_MARKERS[FORMAT_VERSION], etag)
+            else:
                 self.open_store(create=False)
             self.check_writable()
 
     def check_writable(self) -> None:
-        """Before a handle's first write, make sure that the server does refuse a PUT whose condition fails."""
+        """Before a handle's first write, mark the store with the present format and try the server's conditions."""
         if self._readonly:
             raise UsageError(f"the store {self.blobs.location!r} is open read-only; open it again to change it")
         if not self._probed:
-            marker = _MARKERS[FORMAT_VERSION]
-            swaps = in_parallel(lambda etag: self.blobs.put_if(FORMAT_KEY, marker, etag), [None, _WRONG_ETAG])
-            if any(swap.etag for swap in swaps):
-                raise BackendError(
-                    f"the server of {self.blobs.location} ignores conditional writes, so writers could overwrite "
-                    "each other; use one that honours If-Match and If-None-Match, such as AWS S3 or MinIO"
-                )
-            # Before anything new is stored, so that an earlier release refuses to open the store.
-            if self._old_marker and self.blobs.put_if(FORMAT_KEY, marker, self._old_marker).etag is None:
-                self.open_store(create=False)
+            # A shared folder has no server whose conditions could be wrong, and was never of an earlier format.
+            if not self.blobs.lagging:
+                self._renew_marker()
+                self._require_refusals()
             self._probed = True
 
-    def read(self, name: str) -> Version:
-        return self._read_key(layout.head_key(name)) or Version(HeadRecord(name), None)
+    def read(self, name: str, *, newest: bool = False) -> Version:
+        """On a store that lags, only `newest` is sure not to be out of date."""
+        return self._read_key(layout.head_key(name), newest) or Version(HeadRecord(name), None)
 
     def read_all(self, prefix: str = "", on_fault: OnFault = reraise, *, deleted: bool = True) -> list[Version]:
         """Every head object, sorted by name. Unless `deleted`, those that are known to have no value are not read."""
-        keys = [
-            key
-            for key, _, etag in self.blobs.objects(layout.head_key_start(prefix))
-            if layout.is_head_key(key) and (deleted or self._deleted.get(key) != etag)
-        ]
+        self.blobs.check_open()
+        start = layout.head_key_start(prefix)
+        if self.blobs.lagging:
+            keys = list(self.blobs.lagging.head_keys(start))
+        else:
+            listed = [blob for blob in self.blobs.objects(start) if layout.is_head_key(blob.key)]
+            keys = [key for key, _, etag in listed if deleted or self._deleted.get(key) != etag]
+        return [version for version in self._read_keys(keys, on_fault) if version.record.name.startswith(prefix)]
 
-        def read(key: str) -> Version | DamagedHeadError | None:
-            try:
-                return self._read_key(key)
-            except DamagedHeadError as error:
-                return error
-
-        versions = []
-        for key, version in zip(keys, in_parallel(read, keys), strict=True):
-            if version is None:
-                raise BackendError(f"{self.blobs.location}/{key} is listed but is not there; try again")
-            if isinstance(version, DamagedHeadError):
-                on_fault(version)
-            elif version.record.name.startswith(prefix):
-                versions.append(version)
-        return sorted(versions, key=lambda version: version.record.name)
+    def roll_call(self, epoch: int) -> list[Version]:
+        """Once the epoch is raised: every head, but for those whose writers are sure to stamp them with it or more."""
+        return self._read_keys(list(self.blobs.lagging.roll_call(epoch))) if self.blobs.lagging else self.read_all()
 
     def version_of(self, head: Head) -> Version:
         """The last version that this handle saw of the head's revision. It costs no request if the head is ours."""
@@ -160,11 +148,12 @@ class Heads:
 
     def claim(self, version: Version) -> Version:
         """Make a head that has no commit fit to be written."""
+        name = version.record.name
         if version.etag is None:
-            name = version.record.name
             version = self.swap(version, HeadRecord(name, stamp=self._known_epoch))[0] or self.read(name)
-        # Only now: a collector that raises the epoch after this read is sure to find the head in its listing.
-        return self.stamp(version, self.epoch())
+        # Only now: a collector that raises the epoch after this is sure to find the head in its roll call.
+        lagging = self.blobs.lagging
+        return self.stamp(version, lagging.enrol(layout.head_key(name)) if lagging else self.epoch())
 
     def clear(self, fault: DamagedHeadError) -> None:
         """Put the head's sound record in its place if there is one, and otherwise that of a deleted head."""
@@ -176,12 +165,12 @@ class Heads:
         body = sound_record(key, stored.body)
         if body is None:
             # What it held is not known, so a collector that is under way must start again.
-            stamp = self.raise_epoch(self.epoch())
+            stamp = self.raise_epoch(self.epoch(newest=True))
             body = layout.seal(key, HeadRecord(fault.name, layout.nonce(), unused_revision(), stamp=stamp))
         self.blobs.put_if(key, body, stored.etag)
 
-    def epoch(self) -> int:
-        return self._read_epoch()[0].epoch
+    def epoch(self, *, newest: bool = False) -> int:
+        return self._read_epoch(newest)[0].epoch
 
     def raise_epoch(self, above: int) -> int:
         """Make the epoch higher than `above`, unless another collector already has, and return it."""
@@ -214,12 +203,51 @@ class Heads:
     def too_busy(self, name: str) -> BackendError:
         return BackendError(f"{name!r} in {self.blobs.location} changed under {MAX_SWAPS} swaps in a row; try again")
 
-    def _read_key(self, key: str) -> Version | None:
-        stored = self.blobs.get(key)
+    def _renew_marker(self) -> None:
+        """Before anything new is stored, so that an earlier release refuses to open the store."""
+        before = self._marker
+        if self.blobs.put_if(FORMAT_KEY, _MARKERS[FORMAT_VERSION], before.etag).etag is None:
+            self.open_store(create=False)
+            if self._marker == before:
+                raise BackendError(
+                    f"the server of {self.blobs.location} refuses a conditional write whose condition holds, so no "
+                    "commit could succeed; use one that honours If-Match, such as AWS S3 or MinIO"
+                )
+            if self._marker.body != _MARKERS[FORMAT_VERSION]:
+                self._renew_marker()
+
+    def _require_refusals(self) -> None:
+        swap = partial(self.blobs.put_if, FORMAT_KEY, _MARKERS[FORMAT_VERSION])
+        if any(answer.etag for answer in in_parallel(swap, [None, _WRONG_ETAG])):
+            raise BackendError(
+                f"the server of {self.blobs.location} ignores conditional writes, so writers could overwrite "
+                "each other; use one that honours If-Match and If-None-Match, such as AWS S3 or MinIO"
+            )
+
+    def _read_keys(self, keys: list[str], on_fault: OnFault = reraise) -> list[Version]:
+        def read(key: str) -> Version | DamagedHeadError | None:
+            try:
+                return self._read_key(key)
+            except DamagedHeadError as error:
+                return error
+
+        versions = []
+        for key, version in zip(keys, in_parallel(read, keys), strict=True):
+            if version is None:
+                raise BackendError(f"{self.blobs.location}/{key} is listed but is not there; try again")
+            if isinstance(version, DamagedHeadError):
+                on_fault(version)
+            else:
+                versions.append(version)
+        return sorted(versions, key=lambda version: version.record.name)
+
+    def _read_key(self, key: str, newest: bool = False) -> Version | None:
+        stored = self.blobs.get(key, newest=newest)
         if stored is None:
             return None
         if not layout.is_sealed(key, stored.body):
-            raise DamagedHeadError(layout.head_name(key, stored.body), "fails its checksum", key.encode(), stored.body)
+            flaw = "fails its checksum" if stored.body else "is lost"
+            raise DamagedHeadError(layout.head_name(key, stored.body), flaw, key.encode(), stored.body)
         return self._note(key, Version(layout.unseal(self.blobs.location, key, stored.body, HeadRecord), stored.etag))
 
     def _note(self, key: str, version: Version) -> Version:
@@ -233,8 +261,8 @@ class Heads:
         self._known_epoch = max(self._known_epoch, record.stamp)
         return version
 
-    def _read_epoch(self) -> tuple[EpochRecord, str]:
-        stored = self.blobs.get(EPOCH_KEY)
+    def _read_epoch(self, newest: bool = False) -> tuple[EpochRecord, str]:
+        stored = self.blobs.get(EPOCH_KEY, newest=newest)
         if stored is None:
             raise FormatError(f"{self.blobs.location}/{EPOCH_KEY} is missing; copy the runs to a new store")
         record = layout.unseal(self.blobs.location, EPOCH_KEY, stored.body, EpochRecord)
@@ -250,7 +278,7 @@ class Heads:
                 f"{self.blobs.location}/{FORMAT_KEY} holds {marker.body[:80]!r}, which does not mark a store of a "
                 f"format up to {FORMAT_VERSION}; upgrade pagestore, or choose another prefix"
             )
-        self._old_marker = None if marker.body == _MARKERS[FORMAT_VERSION] else marker.etag
+        self._marker = marker
 
 
 def sound_record(key: str, stored: bytes) -> bytes | None:

@@ -1,4 +1,4 @@
-"""The keys and the records of a store in a bucket. Every record is a MessagePack array, decoded strictly."""
+"""The keys and the records of a store on a blob store. Every record is a MessagePack array, decoded strictly."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from pagestore.pages.form import Header, parse_header
 from pagestore.pages.page import ID_BYTES, Buffer
 
 FORMAT_KEY, EPOCH_KEY, UPKEEP_KEY, HEADS, PACKS = "format", "epoch", "upkeep", "heads/", "packs/"
+ROSTER_KEY = "roster"  # only in a shared folder
 MAX_PART_BYTES = 1 << 30
 SLOT_BITS = 12
 
@@ -28,6 +29,7 @@ Count: TypeAlias = Annotated[int, Meta(ge=0)]
 Size: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_PART_BYTES)]
 Id: TypeAlias = Annotated[bytes, Meta(min_length=ID_BYTES, max_length=ID_BYTES)]
 Family: TypeAlias = Annotated[str, Meta(pattern=rf"^{_FAMILY}\Z")]
+Door: TypeAlias = Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]
 PackName: TypeAlias = Annotated[str, Meta(pattern=rf"^{_FAMILY}-[0-9]+\Z")]
 
 
@@ -141,6 +143,15 @@ class UpkeepRecord(_Record, frozen=True):
     cost: Count  # in small commits
     begun: Count  # the epoch that it set out to reach
     nonce: bytes
+
+
+class RosterRecord(_Record, frozen=True):
+    """The heads of a shared folder. Each is a member, or has a file in the open door or in one that is closing."""
+
+    epoch: Count  # the highest of any collector that has opened a door
+    door: Door | None
+    closing: tuple[Door, ...]
+    members: tuple[str, ...]  # keys
 
 
 def digest(data: Buffer) -> bytes:

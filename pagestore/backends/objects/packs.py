@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -85,27 +85,31 @@ def pack_sizes(blobs: Blobs) -> dict[str, int]:
     return {pack: size for key, size, _ in blobs.objects(layout.PACKS) if (pack := layout.pack_of(key))}
 
 
-def require_extent(sizes: dict[str, int], extent: Extent) -> None:
-    if extent.end > sizes.get(extent.pack, 0):
-        raise PackError(extent.pack, "is cut short" if extent.pack in sizes else None)
-
-
 class Listing:
-    """Tells whether forms are in the bucket, without reading them."""
+    """Tells whether forms are stored, mostly without reading them."""
 
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
-        self._sizes: dict[str, int] = {}
-        self._sought: set[str] = set()
+        self._lost: set[str] = set()
         self._lock = threading.Lock()
 
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Of each pack. For one that the listing lacked, it is as much as is known to be there."""
+        return pack_sizes(self._blobs)
+
     def require(self, extent: Extent) -> None:
+        pack = extent.pack
         with self._lock:
-            # A pack may be newer than the listing. It is lost only if one made after an index named it lacks it.
-            if extent.pack not in self._sizes and extent.pack not in self._sought:
-                self._sizes = pack_sizes(self._blobs)
-                self._sought.add(extent.pack)
-            require_extent(self._sizes, extent)
+            if extent.end <= self.sizes.get(pack, 0):
+                return
+            # The pack may be newer than the listing, or the listing out of date. Only a read can show a loss.
+            last = None if pack in self._lost else self._blobs.get_range(layout.pack_key(pack), extent.end - 1, 1)
+            if last is None:
+                self._lost.add(pack)
+            if not last:
+                raise PackError(pack, None if last is None else "is cut short")
+            self.sizes[pack] = extent.end
 
 
 class Packs:
@@ -113,7 +117,7 @@ class Packs:
 
     def __init__(self, blobs: Blobs) -> None:
         self.blobs = blobs
-        self.era = 0  # raised when this handle has collected pages, which its sources must then stop serving
+        self.era = 0  # raised when this handle has collected, so that its sources stop serving what is gone
         self._capacity = _cache_bytes()
         self._uploading: dict[str, bytes] = {}
         now_and_after_fork(self, Packs._restart)

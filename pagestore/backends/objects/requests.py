@@ -25,16 +25,18 @@ _jitter = random.SystemRandom()  # The global generator may be a simulation's, a
 class Blobs:
     """Passes requests on while the handle is open. The errors of a `foreign` blob store become pagestore's."""
 
-    def __init__(self, store: BlobStore, *, foreign: bool) -> None:
+    def __init__(self, store: BlobStore, *, foreign: bool = False, on_close: Callable[[], None] = lambda: None) -> None:
         self.store = store
         self.location = store.location
-        self.lagging = store if isinstance(store, LaggingBlobStore) else None
+        self.lagging = store if not foreign and isinstance(store, LaggingBlobStore) else None
         self._foreign = foreign
+        self._on_close = on_close
         self._closed = False
 
-    def get(self, key: str) -> Stored | None:
+    def get(self, key: str, *, newest: bool = False) -> Stored | None:
+        """With `newest`, it is not out of date even on a store that lags."""
         with self._request("read", key):
-            return self.store.get(key)
+            return self.lagging.get_newest(key) if newest and self.lagging else self.store.get(key)
 
     def put_if(self, key: str, body: bytes, etag: str | None) -> Swap:
         with self._request("write", key, UnansweredError):
@@ -58,8 +60,7 @@ class Blobs:
 
     def close(self) -> None:
         self._closed = True
-        if not self._foreign and (close := getattr(self.store, "close", None)):
-            close()
+        self._on_close()
 
     def check_open(self) -> None:
         refuse_inside_a_busy_handler()

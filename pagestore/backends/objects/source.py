@@ -33,8 +33,8 @@ class Index(Protocol):
     def state(self) -> object:
         """Something that is replaced whenever a page may have moved."""
 
-    def reload(self) -> None:
-        """Catch up with the bucket, because a pack could not be read."""
+    def reload(self, *, newest: bool) -> None:
+        """Catch up with the store, because a pack could not be read. With `newest`, even if the store lags."""
 
 
 class FixedIndex:
@@ -52,16 +52,16 @@ class FixedIndex:
     def state(self) -> object:
         return self
 
-    def reload(self) -> None:
+    def reload(self, *, newest: bool) -> None:
         pass
 
 
 class FollowingIndex:
-    """Some tiers for as long as their packs last, and then those that `newest` gives."""
+    """Some tiers for as long as their packs last, and then those that `current(newest)` gives."""
 
-    def __init__(self, packs: Packs, refs: Iterable[Ref] | None, newest: Callable[[], Iterable[Ref]]) -> None:
+    def __init__(self, packs: Packs, refs: Iterable[Ref] | None, current: Callable[[bool], Iterable[Ref]]) -> None:
         self._packs = packs
-        self._newest = newest
+        self._current = current
         self._open_ended = refs is None  # It stands for all heads, so a page that it lacks may be a new one.
         self._catalog = Catalog(packs, refs or ())
         self._era = None if refs is None else packs.era
@@ -69,7 +69,7 @@ class FollowingIndex:
     def find(self, page_id: PageId) -> Entry | None:
         entry = self.state().find(page_id)
         if entry is None and self._open_ended:
-            self.reload()
+            self.reload(newest=False)
             return self._catalog.find(page_id)
         return entry
 
@@ -78,11 +78,11 @@ class FollowingIndex:
 
     def state(self) -> Catalog:
         if self._era != self._packs.era:
-            self._catalog, self._era = Catalog(self._packs, self._newest()), self._packs.era
+            self._catalog, self._era = Catalog(self._packs, self._current(False)), self._packs.era
         return self._catalog
 
-    def reload(self) -> None:
-        catalog = Catalog(self._packs, self._newest())
+    def reload(self, *, newest: bool) -> None:
+        catalog = Catalog(self._packs, self._current(newest))
         if catalog.refs != self._catalog.refs:
             self._catalog = catalog
 
@@ -155,6 +155,7 @@ class Source:
         self._packs = packs
         self._index = index
         self._plans: tuple[_Plan, ...] = ()
+        self._lost: set[str] = set()  # packs that could not be read, after which the newest index was asked for
 
     def view(self) -> AbstractContextManager[FormView]:
         self._packs.blobs.check_open()
@@ -206,16 +207,16 @@ class Source:
         for page_id, read in reads.items():
             try:
                 forms[page_id] = read()
-            except PackError:
-                if page_id == wanted or self._moved(state):
+            except PackError as fault:
+                if page_id == wanted or self._moved(state, fault):
                     raise
         return forms
 
     def _base_entry(self, page_id: PageId, state: object) -> Entry | None:
         try:
             return self._index.find(page_id)
-        except PackError:
-            if self._moved(state):
+        except PackError as fault:
+            if self._moved(state, fault):
                 raise
             return None
 
@@ -227,18 +228,21 @@ class Source:
             try:
                 return read()
             except PackError as fault:
-                if fault.pack in failed or not self._moved(state):
+                if fault.pack in failed or not self._moved(state, fault):
                     raise fault.about(page_id) from None
                 failed.add(fault.pack)
 
-    def _moved(self, state: object) -> bool:
+    def _moved(self, state: object, fault: PackError) -> bool:
         if self._index.state() is state:
-            self._index.reload()
+            self._index.reload(newest=False)
+        if self._index.state() is state and self._packs.blobs.lagging and fault.pack not in self._lost:
+            self._index.reload(newest=True)  # An old head names packs that are rightly gone.
+            self._lost.add(fault.pack)
         return self._index.state() is not state
 
 
 class CheckedSource(Source):
-    """Gives a header only if the bucket has the form too. The index alone would vouch for a pack that is lost."""
+    """Gives a header only if the store has the form too. The index alone would vouch for a pack that is lost."""
 
     def __init__(self, packs: Packs, index: Index, listing: Listing) -> None:
         super().__init__(packs, index)

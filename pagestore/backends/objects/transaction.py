@@ -131,9 +131,9 @@ class ObjectTransaction:
     def state(self) -> object:
         return self._footing.catalog
 
-    def reload(self) -> None:
+    def reload(self, *, newest: bool) -> None:
         with self._lock:
-            self._footing.reload()
+            self._footing.reload(newest=newest)
             self._sort_spare()
 
     def _stored(self, page_id: PageId) -> Entry | None:

@@ -128,17 +128,6 @@ def test_importing_and_opening_load_nothing_heavy(tmp_path):
     assert not {"boto3", "botocore", "click", "rich", "pandas", "cloudpickle"} & set(modules)
 
 
-def test_a_network_filesystem_needs_the_callers_word(tmp_path, monkeypatch):
-    assert folder.filesystem_type(str(tmp_path))
-    monkeypatch.setattr(folder, "filesystem_type", lambda path: "lustre")
-    with pytest.raises(BackendError, match=r"lustre.*S3.*copy.*single_host"):
-        pagestore.open(tmp_path / "s")
-    assert not list(tmp_path.iterdir())
-    pagestore.open(tmp_path / "s", single_host=True).close()
-    with pytest.raises(BackendError):
-        pagestore.open(tmp_path / "s")
-
-
 @pytest.mark.parametrize("size", [0, 100, 8192, 300_000])
 def test_a_truncated_file_is_refused_and_left_alone(tmp_path, size):
     with pagestore.open(tmp_path) as store:

@@ -1,0 +1,193 @@
+"""The system calls that a shared folder is built on. None of them locks or maps a file.
+
+Only the success of a call that changes a directory is the server's own word. A listing, a "no such file" and an
+"exists" may come from this host's cache, and a call that was sent twice may fail because its first copy succeeded.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from pagestore.backends.durability import flush, sync
+from pagestore.backends.objects import layout
+from pagestore.backends.objects.requests import Patience
+from pagestore.errors import BackendError
+
+DRAFT = ".draft"
+STALE_SECONDS = 90  # NFS clients keep what they know of a directory for up to 60.
+NOT_ALLOWED = (errno.EACCES, errno.EPERM, errno.EROFS)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Files:
+    """Paths are relative to `root`. What is made gets the root's group and permissions, whatever the umask."""
+
+    def __init__(self, root: str, *, readonly: bool) -> None:
+        self.root = root
+        self.readonly = readonly
+        status = os.stat(root)
+        self._group = status.st_gid
+        self._mode = stat.S_IMODE(status.st_mode) & ~stat.S_ISVTX  # Members must be able to swap each other's heads.
+
+    def names(self, folder: str) -> list[str]:
+        with self._path(folder) as path:
+            return os.listdir(path)
+
+    def size(self, file: str) -> int:
+        with self._path(file) as path:
+            return os.stat(path).st_size
+
+    def read(self, file: str, offset: int = 0, length: int = -1) -> bytes:
+        with self._path(file) as path, open(path, "rb") as opened:
+            opened.seek(offset)
+            return opened.read(length)
+
+    def write(self, file: str, body: bytes) -> None:
+        """Make a file under a name that is new. Its bytes are durable on return, and its name after `sync`."""
+        mode = self._mode & 0o666
+        try:
+            with self._path(file) as path, open(os.open(path, os.O_WRONLY | os.O_CREAT, mode), "wb") as opened:
+                self._share(opened.fileno(), mode)
+                opened.write(body)
+                opened.flush()
+                flush(opened.fileno())
+        except BaseException:
+            with suppress(OSError):
+                self.unlink(file)
+            raise
+
+    def occupy(self, file: str) -> None:
+        """Make an empty file, which succeeds only if the server has nothing of this name."""
+        with self._path(file) as path:
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self._mode & 0o666))
+
+    def mkdir(self, folder: str) -> None:
+        with self._path(folder) as path:
+            with suppress(FileExistsError):
+                os.mkdir(path, self._mode)
+            self._share(path, self._mode)
+
+    def rename(self, old: str, new: str) -> None:
+        with self._path(old) as path:
+            os.rename(path, f"{self.root}/{new}")
+
+    def unlink(self, file: str) -> None:
+        with self._path(file) as path:
+            os.unlink(path)
+
+    def rmdir(self, folder: str) -> None:
+        with self._path(folder) as path:
+            os.rmdir(path)
+
+    def sync(self, folder: str) -> None:
+        with self._path(folder) as path:
+            sync(path)
+
+    def look_again(self, name: str) -> None:
+        """Prompt this host to ask the server about a name that it has cached. It changes nothing, and may not help."""
+        path = f"{self.root}/{name}"
+        with suppress(OSError):
+            os.close(os.open(os.path.dirname(path), os.O_RDONLY))  # NFS checks a directory whenever it is opened.
+        with suppress(OSError):
+            os.link(self.root, path)  # Never allowed for a directory, but FUSE looks the name up anew first.
+
+    @contextmanager
+    def _path(self, name: str) -> Iterator[str]:
+        """Yield the full path, and give one error for all the ways in which a name can turn out to be gone."""
+        try:
+            yield f"{self.root}/{name}"
+        except OSError as error:
+            if error.errno in (errno.ESTALE, errno.ENOTDIR):
+                raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
+            raise
+
+    def _share(self, made: str | int, mode: int) -> None:
+        """Some filesystems have no owners or modes, and a user need not be in the root's group."""
+        status = os.stat(made)
+        if status.st_gid != self._group:
+            with suppress(OSError):
+                os.chown(made, -1, self._group)
+        if stat.S_IMODE(status.st_mode) != mode:
+            with suppress(OSError):
+                os.chmod(made, mode)
+
+
+class Staleness:
+    """Waits for this host's view of a name to catch up with the server. Giving up is only ever an error."""
+
+    def __init__(self, files: Files, name: str) -> None:
+        self._files = files
+        self._name = name
+        self._patience = Patience(first_pause=0.001, longest_pause=1)
+
+    def has_lasted(self, seconds: float = STALE_SECONDS) -> bool:
+        return self._patience.seconds >= seconds
+
+    def wait(self) -> None:
+        if self.has_lasted():
+            raise BackendError(
+                f"for {STALE_SECONDS} seconds this host has not seen {self._files.root}/{self._name} as it must be on "
+                "the server. Open the store again; if that does not help, mount it with shorter cache times"
+            )
+        if self._patience.pauses > 2 and not self._files.readonly:
+            # A client drops what it has cached of a directory when it changes that directory itself.
+            for beside in (self._name, f"{self._name}/wake"):
+                with suppress(OSError):
+                    prove_absent(self._files, draft_of(beside))
+        self._files.look_again(self._name)
+        self._patience.pause()
+
+
+def draft_of(name: str) -> str:
+    """A new name in the same directory, under which to prepare `name`."""
+    return f"{name}.{layout.nonce().hex()}{DRAFT}"
+
+
+def drafted(name: str) -> str | None:
+    """The name that this is a draft of, if it is one."""
+    return name.rsplit(".", 2)[0] if name.endswith(DRAFT) else None
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
+def names_in(files: Files, folder: str) -> list[str]:
+    try:
+        return files.names(folder)
+    except FileNotFoundError:
+        return []
+
+
+def prove_absent(files: Files, name: str) -> bool:
+    """True only if the server has nothing of this name. Use it only for a name that will never be made again."""
+    try:
+        files.occupy(name)
+    except (FileExistsError, IsADirectoryError):
+        return False
+    discard(files, name)
+    return True
+
+
+def discard(files: Files, *names: str) -> None:
+    """Remove files and empty directories that nobody needs, as far as that works."""
+    for name in names:
+        with suppress(OSError):
+            try:
+                files.unlink(name)
+            except (IsADirectoryError, PermissionError):  # The second is what macOS says of a directory.
+                files.rmdir(name)
+
+
+def discard_draft(files: Files, draft: str) -> None:
+    """Remove a directory whose rename seemed to fail.
+
+    If that rename did succeed, this host may still take the old name for the same directory. So rename it once more.
+    """
+    doomed = draft_of(drafted(draft) or draft)
+    with suppress(OSError):
+        files.rename(draft, doomed)
+    with suppress(OSError):
+        discard(files, *(f"{doomed}/{name}" for name in files.names(doomed)), doomed)

@@ -1,0 +1,98 @@
+"""The heads of a shared folder, for a collector that must find them all and cannot trust a listing.
+
+A new head enrols by making a file in a directory called the door. A collector opens a new door, copies the names in
+the old one to the roster, and removes it. The server removes only an empty directory, and makes no file in one that is
+gone. So each head is either on the roster, or came through a later door and knows the collector's epoch.
+"""
+
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from pagestore.backends.objects import layout
+from pagestore.backends.objects.folder_files import Files, Staleness, discard, names_in, prove_absent
+from pagestore.backends.objects.folder_records import Records
+from pagestore.backends.objects.layout import HEADS, ROSTER_KEY, RosterRecord
+
+DOORS = "doors"
+
+_NO_ROSTER = RosterRecord(0, None, (), ())
+
+
+class Roster:
+    def __init__(self, files: Files, records: Records, base: str) -> None:
+        self._files = files
+        self._records = records
+        self._record = f"{base}/{ROSTER_KEY}"
+        self._doors = f"{base}/{DOORS}"
+
+    def members(self) -> tuple[str, ...]:
+        """The keys of the heads that some collector has found."""
+        return self._read()[0].members
+
+    def enrol(self, key: str) -> int:
+        staleness, shut = Staleness(self._files, self._doors), None
+        while True:
+            roster, version = self._read()
+            if roster.door in (None, shut):  # A copy of the store may lack the door, since it was empty.
+                self._open_door(roster, version, roster.epoch)
+                shut = None
+                continue
+            door = f"{self._doors}/{roster.door}"
+            try:
+                self._files.write(f"{door}/{key.removeprefix(HEADS)}~{layout.nonce().hex()}", b"")
+                self._files.sync(door)
+                return roster.epoch
+            except FileNotFoundError:
+                shut = roster.door
+                staleness.wait()
+
+    def roll_call(self, epoch: int) -> tuple[str, ...]:
+        while not (opened := self._open_door(*self._read(), epoch)):
+            pass
+        for door in opened.closing:
+            self._close(f"{self._doors}/{door}")
+        self._files.sync(self._doors)
+        # Another collector may have emptied a door. Only a swap is sure to see the names that it added.
+        closed = set(opened.closing)
+        return self._change(lambda now: replace(now, closing=tuple(sorted({*now.closing} - closed)))).members
+
+    def _open_door(self, roster: RosterRecord, version: str | None, epoch: int) -> RosterRecord | None:
+        """The new roster, or None if `version` is not the current one."""
+        door = layout.nonce().hex()
+        self._files.mkdir(self._doors)
+        self._files.mkdir(f"{self._doors}/{door}")
+        self._files.sync(self._doors)
+        closing = (*roster.closing, roster.door) if roster.door else roster.closing
+        opened = RosterRecord(max(roster.epoch, epoch), door, closing, roster.members)
+        swap = self._records.put_if(self._record, layout.seal(ROSTER_KEY, opened), version)
+        if not swap.etag and not swap.resent:
+            discard(self._files, f"{self._doors}/{door}")
+        return opened if swap.etag else None
+
+    def _close(self, door: str) -> None:
+        staleness = Staleness(self._files, door)
+        while True:
+            if names := names_in(self._files, door):
+                self._add(key for name in names if layout.is_head_key(key := HEADS + name.rpartition("~")[0]))
+            discard(self._files, *(f"{door}/{name}" for name in names), door)
+            if prove_absent(self._files, door):
+                return
+            staleness.wait()
+
+    def _add(self, keys: Iterable[str]) -> None:
+        new = set(keys)
+        self._change(lambda now: replace(now, members=tuple(sorted(new.union(now.members)))))
+
+    def _change(self, edit: Callable[[RosterRecord], RosterRecord]) -> RosterRecord:
+        while True:
+            roster, version = self._read()
+            edited = edit(roster)
+            if self._records.put_if(self._record, layout.seal(ROSTER_KEY, edited), version).etag:
+                return edited
+
+    def _read(self) -> tuple[RosterRecord, str | None]:
+        stored = self._records.get(self._record)
+        if stored is None:
+            return _NO_ROSTER, None
+        return layout.unseal(self._files.root, ROSTER_KEY, stored.body, RosterRecord), stored.etag
