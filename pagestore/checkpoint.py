@@ -17,10 +17,10 @@ from pagestore.history.timeline import (
     AMBIGUOUS,
     DISCONTINUITY,
     FORMAT_2,
-    LABELLED,
     PICKLED,
     SURROUNDED,
     flags_of,
+    state_hash_of,
     state_of,
 )
 from pagestore.history.view import View
@@ -32,7 +32,7 @@ from pagestore.values.fingerprints import Fingerprint
 from pagestore.values.names import Trust
 from pagestore.values.paths import as_path, show_path
 from pagestore.values.read.needs import Needs, needs_of
-from pagestore.values.read.root import StoredRoot, hash_of
+from pagestore.values.read.root import StoredRoot
 from pagestore.values.read.source import decoding
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Checkpoint:
     def __init__(self, view: View, entry: Entry, state_hash: PageId | None = None) -> None:
         self._view = view
         self._entry = entry
-        self._state_hash = state_hash if flags_of(entry) & LABELLED else state_of(entry)
+        self._state_hash = state_hash
 
     @property
     def id(self) -> str:
@@ -56,7 +56,7 @@ class Checkpoint:
     @property
     def state_hash(self) -> str:
         """A hash that depends on the state alone, unless it is `pickled`. See `pagestore.state_hash`."""
-        self._state_hash = self._state_hash or self.read(lambda reader: hash_of(reader, state_of(self._entry)))
+        self._state_hash = self._state_hash or self.read(lambda reader: state_hash_of(reader, self._entry))
         return self._state_hash.hex()
 
     @property
@@ -218,6 +218,11 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self._view.name!r} step {self.step} {self.id[:12]}>"
+
+    def _repr_html_(self) -> str:
+        from pagestore.analysis.notebook import checkpoint_html
+
+        return checkpoint_html(self, self._view.name)
 
     @cached_property
     def _manifest(self) -> Manifest:

@@ -1,13 +1,12 @@
 """The half of a run's handle that only reads."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import islice, takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pagestore.checkpoint import Checkpoint
-from pagestore.errors import MissingPageError, NotFoundError, UsageError
+from pagestore.errors import NotFoundError, UsageError
 from pagestore.history.decisions import Decisions
 from pagestore.history.environment import Environment
 from pagestore.history.journal import JournalEntry, Reducer, read_journal, require_no_events_after
@@ -16,17 +15,15 @@ from pagestore.history.params import read_params
 from pagestore.history.redo import Redo
 from pagestore.history.retention import Retention
 from pagestore.history.segments import in_steps
-from pagestore.history.timeline import Origin, state_of
+from pagestore.history.timeline import Origin
 from pagestore.history.view import View
 from pagestore.names import checked_step, checked_time
-from pagestore.pages.bulk import BulkReader
-from pagestore.pages.reader import PageReader
 from pagestore.rebuilding import Rebuilding
-from pagestore.values.names import Trust
+from pagestore.series import MISSING, read_series, thinned
 from pagestore.values.paths import as_path, follow, no_such_path
-from pagestore.values.read.root import StoredRoot
 
-_SERIES_READ_AHEAD = 256
+if TYPE_CHECKING:
+    from pagestore.run import Run
 
 
 class RunReader:
@@ -164,35 +161,41 @@ class RunReader:
         return checkpoint.load(path, allow_pickle=allow_pickle)
 
     def series(
-        self, path: Any, start: int | None = None, stop: int | None = None, *, allow_pickle: bool = False
+        self,
+        path: Any,
+        start: int | None = None,
+        stop: int | None = None,
+        *,
+        every: int | None = None,
+        allow_pickle: bool = False,
     ) -> dict[int, Any]:
-        """The value at `path` by step, for `start <= step < stop`, ready for `pandas.Series`.
+        """The value at `path` by step, ready for `pandas.Series`. Only the pages that hold those values are read.
 
         Steps whose state has no such path are left out, and so are those that a writer prunes meanwhile.
+
+        Args:
+            path: As for `load`, such as `("u", np.s_[5, :])` or `("people", np.s_[:], "wealth")`.
+            start: The first step to take.
+            stop: The step to end before.
+            every: Take only the steps that are multiples of this.
+            allow_pickle: Trust everything in the store, including code that was saved by value.
 
         Raises:
             NotFoundError: The run has no commit, or none of these checkpoints has the path.
         """
         if self.view.timeline.step is None:
             raise NotFoundError(f"there is no run {self.name!r}, or it has no commit yet")
-        keys, values = as_path(path), {}
-        checkpoints, trust = self.checkpoints(start, stop), Trust(self.view.trust, allow_pickle)
-        bulk = BulkReader(checkpoints[0]._view.reader.source) if checkpoints else None
-
-        def read(checkpoint: Checkpoint, reader: PageReader) -> Any:
-            quickest = bulk if bulk and bulk.source is reader.source else reader
-            return StoredRoot(quickest, state_of(checkpoint._entry), trust).load(keys)
-
-        for index, checkpoint in enumerate(checkpoints):
-            if bulk and index % _SERIES_READ_AHEAD == 0:
-                with suppress(MissingPageError):  # Each read below tells damage from a prune.
-                    ahead = checkpoints[index : index + _SERIES_READ_AHEAD]
-                    bulk.source.prefetch([state_of(later._entry) for later in ahead])
-            with suppress(NotFoundError):
-                values[checkpoint.step] = checkpoint.read(partial(read, checkpoint))
+        keys, checkpoints = as_path(path), thinned(self.checkpoints(start, stop), every)
+        rows = read_series(checkpoints, [lambda root: root.find(keys)], allow_pickle=allow_pickle)
+        values = {checkpoint.step: value for checkpoint, (value,) in rows if value is not MISSING}
         if checkpoints and not values:
             raise NotFoundError(f"{no_such_path(keys)} in any checkpoint of run {self.name!r}")
         return values
+
+    def _repr_html_(self) -> str:
+        from pagestore.analysis.notebook import run_html
+
+        return run_html(cast("Run", self))
 
     def journal(self, start: int | None = None, stop: int | None = None) -> Iterator[JournalEntry]:
         """The kept events with `start <= step < stop`, oldest first, read as they are needed."""

@@ -5,8 +5,9 @@ from typing import Any
 import click
 
 from pagestore import inspection
-from pagestore.cli.common import emit_json, find_run, json_option, open_store, parse_key, say, store_argument, table
+from pagestore.cli.common import emit_json, find_run, json_option, open_store, say, store_argument, table
 from pagestore.cli.look import range_options, say_if_cut, sim_time, step_range
+from pagestore.values.path_text import parse_key
 
 
 def _print(items: list[inspection.Item], key: str, value: str, as_json: bool) -> None:

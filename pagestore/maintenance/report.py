@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element, tostring
 from pagestore.exchange.output import new_file
 from pagestore.maintenance.report_costs import Branch, Costs, measure_costs
 from pagestore.maintenance.usage import Usage, measure
+from pagestore.markup import tag
 from pagestore.pages.backend import Backend, Progress, no_progress
 from pagestore.units import plural, size
 
@@ -44,39 +45,31 @@ def write_report(backend: Backend, path: str | os.PathLike[str], progress: Progr
     charted = [run for run in runs if run.growth and any(run is other for other in charted)]
     colours = {run.listing.name: colour for run, colour in zip(charted, _COLOURS, strict=False)}
     policy = {"http-equiv": "Content-Security-Policy", "content": "default-src 'none'; style-src 'unsafe-inline'"}
-    head = _tag(
+    head = tag(
         "head",
-        _tag("meta", charset="utf-8"),
+        tag("meta", charset="utf-8"),
         Element("meta", policy),
-        _tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        _tag("title", f"pagestore: {backend.location}"),
-        _tag("style", _STYLE),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"pagestore: {backend.location}"),
+        tag("style", _STYLE),
     )
-    body = _tag(
+    body = tag(
         "body",
-        _tag("h1", backend.location),
+        tag("h1", backend.location),
         _totals(usage, len(runs)),
-        _tag("h2", "Runs and forks"),
-        _tag("p", "Logical bytes count each state whole and uncompressed. Own bytes are what deleting would free."),
+        tag("h2", "Runs and forks"),
+        tag("p", "Logical bytes count each state whole and uncompressed. Own bytes are what deleting would free."),
         _runs(costs.branches, usage, colours),
-        _tag("h2", "Growth"),
-        _tag("p", "Stored bytes of each run's checkpoints up to a step, with what a fork shares with its origin."),
+        tag("h2", "Growth"),
+        tag("p", "Stored bytes of each run's checkpoints up to a step, with what a fork shares with its origin."),
         *_growth(charted, colours, len(runs)),
-        _tag("h2", "What costs the most"),
-        _tag("p", "Stored bytes over all runs and steps. A page counts for the part that first used it."),
+        tag("h2", "What costs the most"),
+        tag("p", "Stored bytes over all runs and steps. A page counts for the part that first used it."),
         _parts(costs),
     )
-    page = "<!doctype html>\n" + tostring(_tag("html", head, body, lang="en"), "unicode", method="html")
+    page = "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", method="html")
     with new_file(Path(path), overwrite=True) as stream:
         stream.write(page.encode("utf-8", "backslashreplace"))
-
-
-def _tag(tag: str, /, *content: Element | str, **attributes: object) -> Element:
-    """Text, if there is any, comes before the children."""
-    element = Element(tag, {name.removesuffix("_").replace("_", "-"): str(value) for name, value in attributes.items()})
-    element.text = "".join(part for part in content if isinstance(part, str))
-    element.extend([part for part in content if not isinstance(part, str)])
-    return element
 
 
 def _totals(usage: Usage, runs: int) -> Element:
@@ -87,17 +80,17 @@ def _totals(usage: Usage, runs: int) -> Element:
         "stored": size(usage.stored_bytes),
         "logical to stored": f"{usage.logical_bytes / (usage.stored_bytes or 1):,.1f} : 1",
     }
-    return _tag("div", *(_tag("div", _tag("b", v), _tag("small", k)) for k, v in figures.items()), class_="totals")
+    return tag("div", *(tag("div", tag("b", v), tag("small", k)) for k, v in figures.items()), class_="totals")
 
 
 def _table(header: list[str], rows: list[list[Element | str]]) -> Element:
-    body = [_tag("tr", *(_tag("td", cell) if isinstance(cell, str) else cell for cell in row)) for row in rows]
-    return _tag("table", _tag("tr", *(_tag("th", title) for title in header)), *body)
+    body = [tag("tr", *(tag("td", cell) if isinstance(cell, str) else cell for cell in row)) for row in rows]
+    return tag("table", tag("tr", *(tag("th", title) for title in header)), *body)
 
 
 def _bar(start: float, stop: float, colour: str) -> Element:
     style = f"margin-left: {start:.1%}; width: {stop - start:.1%}; background: {colour}"
-    return _tag("td", _tag("div", style=style), class_="track")
+    return tag("td", tag("div", style=style), class_="track")
 
 
 def _runs(branches: list[Branch], usage: Usage, colours: dict[str, str]) -> Element:
@@ -112,11 +105,9 @@ def _runs(branches: list[Branch], usage: Usage, colours: dict[str, str]) -> Elem
         run = branch.listing
         if (row := used.get((run.name, run.is_tag))) is None:  # It was made while the store was being measured.
             continue
-        name = _tag(
-            "td", _tag("b", _tag("bdi", run.name)), style=f"padding-left: {0.6 + min(branch.depth, 12) * 1.3}rem"
-        )
+        name = tag("td", tag("b", tag("bdi", run.name)), style=f"padding-left: {0.6 + min(branch.depth, 12) * 1.3}rem")
         if run.origin:
-            name.append(_tag("small", f"└ {'tag' if run.is_tag else 'fork'} of {run.origin.run} at {run.origin.step}"))
+            name.append(tag("small", f"└ {'tag' if run.is_tag else 'fork'} of {run.origin.run} at {run.origin.step}"))
         colour = "var(--dim)" if run.is_tag else colours.get(run.name, "var(--dim)")
         bar = _bar((first - low) / (high - low or 1), (last - low) / (high - low or 1), colour)
         steps = f"{first} to {last}" if first != last else str(last)
@@ -127,7 +118,7 @@ def _runs(branches: list[Branch], usage: Usage, colours: dict[str, str]) -> Elem
 
 def _growth(runs: list[Branch], colours: dict[str, str], total: int) -> list[Element]:
     if not runs:
-        return [_tag("p", "There is no checkpoint yet.")]
+        return [tag("p", "There is no checkpoint yet.")]
     low, high = min(run.growth[0][0] for run in runs), max(run.growth[-1][0] for run in runs)
     most = max(run.growth[-1][1] for run in runs)
     unit = 1024 ** int(math.log(most, 1024))
@@ -141,23 +132,23 @@ def _growth(runs: list[Branch], colours: dict[str, str], total: int) -> list[Ele
     def y(count: float) -> float:
         return round(_HEIGHT - _BOTTOM - count / top * (_HEIGHT - _TOP - _BOTTOM), 1)
 
-    chart = _tag("svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label="Stored bytes by step")
+    chart = tag("svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label="Stored bytes by step")
     for count in (number * byte_tick for number in range(byte_ticks + 1)):
-        chart.append(_tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=y(count), y2=y(count)))
-        chart.append(_tag("text", size(count), x=_LEFT - 8, y=y(count) + 4, text_anchor="end"))
+        chart.append(tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=y(count), y2=y(count)))
+        chart.append(tag("text", size(count), x=_LEFT - 8, y=y(count) + 4, text_anchor="end"))
     for step in range(low + -low % step_tick, high + 1, step_tick):
-        chart.append(_tag("text", f"{step:,}", x=x(step), y=y(0) + 18, text_anchor="middle"))
-    chart.append(_tag("text", "step", x=(_LEFT + _WIDTH - _RIGHT) / 2, y=_HEIGHT - 4, text_anchor="middle"))
+        chart.append(tag("text", f"{step:,}", x=x(step), y=y(0) + 18, text_anchor="middle"))
+    chart.append(tag("text", "step", x=(_LEFT + _WIDTH - _RIGHT) / 2, y=_HEIGHT - 4, text_anchor="middle"))
     for run in reversed(runs):  # An origin is drawn over the forks that share its past.
         name, (last_step, last_count) = run.listing.name, run.growth[-1]
         points = [*run.growth[:: math.ceil(len(run.growth) / _MOST_POINTS)], run.growth[-1]]
         line = " ".join(f"{x(step)},{y(count)}" for step, count in points)
-        chart.append(_tag("polyline", _tag("title", name), points=line, stroke=colours[name]))
-        chart.append(_tag("circle", cx=x(last_step), cy=y(last_count), r=3.5, fill=colours[name]))
-    legend = [_tag("span", f"● {name}", style=f"color: {colour}") for name, colour in colours.items()]
+        chart.append(tag("polyline", tag("title", name), points=line, stroke=colours[name]))
+        chart.append(tag("circle", cx=x(last_step), cy=y(last_count), r=3.5, fill=colours[name]))
+    legend = [tag("span", f"● {name}", style=f"color: {colour}") for name, colour in colours.items()]
     if total > len(runs):
-        legend.append(_tag("span", f"and {plural(total - len(runs), 'smaller run')} not drawn"))
-    return [chart, _tag("p", *legend, class_="legend")]
+        legend.append(tag("span", f"and {plural(total - len(runs), 'smaller run')} not drawn"))
+    return [chart, tag("p", *legend, class_="legend")]
 
 
 def _tick(least: float) -> float:

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import setitem
 from types import FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -155,7 +156,8 @@ def assign(state: Any, path: Path, value: Any) -> None:
     def put(holder: Any, key: Any) -> None:
         if isinstance(holder, np.ndarray) and holder.dtype.kind in "iub" and isinstance(value, float) and value % 1:
             raise ValueError(f"an array of {holder.dtype} cannot hold {value}")
-        holder[key] = value
+        assign_item = None if isinstance(holder, _AttributesOf) else _handler_of(holder).put
+        (assign_item or setitem)(holder, key, value)
 
     _change(state, path, "set", put)
 

@@ -26,8 +26,8 @@ import pytest
 
 import pagestore
 from pagestore import UnsupportedValueError, compare, exchange, state_hash
-from pagestore.cli.common import parse_path
 from pagestore.values import addresses
+from pagestore.values.path_text import parse_path
 from pagestore.values.paths import show_path
 from tests.values import zoo
 from tests.values.samples import Point

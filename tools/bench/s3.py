@@ -36,7 +36,7 @@ def run(scale: float, *only: str) -> None:
     require(set(only) <= {"requests", "calls", *_TIMED}, f"its rows are requests, calls, {', '.join(_TIMED)}")
     servers.isolate_from_aws()
     if not only or "requests" in only:
-        with _minio() as endpoint, _relayed(endpoint, 0.0) as counter:
+        with minio() as endpoint, relayed(endpoint, 0.0) as counter:
             print_table(["Requests", "Counted", "Target"], [*_count_tiny(counter), *_count_large(counter, scale)])
     if not only or "calls" in only:
         _time_calls(scale)
@@ -49,22 +49,22 @@ def run(scale: float, *only: str) -> None:
 
 
 @contextmanager
-def _minio() -> Iterator[str]:
+def minio() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder, servers.minio_server(folder) as endpoint:
         os.environ["AWS_ENDPOINT_URL"] = endpoint
         yield endpoint
 
 
 @contextmanager
-def _relayed(endpoint: str, delay: float) -> Iterator[Relay]:
-    with relay(endpoint, delay) as relayed:
-        os.environ["AWS_ENDPOINT_URL"] = relayed.endpoint
-        yield relayed
+def relayed(endpoint: str, delay: float) -> Iterator[Relay]:
+    with relay(endpoint, delay) as counter:
+        os.environ["AWS_ENDPOINT_URL"] = counter.endpoint
+        yield counter
 
 
 def _time_calls(scale: float) -> None:
     location, steps = f"s3://{servers.BUCKET}/calls", max(int(_TINY_COMMITS * scale), 3)
-    with _minio(), tempfile.TemporaryDirectory() as folder:
+    with minio(), tempfile.TemporaryDirectory() as folder:
         with pagestore.open(location) as store:
             rows = (stall(store.run(name), name, Path(folder), scale) for name in _TIMED)
             print_table(["", "pagestore", "Beside", "Better by"], rows)
@@ -77,7 +77,7 @@ def _time_calls(scale: float) -> None:
 
 def _race(workload: str, scale: float, delay: float) -> Iterator[list[str]]:
     rivals = [PickleZstd, Icechunk] if importlib.util.find_spec("icechunk") else [PickleZstd]
-    with _minio() as endpoint, _relayed(endpoint, delay) if delay else nullcontext():
+    with minio() as endpoint, relayed(endpoint, delay) if delay else nullcontext():
         ours = _time(Pagestore(), workload, scale, _STEPS if workload == "dense" else _DELTA_STEPS)
         yield [f"`{workload}`", Pagestore.name, *map(ms, ours)]
         for rival in rivals:

@@ -15,6 +15,7 @@ from pagestore.pages.workers import CORES, parallel_map
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import WORTH_THREADS, read_pages, require_room
 from pagestore.trees.tree import Extent, leaves_within
+from pagestore.values.bulk import exhaust
 from pagestore.values.read.cells import Cells, Grid, bounds_of
 from pagestore.values.read.spans import too_short
 
@@ -30,6 +31,13 @@ class _Copy(NamedTuple):
 
     def make(self, body: Buffer) -> None:
         self.target[...] = np.ndarray(self.target.shape, self.target.dtype, body, self.offset, self.strides)
+
+
+class _Job(NamedTuple):
+    """A page, and the copies to make from its body."""
+
+    leaf: Extent
+    copies: list[_Copy]
 
 
 def read_arrays(grids: Sequence[Grid]) -> list[Array]:
@@ -60,23 +68,27 @@ def fill(parts: Iterable[tuple[Cells, Array]]) -> None:
 def _fill_from_pages(reader: PageReader, wanted: list[tuple[PageId, Cells, _Copy]]) -> None:
     ranges = [(root, *cells.bounds) for root, cells, _ in wanted]
     trees = leaves_within(ranges, lambda page_ids: list(read_pages(reader, page_ids)))
-    copies: dict[tuple[PageId, int], list[_Copy]] = defaultdict(list)  # by page and size
+    jobs: dict[tuple[PageId, int], _Job] = {}
     for (_, _, stop), (_, _, whole), leaves in zip(ranges, wanted, trees, strict=True):
         if not leaves or leaves[-1].stop < stop:
             raise too_short()
         for leaf, copy in _by_page(whole, leaves, [leaf.stop for leaf in leaves]):
-            copies[leaf.id, leaf.stop - leaf.start].append(copy._replace(offset=copy.offset - leaf.start))
-    pages = list(copies.items())
-    for at in range(0, len(pages), _PAGES_AHEAD):
-        window = pages[at : at + _PAGES_AHEAD]
-        reader.source.prefetch([page_id for (page_id, _), _ in window])
-        threads = CORES if sum(size for (_, size), _ in window) > WORTH_THREADS else 1
-        parallel_map(partial(_copy_from_page, reader), window, threads)
+            job = jobs.setdefault((leaf.id, leaf.stop - leaf.start), _Job(leaf, []))
+            job.copies.append(copy._replace(offset=copy.offset - leaf.start))
+    # A page is usually a delta on its own earlier versions, so a thread takes the versions of one page in turn.
+    in_turn = sorted(jobs.values(), key=lambda job: job.leaf.start)
+    for at in range(0, len(in_turn), _PAGES_AHEAD):
+        window = in_turn[at : at + _PAGES_AHEAD]
+        reader.source.prefetch([job.leaf.id for job in window])
+        threads = CORES if sum(job.leaf.stop - job.leaf.start for job in window) > WORTH_THREADS else 1
+        share = -(-len(window) // threads)
+        shares = [window[first : first + share] for first in range(0, len(window), share)]
+        parallel_map(lambda some: exhaust(map(partial(_copy_from_page, reader), some)), shares, threads)
     reader.forget()  # A checkpoint's handle keeps its reader.
 
 
-def _copy_from_page(reader: PageReader, job: tuple[tuple[PageId, int], list[_Copy]]) -> None:
-    (page_id, size), copies = job
+def _copy_from_page(reader: PageReader, job: _Job) -> None:
+    page_id, size, copies = job.leaf.id, job.leaf.stop - job.leaf.start, job.copies
     first = copies[0]
     if first.target.nbytes == size and first.target.flags.c_contiguous and first.strides == first.target.strides:
         body = reader.read(page_id, first.target.reshape(-1).view(np.uint8)).body

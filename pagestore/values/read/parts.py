@@ -39,6 +39,11 @@ class Found(NamedTuple):
         return self.depth == len(self.path)
 
     @property
+    def array(self) -> StoredArray | None:
+        """The node, if the path ends at cells of an array that can be read by themselves."""
+        return self.node if self.is_whole and isinstance(self.node, StoredArray) and self.node.loads_as_a_copy else None
+
+    @property
     def is_selection(self) -> bool:
         """Whether the node is made of parts of what the state holds, such as a row of an array or a frame's column."""
         is_cells = isinstance(self.node, StoredArray) and self.node.column is None
@@ -116,11 +121,7 @@ def find(value: Any, path: Path, start: int = 0) -> Found:
 
 def load_together(parts: Sequence[Found]) -> list[Any]:
     """Their values. All cells of arrays are read at once, so a page is read only once, and on all cores."""
-    arrays = {
-        at: part.node
-        for at, part in enumerate(parts)
-        if part.is_whole and isinstance(part.node, StoredArray) and part.node.loads_as_a_copy
-    }
+    arrays = {at: array for at, part in enumerate(parts) if (array := part.array)}
     with decoding():
         read = dict(zip(arrays, read_arrays([array.cells for array in arrays.values()]), strict=True))
     return [arrays[at].finished(read[at]) if at in arrays else part.load() for at, part in enumerate(parts)]
@@ -184,7 +185,7 @@ def _converter_of(value: Boxed) -> Handler | None:
 
 
 def _by_converter(value: Boxed | PartOfValue, handler: Handler | None, key: Any) -> Any:
-    hook = handler and (_part_of_objects if handler.name == OBJECT_ARRAY else getattr(handler, "part", None))
+    hook = handler and (_part_of_objects if handler.name == OBJECT_ARRAY else handler.part)
     part = hook(_Piece(value.state), key) if hook else NotImplemented
     if isinstance(part, Partial):
         return PartOfValue(value.column, 0, converter_named(part.converter), part.state)

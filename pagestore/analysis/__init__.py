@@ -1,0 +1,1 @@
+"""Runs as people look through them: as tables, in xarray, and in notebooks."""

@@ -1,0 +1,153 @@
+"""Works out, for each array or number of a run, the one dtype and shape that hold it at every step."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pagestore.analysis.numbers import find_numbers, numeric_paths
+from pagestore.checkpoint import Checkpoint
+from pagestore.errors import NotFoundError, UnsupportedValueError
+from pagestore.series import read_series
+from pagestore.trees.drafts import Array
+from pagestore.values.dtypes import as_numbers
+from pagestore.values.paths import Path, no_such_path, show_path
+from pagestore.values.read.parts import Found
+from pagestore.values.read.root import StoredRoot
+from pagestore.values.read.stored import StoredArray
+
+_SAMPLED_STEPS = 64
+_SEARCHED_STEPS = 8
+_FAMILIES = "biufc", "M", "m", "U", "S"  # Dtypes of different families have none in common that keeps their values.
+
+
+class Outline(NamedTuple):
+    """A value's dtype and shape at one step. The dtype is None where there is no value."""
+
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Variable:
+    """The value at a path over a run. Where it is smaller than `shape` or absent, the rest is `filler`."""
+
+    path: Path
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    is_padded: bool
+
+    @property
+    def filler(self) -> Any:
+        """None if its dtype has no value that can stand for nothing."""
+        return {"f": np.nan, "c": np.nan, "M": "NaT", "m": "NaT", "U": "", "S": b""}.get(self.dtype.kind)
+
+    def holds(self, outline: Outline) -> bool:
+        """Whether a value of this outline can be given in its dtype and shape."""
+        if outline.dtype is None or (outline.shape != self.shape and 0 in outline.shape):
+            return self.filler is not None
+        if len(outline.shape) != len(self.shape) or any(np.greater(outline.shape, self.shape)):
+            return False
+        is_like = any({outline.dtype.kind, self.dtype.kind} <= set(family) for family in _FAMILIES)
+        fits = outline.shape == self.shape or self.filler is not None
+        # Whether floats hold integers exactly is checked as those are read.
+        is_integer_as_float = outline.dtype.kind in "iu" and self.dtype.kind in "fc"
+        return fits and is_like and (is_integer_as_float or np.can_cast(outline.dtype, self.dtype))
+
+
+def all_variables(checkpoints: Sequence[Checkpoint]) -> list[Variable]:
+    """Those that a few evenly spaced checkpoints have. Only one that changes among a sample is looked up in all."""
+    found = read_series(_spread(checkpoints, _SEARCHED_STEPS), [numeric_paths])
+    paths = list(dict.fromkeys(path for _, (paths,) in reversed(list(found)) for path in paths))
+    outlines = _outlines(sample := _spread(checkpoints, _SAMPLED_STEPS), paths)
+    if len(sample) < len(checkpoints) and (changing := [at for at, seen in enumerate(outlines) if len(seen) > 1]):
+        for at, seen in zip(changing, _outlines(checkpoints, [paths[at] for at in changing]), strict=True):
+            outlines[at] = seen
+    variables = []
+    for path, seen in zip(paths, outlines, strict=True):
+        try:
+            variables.append(_variable(path, seen))
+        except UnsupportedValueError as error:
+            warnings.warn(f"{error}, so it is left out of the dataset", stacklevel=2)
+    return variables
+
+
+def named_variables(checkpoints: Sequence[Checkpoint], paths: Sequence[Path]) -> list[Variable]:
+    """Those at these paths, each looked up in every checkpoint."""
+    return list(map(_variable, paths, _outlines(checkpoints, paths)))
+
+
+def stored_or_loaded(root: StoredRoot, path: Path) -> StoredArray | Array | None:
+    """The value at a path as an array, unread if it is stored as one. None if there is none, or it is None."""
+    with suppress(NotFoundError):
+        found = find_numbers(root, path)
+        return found.array or _as_array(found)
+    return None
+
+
+def outline_of(value: StoredArray | Array | None) -> Outline:
+    if value is None:
+        return Outline()
+    cells = value.cells if isinstance(value, StoredArray) else value
+    dtype = as_numbers(np.empty(0, cells.dtype)).dtype
+    return Outline(dtype.newbyteorder("=") if dtype.kind != "T" else dtype, cells.shape)
+
+
+def _as_array(found: Found) -> Array | None:
+    value = found.load()
+    if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "biufc":
+        return np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
+    try:
+        return None if value is None else np.asarray(value.detach() if hasattr(value, "detach") else value)
+    except (ValueError, TypeError):  # Such as lists of unequal lengths.
+        return np.empty((), object)
+
+
+def _spread(checkpoints: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
+    """The first, the second, the last, and some evenly between. The first is often unlike all others."""
+    places = np.linspace(0, len(checkpoints) - 1, count - 1).round().astype(int).tolist()
+    return [checkpoints[at] for at in sorted({*places, min(1, len(checkpoints) - 1)})]
+
+
+def _outlines(checkpoints: Sequence[Checkpoint], paths: Sequence[Path]) -> list[dict[Outline, int]]:
+    """For each path, the outlines that it has, each with the first step that has it."""
+
+    def look(path: Path, root: StoredRoot) -> Outline:
+        return outline_of(stored_or_loaded(root, path))
+
+    outlines: list[dict[Outline, int]] = [{} for _ in paths]
+    for checkpoint, row in read_series(checkpoints, [partial(look, path) for path in paths]):
+        for seen, outline in zip(outlines, row, strict=True):
+            seen.setdefault(outline, checkpoint.step)
+    return outlines
+
+
+def _variable(path: Path, seen: dict[Outline, int]) -> Variable:
+    present = {outline: step for outline, step in seen.items() if outline.dtype is not None}
+    if not present:
+        raise NotFoundError(f"{no_such_path(path)} in any of these checkpoints")
+    # An empty list has no dtype of its own, nor the axes that its items will add.
+    telling = {outline: step for outline, step in present.items() if 0 not in outline.shape} or present
+    dtypes = [outline.dtype for outline in telling if outline.dtype is not None]
+    is_one_family = any(all(dtype.kind in family for dtype in dtypes) for family in _FAMILIES)
+    if not is_one_family or len({len(outline.shape) for outline in telling}) > 1:
+        raise UnsupportedValueError(f"{show_path(path)} makes no array over the run: it is {_listed(telling)}")
+    shape = tuple(map(max, zip(*(outline.shape for outline in telling), strict=True)))
+    is_padded = any(outline.dtype is None or outline.shape != shape for outline in seen)
+    dtype = np.result_type(*dtypes)
+    return Variable(path, np.dtype(float) if is_padded and dtype.kind in "biu" else dtype, shape, is_padded)
+
+
+def _listed(outlines: dict[Outline, int]) -> str:
+    kinds = {(outline.dtype, len(outline.shape)): (outline, step) for outline, step in reversed(outlines.items())}
+    return ", and ".join(f"{described(outline)} at step {step}" for outline, step in list(kinds.values())[::-1][:3])
+
+
+def described(outline: Outline) -> str:
+    if outline.dtype is None:
+        return "absent"
+    return "not numbers" if outline.dtype.hasobject else f"{outline.dtype} of the shape {outline.shape}"

@@ -1,0 +1,79 @@
+"""Reads the same cells of one variable at many steps, into one array."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pagestore.analysis.variables import Outline, Variable, described, outline_of, stored_or_loaded
+from pagestore.checkpoint import Checkpoint
+from pagestore.errors import NotFoundError, UnsupportedValueError
+from pagestore.series import read_series
+from pagestore.trees.drafts import Array
+from pagestore.trees.reading import require_room
+from pagestore.values.dtypes import as_numbers
+from pagestore.values.path_text import path_text
+from pagestore.values.paths import show_path
+from pagestore.values.read.parts import Found
+from pagestore.values.read.root import StoredRoot
+from pagestore.values.read.stored import StoredArray
+
+
+def read_window(checkpoints: Sequence[Checkpoint], variable: Variable, key: tuple[Any, ...]) -> Array:
+    """A row for each checkpoint. For each axis, `key` has an index, a rising slice or a list of indexes."""
+    indexes = [np.arange(length)[each] for length, each in zip(variable.shape, key, strict=True)]
+    # Lists are picked from the slice that spans them. Every axis is kept until the end, which makes padding simple.
+    spans = tuple(
+        each if isinstance(each, slice) else slice(int(taken.min(initial=length)), int(taken.max(initial=-1)) + 1)
+        for each, taken, length in zip(key, indexes, variable.shape, strict=True)
+    )
+    spans = tuple(slice(*span.indices(length)) for span, length in zip(spans, variable.shape, strict=True))
+    spanned = tuple(len(range(span.start, span.stop, span.step)) for span in spans)
+    require_room(len(checkpoints) * variable.dtype.itemsize * int(np.prod([taken.size for taken in indexes])))
+    block = np.empty((len(checkpoints), *(taken.size for taken in indexes)), variable.dtype)
+
+    def look(root: StoredRoot) -> Found | Array | Outline:
+        """An outline if there is nothing to read."""
+        value = stored_or_loaded(root, variable.path)
+        if value is None or not variable.holds(outline := outline_of(value)) or 0 in outline.shape:
+            return outline_of(value)
+        return Found(value.index_by((*spans, ...)), (), 0) if isinstance(value, StoredArray) else value[(*spans, ...)]
+
+    rows = read_series(checkpoints, [look])
+    for at, wanted in enumerate(checkpoints):
+        checkpoint, (value,) = next(rows, (None, [Outline()]))
+        if checkpoint is not wanted:
+            raise NotFoundError(f"step {wanted.step} was pruned after this dataset was opened; open it again")
+        row = _padded(value, variable, spanned, wanted.step)
+        for axis, (each, taken, span) in enumerate(zip(key, indexes, spans, strict=True)):
+            row = row.take(taken - span.start, axis) if np.ndim(each) else row
+        block[at] = row
+    return block.reshape(len(block), *(taken.size for taken in indexes if taken.ndim))
+
+
+def _padded(value: Array | Outline, variable: Variable, shape: tuple[int, ...], step: int) -> Array:
+    if isinstance(value, Outline):
+        if not variable.holds(value):
+            raise UnsupportedValueError(
+                f"{show_path(variable.path)} is {described(value)} at step {step}, and the dataset took it for "
+                f"{described(Outline(variable.dtype, variable.shape))} from a sample of the steps; open the run with "
+                f"paths=[{path_text(variable.path)!r}], which looks at every step"
+            )
+        return np.full(shape, variable.filler, variable.dtype) if 0 not in shape else np.empty(shape, variable.dtype)
+    value = as_numbers(value)
+    cast = value.astype(variable.dtype, copy=False)
+    if value.dtype.kind in "iu" and cast.dtype.kind in "fc" and not _is_exact(value, cast.real):
+        raise UnsupportedValueError(
+            f"{show_path(variable.path)} has integers at step {step} that {variable.dtype} cannot hold exactly, and "
+            "other steps need that dtype; read it with run.series"
+        )
+    if cast.shape == shape:
+        return cast
+    padded = np.full(shape, variable.filler, variable.dtype)
+    padded[tuple(map(slice, cast.shape))] = cast
+    return padded
+
+
+def _is_exact(integers: Array, floats: Array) -> bool:
+    with np.errstate(invalid="ignore"):
+        return np.array_equal(floats.astype(integers.dtype), integers)

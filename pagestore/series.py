@@ -1,0 +1,86 @@
+"""Reads parts of many checkpoints of one run, in time and memory that follow what is asked for."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Integral
+from typing import Any, TypeAlias
+
+from pagestore.checkpoint import Checkpoint
+from pagestore.errors import MissingPageError, NotFoundError, UsageError
+from pagestore.history.timeline import state_of
+from pagestore.pages.bulk import BulkReader
+from pagestore.trees.arrays import PAGE_BYTES
+from pagestore.values.names import Trust
+from pagestore.values.read.parts import Found, load_together
+from pagestore.values.read.root import StoredRoot
+
+Look: TypeAlias = Callable[[StoredRoot], Any]
+"""Gives what is wanted of one state: a `Found`, which is then loaded, or anything else, which is passed on."""
+
+MISSING: Any = object()
+"""In place of a part that a state does not have."""
+
+_STEPS_AT_ONCE = 256
+_BYTES_AT_ONCE = 32 << 20
+
+
+def thinned(checkpoints: list[Checkpoint], every: int | None) -> list[Checkpoint]:
+    """Those whose step is a multiple of `every`, as `keep_every` has it."""
+    if every is None:
+        return checkpoints
+    if isinstance(every, bool) or not isinstance(every, Integral) or every < 1:
+        raise UsageError(f"every is a number of steps, at least 1, and not {every!r}")
+    kept = [checkpoint for checkpoint in checkpoints if checkpoint.step % every == 0]
+    if checkpoints and not kept:
+        first, last = checkpoints[0].step, checkpoints[-1].step
+        raise NotFoundError(f"none of the checkpoints from step {first} to {last} is at a multiple of {every}")
+    return kept
+
+
+def read_series(
+    checkpoints: Sequence[Checkpoint], looks: Sequence[Look], *, allow_pickle: bool = False
+) -> Iterator[tuple[Checkpoint, list[Any]]]:
+    """Each checkpoint with a value for each look. One that a writer prunes meanwhile is left out."""
+    if not checkpoints:
+        return
+    view = checkpoints[0]._view
+    reader, trust = BulkReader(view.reader.source, view.reader.recent), Trust(view.trust, allow_pickle)
+    reader.remembered_page_bytes = PAGE_BYTES  # An array's page is often a patch on its version of the step before.
+    done = 0
+    while batch := checkpoints[done : done + _STEPS_AT_ONCE]:
+        try:
+            reader.source.prefetch([state_of(checkpoint._entry) for checkpoint in batch])
+            rows = _read((StoredRoot(reader, state_of(checkpoint._entry), trust) for checkpoint in batch), looks)
+        except MissingPageError:  # Only a checkpoint's own `read` can tell damage from a prune.
+            for checkpoint in batch:
+                with suppress(NotFoundError):
+                    yield checkpoint, checkpoint.read_state(lambda root: _read(iter([root]), looks)[0], allow_pickle)
+            done += len(batch)
+        else:
+            yield from zip(batch, rows, strict=False)
+            done += len(rows)
+
+
+def _read(roots: Iterator[StoredRoot], looks: Sequence[Look]) -> list[list[Any]]:
+    """The values of the first few roots. Their arrays are read together, so a page that they share is read once."""
+    values: list[Any] = []
+    arrays: dict[int, Found] = {}
+    size = count = 0
+    for root in roots:
+        count += 1
+        for look in looks:
+            try:
+                value = look(root)
+                if isinstance(value, Found) and (array := value.array):
+                    # Without its column, it does not keep the open state in memory.
+                    arrays[len(values)], value = value._replace(node=replace(array, column=None, view=None)), None
+                    size += array.cells.nbytes
+                values.append(value.load() if isinstance(value, Found) else value)
+            except NotFoundError:
+                values.append(MISSING)
+        if size >= _BYTES_AT_ONCE:
+            break
+    for at, value in zip(arrays, load_together(list(arrays.values())), strict=True):
+        values[at] = value
+    return [values[row * len(looks) : (row + 1) * len(looks)] for row in range(count)]
