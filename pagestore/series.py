@@ -10,7 +10,6 @@ from pagestore.checkpoint import Checkpoint
 from pagestore.errors import MissingPageError, NotFoundError, UsageError
 from pagestore.history.timeline import state_of
 from pagestore.pages.bulk import BulkReader
-from pagestore.trees.arrays import PAGE_BYTES
 from pagestore.values.names import Trust
 from pagestore.values.read.parts import Found, load_together
 from pagestore.values.read.root import StoredRoot
@@ -46,7 +45,6 @@ def read_series(
         return
     view = checkpoints[0]._view
     reader, trust = BulkReader(view.reader.source, view.reader.recent), Trust(view.trust, allow_pickle)
-    reader.remembered_page_bytes = PAGE_BYTES  # An array's page is often a patch on its version of the step before.
     done = 0
     while batch := checkpoints[done : done + _STEPS_AT_ONCE]:
         try:

@@ -93,8 +93,8 @@ def _cases(location: str, scale: float) -> Iterator[tuple[str, dict[str, Callabl
         _save(location, name := f"patched {rows}", patched(rng.random((rows, 2048))))
         yield name, {f"`series` of a row, {_STEPS} steps of {rows / 64:g} MiB": lambda run: run.series(("u", 5))}
     yield name, {"The same in xarray, with opening": in_xarray, "A cell of that by the command": by_command}
-    for compression in "fast", "small":
-        _save(location, compression, islice(FIELDS["wave"](4 * scale), _STEPS), compression=compression)
+    for seed, compression in enumerate(["fast", "small"]):  # With one seed, the two runs would share their pages.
+        _save(location, compression, islice(FIELDS["wave"](4 * scale, seed), _STEPS), compression=compression)
         yield compression, {f'`series` of a row of `wave`, "{compression}"': lambda run: run.series(("u", 5))}
     _save(location, "long", ({"u": rng.random((8, 16)), "energy": rng.random()} for _ in range(_MANY_STEPS)))
     yield (
