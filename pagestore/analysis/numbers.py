@@ -8,9 +8,10 @@ import numpy as np
 
 from pagestore.inspect.summary import is_atom
 from pagestore.values.dtypes import name_of_bits
+from pagestore.values.handlers import converter_named
 from pagestore.values.nodes import LONG_ITEMS
 from pagestore.values.paths import Path
-from pagestore.values.read.parts import Found
+from pagestore.values.read.parts import Found, PartOfValue, find
 from pagestore.values.read.root import StoredRoot
 from pagestore.values.read.source import decoding
 from pagestore.values.read.stored import Boxed, Collection, Reference, StoredArray, resolve, step_for
@@ -39,6 +40,10 @@ def numeric_paths(root: StoredRoot) -> list[Path]:
             value = resolve(stored)
             if array := _array_of(value):
                 paths += [(*path, *field) for field in _fields(array.cells.dtype)]
+            elif data_under_mask(value):
+                paths.append(path)
+            elif isinstance(value, Boxed) and value.name == "pandas.DataFrame":
+                paths += [(*path, label) for label in _array_columns(value)]
             elif _is_number(value) or _is_list_of_numbers(value):
                 paths.append(path)
             elif len(path) < _MOST_DEPTH and not (isinstance(stored, Reference) and stored.entry in seen):
@@ -48,9 +53,25 @@ def numeric_paths(root: StoredRoot) -> list[Path]:
 
 
 def _array_of(value: Any) -> StoredArray | None:
-    if isinstance(value, Boxed):  # An instance of a subclass of ndarray is stored with a plain copy.
-        value = resolve(value.holders().get((0,))) if value.kind == "subclass" else value.array
+    if isinstance(value, Boxed) and value.kind == "subclass":  # A subclass of ndarray is stored with a plain copy.
+        value = resolve(value.holders().get((0,)))
+    elif isinstance(value, Boxed | PartOfValue):
+        value = value.array
     return value if isinstance(value, StoredArray) and not value.cells.dtype.hasobject else None
+
+
+def data_under_mask(value: Any) -> StoredArray | None:
+    """If the node is a masked array of numbers, those numbers."""
+    is_masked = isinstance(value, Boxed) and value.name == "numpy.MaskedArray"
+    data = _array_of(resolve(resolve(value.state).item(0))) if is_masked else None
+    return data if data and data.cells.dtype.kind in "biufc" else None
+
+
+def _array_columns(frame: Boxed) -> list[Any]:
+    """The labels of a pandas frame's columns that are NumPy arrays. xarray, which asks for these, needs pandas too."""
+    labels = PartOfValue(frame.column, 0, converter_named("pandas.Index"), resolve(frame.state).item(2)).load()
+    columns = (find(frame, (label,)) for label in labels[:LONG_ITEMS].tolist())
+    return [column.path[0] for column in columns if column.is_whole and _array_of(column.node)]
 
 
 def _fields(dtype: np.dtype[Any]) -> Iterator[Path]:

@@ -1,24 +1,25 @@
 """Works out, for each array or number of a run, the one dtype and shape that hold it at every step."""
 
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagestore.analysis.numbers import find_numbers, numeric_paths
+from pagestore.analysis.numbers import data_under_mask, find_numbers, numeric_paths
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import NotFoundError, UnsupportedValueError
 from pagestore.series import read_series
 from pagestore.trees.drafts import Array
 from pagestore.values.dtypes import as_numbers
 from pagestore.values.paths import Path, no_such_path, show_path
-from pagestore.values.read.parts import Found
+from pagestore.values.read.cells import Grid
+from pagestore.values.read.parts import Found, find
 from pagestore.values.read.root import StoredRoot
-from pagestore.values.read.stored import StoredArray
+from pagestore.values.read.source import decoding
+from pagestore.values.read.stored import resolve
 
 _SAMPLED_STEPS = 64
 _SEARCHED_STEPS = 8
@@ -30,11 +31,19 @@ class Outline(NamedTuple):
 
     dtype: np.dtype[Any] | None = None
     shape: tuple[int, ...] = ()
+    is_masked: bool = False
+
+
+class Value(NamedTuple):
+    """The value at a path in one state. `take` gives, or finds, its cells at a slice for each axis."""
+
+    outline: Outline
+    take: Callable[[tuple[Any, ...]], Found | Array] = np.empty
 
 
 @dataclass(frozen=True)
 class Variable:
-    """The value at a path over a run. Where it is smaller than `shape` or absent, the rest is `filler`."""
+    """The value at a path over a run. Where it is smaller than `shape`, masked or absent, the rest is `filler`."""
 
     path: Path
     dtype: np.dtype[Any]
@@ -53,7 +62,7 @@ class Variable:
         if len(outline.shape) != len(self.shape) or any(np.greater(outline.shape, self.shape)):
             return False
         is_like = any({outline.dtype.kind, self.dtype.kind} <= set(family) for family in _FAMILIES)
-        fits = outline.shape == self.shape or self.filler is not None
+        fits = (outline.shape == self.shape and not outline.is_masked) or self.filler is not None
         # Whether floats hold integers exactly is checked as those are read.
         is_integer_as_float = outline.dtype.kind in "iu" and self.dtype.kind in "fc"
         return fits and is_like and (is_integer_as_float or np.can_cast(outline.dtype, self.dtype))
@@ -81,30 +90,46 @@ def named_variables(checkpoints: Sequence[Checkpoint], paths: Sequence[Path]) ->
     return list(map(_variable, paths, _outlines(checkpoints, paths)))
 
 
-def stored_or_loaded(root: StoredRoot, path: Path) -> StoredArray | Array | None:
-    """The value at a path as an array, unread if it is stored as one. None if there is none, or it is None."""
-    with suppress(NotFoundError):
-        found = find_numbers(root, path)
-        return found.array or _as_array(found)
-    return None
-
-
-def outline_of(value: StoredArray | Array | None) -> Outline:
-    if value is None:
-        return Outline()
-    cells = value.cells if isinstance(value, StoredArray) else value
-    dtype = as_numbers(np.empty(0, cells.dtype)).dtype
-    return Outline(dtype.newbyteorder("=") if dtype.kind != "T" else dtype, cells.shape)
-
-
-def _as_array(found: Found) -> Array | None:
-    value = found.load()
-    if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "biufc":
-        return np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
+def value_at(root: StoredRoot, path: Path) -> Value:
+    """It is read only if it is not stored as an array. None counts as absent."""
     try:
-        return None if value is None else np.asarray(value.detach() if hasattr(value, "detach") else value)
+        found = find_numbers(root, path)
+        if array := found.array:
+            return Value(_outline(array.cells), lambda key: Found(array.index_by(key), (), 0))
+        with decoding():
+            data = found.is_whole and data_under_mask(resolve(found.node))
+        if data:
+            return Value(_outline(data.cells, is_masked=True), lambda key: find(found.node, (key,)))
+        live = found.load()
+    except NotFoundError:
+        live = None
+    if live is None or live is np.ma.masked:
+        return Value(Outline())
+    loaded = _as_array(list(live.values()) if type(live) is dict and found.is_selection else live)
+    return Value(_outline(loaded, is_masked=np.ma.isMaskedArray(loaded)), loaded.__getitem__)
+
+
+def _as_array(value: Any) -> Array:
+    """An array of objects, if the value makes no other without being changed."""
+    try:
+        array = np.asanyarray(value.detach() if hasattr(value, "detach") else value)
     except (ValueError, TypeError):  # Such as lists of unequal lengths.
         return np.empty((), object)
+    if isinstance(value, list | tuple) and array.dtype.kind in "USf":
+        # NumPy turns numbers beside text into text, and rounds large integers beside floats.
+        given = np.array(value, object)
+        return array if ((given == array.astype(object)) | (given != given)).all() else given
+    return array
+
+
+def _outline(cells: Grid | Array, *, is_masked: bool = False) -> Outline:
+    return Outline(_dtype_for(cells.dtype), cells.shape, is_masked)
+
+
+@cache
+def _dtype_for(stored: np.dtype[Any]) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = as_numbers(np.empty(0, stored)).dtype
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def _spread(checkpoints: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
@@ -117,7 +142,7 @@ def _outlines(checkpoints: Sequence[Checkpoint], paths: Sequence[Path]) -> list[
     """For each path, the outlines that it has, each with the first step that has it."""
 
     def look(path: Path, root: StoredRoot) -> Outline:
-        return outline_of(stored_or_loaded(root, path))
+        return value_at(root, path).outline
 
     outlines: list[dict[Outline, int]] = [{} for _ in paths]
     for checkpoint, row in read_series(checkpoints, [partial(look, path) for path in paths]):
@@ -137,7 +162,7 @@ def _variable(path: Path, seen: dict[Outline, int]) -> Variable:
     if not is_one_family or len({len(outline.shape) for outline in telling}) > 1:
         raise UnsupportedValueError(f"{show_path(path)} makes no array over the run: it is {_listed(telling)}")
     shape = tuple(map(max, zip(*(outline.shape for outline in telling), strict=True)))
-    is_padded = any(outline.dtype is None or outline.shape != shape for outline in seen)
+    is_padded = any(outline.dtype is None or outline.is_masked or outline.shape != shape for outline in seen)
     dtype = np.result_type(*dtypes)
     return Variable(path, np.dtype(float) if is_padded and dtype.kind in "biu" else dtype, shape, is_padded)
 

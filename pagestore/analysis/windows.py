@@ -1,11 +1,12 @@
 """Reads the same cells of one variable at many steps, into one array."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from pagestore.analysis.variables import Outline, Variable, described, outline_of, stored_or_loaded
+from pagestore.analysis.variables import Outline, Variable, described, value_at
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import NotFoundError, UnsupportedValueError
 from pagestore.series import read_series
@@ -16,7 +17,6 @@ from pagestore.values.path_text import path_text
 from pagestore.values.paths import show_path
 from pagestore.values.read.parts import Found
 from pagestore.values.read.root import StoredRoot
-from pagestore.values.read.stored import StoredArray
 
 
 def read_window(checkpoints: Sequence[Checkpoint], variable: Variable, key: tuple[Any, ...]) -> Array:
@@ -32,12 +32,13 @@ def read_window(checkpoints: Sequence[Checkpoint], variable: Variable, key: tupl
     require_room(len(checkpoints) * variable.dtype.itemsize * int(np.prod([taken.size for taken in indexes])))
     block = np.empty((len(checkpoints), *(taken.size for taken in indexes)), variable.dtype)
 
+    holds = cache(variable.holds)
+
     def look(root: StoredRoot) -> Found | Array | Outline:
         """An outline if there is nothing to read."""
-        value = stored_or_loaded(root, variable.path)
-        if value is None or not variable.holds(outline := outline_of(value)) or 0 in outline.shape:
-            return outline_of(value)
-        return Found(value.index_by((*spans, ...)), (), 0) if isinstance(value, StoredArray) else value[(*spans, ...)]
+        outline, take = value_at(root, variable.path)
+        has_cells = outline.dtype is not None and 0 not in outline.shape
+        return take((*spans, ...)) if has_cells and holds(outline) else outline
 
     rows = read_series(checkpoints, [look])
     for at, wanted in enumerate(checkpoints):
@@ -60,13 +61,15 @@ def _padded(value: Array | Outline, variable: Variable, shape: tuple[int, ...], 
                 f"paths=[{path_text(variable.path)!r}], which looks at every step"
             )
         return np.full(shape, variable.filler, variable.dtype) if 0 not in shape else np.empty(shape, variable.dtype)
-    value = as_numbers(value)
+    mask, value = np.ma.getmask(value), as_numbers(np.ma.getdata(value))
     cast = value.astype(variable.dtype, copy=False)
     if value.dtype.kind in "iu" and cast.dtype.kind in "fc" and not _is_exact(value, cast.real):
         raise UnsupportedValueError(
             f"{show_path(variable.path)} has integers at step {step} that {variable.dtype} cannot hold exactly, and "
             "other steps need that dtype; read it with run.series"
         )
+    if mask is not np.ma.nomask:
+        cast = np.where(mask, np.full((), variable.filler, variable.dtype), cast)
     if cast.shape == shape:
         return cast
     padded = np.full(shape, variable.filler, variable.dtype)

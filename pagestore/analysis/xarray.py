@@ -176,7 +176,7 @@ def _dataset(
         data[name] = _Variable(
             ("step", *_dimensions(variable.shape, dimensions)),
             indexing.LazilyIndexedArray(array),
-            {"padded": "where it is smaller or absent"} if variable.is_padded else {},
+            {"padded": "where it is smaller, masked or absent"} if variable.is_padded else {},
             {_HISTORY: history} | ({"preferred_chunks": {"step": 1}} if is_large else {}),
         )
     times = np.array([checkpoint.time for checkpoint in checkpoints], float)

@@ -100,20 +100,31 @@ def test_what_states_hold(local_store):
     records = np.array([(1, (2, 3))], [("id", ">i4"), ("at", "f4", 2)])
     state = {"time": 2.5, "step": True, "records": records, "a.b": [1, 2.5], "layers": [np.eye(2), 1j], "text": "x"}
     state |= {"series": pd.Series([4, 5], [1, 0]), "day": np.datetime64("2020-01-02", "s")}
+    state |= {"frame": pd.DataFrame({"x": [6, 7], "name": ["a", "b"]}), "masked": np.ma.masked_equal([1, 2], 2)}
     local_store.run("r").save(state)
     ds = opened(local_store).isel(step=0)
-    assert {name: value.values.tolist() for name, value in ds.drop_vars("day").items()} == {
+    assert {name: value.values.tolist() for name, value in ds.drop_vars("day").fillna(-1).items()} == {
         "state.time": 2.5,
         "state.step": True,
         "records.id": [1],
         "records.at": [[2, 3]],
         "['a.b']": [1, 2.5],
         "series": [4, 5],
+        "frame.x": [6, 7],
+        "masked": [1, -1],
         "layers.0": [[1, 0], [0, 1]],
         "layers.1": 1j,
     }
     assert ds.day == state["day"]
     assert np.isnan(ds.time)
+
+
+def test_a_list_that_numpy_would_change_makes_no_variable(local_store):
+    local_store.run("r").save({"text": [1, "a"], "large": [0.5, 2**53 + 1], "by id": {7: {"x": np.nan}, 9: {"x": 2}}})
+    for path in "text", "large":
+        with pytest.raises(UnsupportedValueError, match="not numbers"):
+            opened(local_store, paths=[path])
+    np.testing.assert_array_equal(opened(local_store, paths={"x": "['by id'][:].x"}).x, [[np.nan, 2]])
 
 
 def test_what_changes_its_shape_is_padded_and_what_makes_no_array_is_left_out(local_store):

@@ -12,7 +12,7 @@ from pagestore.trees.drafts import Array
 from pagestore.trees.reading import require_room
 from pagestore.values import names
 from pagestore.values.handler import Handler
-from pagestore.values.handlers import OBJECT_ARRAY, USER, converter_named
+from pagestore.values.handlers import ARRAY_LIKE, OBJECT_ARRAY, USER, converter_named
 from pagestore.values.partial import Partial
 from pagestore.values.paths import ATTRIBUTES, Path, follow, holds_attributes, holds_items, no_such_path
 from pagestore.values.read.across import load_reached, walk_across
@@ -93,6 +93,12 @@ class PartOfValue(Stored):
 
     handler: Handler
     state: Any
+
+    @property
+    def array(self) -> StoredArray | None:
+        """As `Boxed.array`."""
+        first = resolve(_Piece(self.state)[0].node) if self.handler.name in ARRAY_LIKE else None
+        return first if isinstance(first, StoredArray) else None
 
     def load(self) -> Any:
         state = _Piece(self.state).load()
