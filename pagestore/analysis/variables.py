@@ -112,7 +112,7 @@ def value_at(root: StoredRoot, path: Path) -> Value:
 def _as_array(value: Any) -> Array:
     """An array of objects, if the value makes no other without being changed."""
     try:
-        array = np.asanyarray(value.detach() if hasattr(value, "detach") else value)
+        array: Array = np.asanyarray(value.detach() if hasattr(value, "detach") else value)
     except (ValueError, TypeError):  # Such as lists of unequal lengths.
         return np.empty((), object)
     if isinstance(value, list | tuple) and array.dtype.kind in "USf":
