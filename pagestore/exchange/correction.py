@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path as FilePath
@@ -156,6 +157,9 @@ class _State:
             return path, old, value
         if not path and not exact and isinstance(old, dict) and not isinstance(value, dict):
             raise UsageError("this patch would replace the whole state; name the part that it is for with --path")
+        if not exact and type(value) in (list, np.ndarray, bool, int, float) and _is_tensor(old):
+            # In place, so that it keeps its type and whatever else holds it, such as an optimizer.
+            return None if old.tolist() == np.asarray(value).tolist() else ((*path, ...), old, value)
         in_array = bool(path) and isinstance(self._at(path[:-1]), np.ndarray)
         try:
             new = value if exact and not in_array else _like(old, value, in_array)
@@ -202,6 +206,10 @@ class _State:
         if isinstance(place := self._at(path), Stored):
             self._places[path] = place.load()
         return self._places[path]
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _meanings(text: str) -> list[Any]:

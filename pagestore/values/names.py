@@ -19,6 +19,7 @@ from pagestore.errors import UnsupportedValueError
 
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 _PLAIN_TYPES = object, type(None), bool, int, float, complex, str, bytes, list, tuple, dict, set, frozenset
+_ACTIVATIONS = "torch.nn.functional:relu", "torch._C._nn:gelu"
 
 registered_classes: dict[str, type] = {}
 """Classes that `register` gave a name, which is looked up before any module."""
@@ -122,9 +123,12 @@ def is_built_in_error(code: Any) -> bool:
 
 
 def is_plain_type(code: Any) -> bool:
-    """Whether it is a type of plain data, which states often name as a dtype or a default, and which needs no trust."""
+    """Whether it is a type of plain data, which states often name as a dtype or a default, and which needs no trust.
+
+    The two activation functions that PyTorch's own layers hold count too.
+    """
     if not isinstance(code, type):
-        return False
+        return type(code) in (types.FunctionType, types.BuiltinFunctionType) and qualified(code) in _ACTIVATIONS
     is_number = issubclass(code, np.generic) and code.__module__ in ("numpy", "ml_dtypes")
     return code in _PLAIN_TYPES or is_built_in_error(code) or is_number
 

@@ -16,7 +16,7 @@ from torch import nn
 
 import pagestore
 from pagestore import EnvironmentMismatchError, NotFoundError, UnsupportedValueError, UsageError
-from pagestore.exchange import files
+from pagestore.exchange import correction, files
 from pagestore.pages.reader import PageReader
 from pagestore.values import stand_ins
 from pagestore.values.converters import torch as converters
@@ -97,6 +97,7 @@ def test_tensors_of_every_layout(run):
     assert run.checkpoint().needs().packages == []
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_every_bit_of_every_dtype(run):
     dtypes = {each for each in vars(torch).values() if type(each) is torch.dtype and "q" not in str(each)}
     noise = torch.randint(256, [512], dtype=torch.uint8)
@@ -235,10 +236,10 @@ def train(state):
         state["model"].zero_grad()
 
 
-KILLED = """
+KILLED = f"""
 import os, signal, sys
 import pagestore
-from test_torch import start, train
+from {__name__} import start, train
 
 run = pagestore.open(sys.argv[1]).run("r")
 state, _ = run.resume(start)
@@ -252,7 +253,7 @@ for step in range(1, 5):
 
 
 def test_training_that_is_killed_and_resumed_equals_training_that_is_not(tmp_path):
-    killed = subprocess.run([sys.executable, "-c", KILLED, tmp_path / "s"], cwd=Path(__file__).parent, timeout=200)
+    killed = subprocess.run([sys.executable, "-c", KILLED, tmp_path / "s"], cwd=ROOT, timeout=200)
     assert killed.returncode == -signal.SIGKILL
     straight = start()
     for _ in range(8):
@@ -297,7 +298,7 @@ def test_a_modules_own_hook_is_honoured():
 
 
 def test_a_path_into_a_tensor_reads_only_its_pages(run, monkeypatch):
-    model = nn.ModuleDict({"fc": nn.Linear(1024, 2048), "half": nn.Linear(64, 512).bfloat16()})
+    model = nn.ModuleDict({"fc": nn.Linear(1024, 2048), "short": nn.Linear(64, 512).bfloat16()})
     run.save({"model": model, "optimizer": torch.optim.SGD(model.parameters()), "weights": model.state_dict()})
     sizes, read = [], PageReader.read
     monkeypatch.setattr(PageReader, "read", lambda *given: sizes.append(len((page := read(*given)).body)) or page)
@@ -324,11 +325,11 @@ def test_diff_and_show_speak_of_parameters(run):
     model[0].weight.data[1, 2] = 3
     model[0].bias.grad[0] = 0
     state["optimizer"].state[model[0].bias]["momentum_buffer"][1] = 9
-    found = {each.path[1:]: each for each in first.diff(run.save(state))}
+    found = {each.path[1:]: each for each in pagestore.compare(first, run.save(state))}
     assert found.keys() >= {("0", "weight"), ("0", "bias", "grad")} and len(found) == 3
-    assert (found["0", "weight"].index, found["0", "weight"].new) == ((1, 2), "3.0")
+    assert (found["0", "weight"].first_cell, found["0", "weight"].after) == ((1, 2), "3.0")
     for difference in found.values():
-        assert run.load(path=difference.path)[difference.index] == float(difference.new)
+        assert run.load(path=difference.path)[difference.first_cell] == float(difference.after)
     assert "weight: torch.Parameter array bfloat16 (2, 3)" in str(run.checkpoint().summary(depth=3))
 
 
@@ -343,6 +344,15 @@ def test_update_changes_a_parameter_in_place(run):
     assert run.checkpoint().state_hash == pagestore.state_hash(state)
     with pytest.raises(UsageError, match="cannot hold"):
         run.update({("counts", 0): 0.5})
+
+
+def test_a_patch_changes_a_parameter_in_place(run, tmp_path):
+    model = nn.Linear(2, 2)
+    run.save({"model": model, "optimizer": torch.optim.SGD(model.parameters())})
+    (tmp_path / "patch.toml").write_text('model = {bias = [1, 2], weight = {"1,0" = 3.0}}')
+    correction.edit(run, tmp_path / "patch.toml")
+    weight, bias = run.load()["optimizer"].param_groups[0]["params"]
+    assert (type(bias), bias.tolist(), weight[1, 0]) == (nn.Parameter, [1, 2], 3)
 
 
 def test_export(run, tmp_path):

@@ -26,6 +26,7 @@ _ARGUMENTS = {"Datetime": ("time_unit", "time_zone"), "Duration": ("time_unit",)
 
 def _dtype_state(dtype: Any) -> Any:
     """Its name, or a tuple of that and its arguments."""
+    dtype = dtype() if isinstance(dtype, type) else dtype  # As in `pl.List(pl.Int8)`.
     match name := dtype.base_type().__name__:
         case "Enum":
             return name, *dtype.categories

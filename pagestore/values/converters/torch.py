@@ -13,6 +13,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.utils._device import DeviceContext
 
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.trees.drafts import Array
@@ -151,8 +152,8 @@ def _device(name: str) -> Any:
     try:
         return torch.empty(0, device=expect(name, str)).device
     except (AssertionError, ImportError, RuntimeError) as error:
-        if chosen := getattr(getattr(torch.utils, "_device", None), "CURRENT_DEVICE", None):
-            return chosen
+        if any(type(mode) is DeviceContext for mode in torch.overrides._get_current_function_mode_stack()):
+            return torch.empty(0).device
         raise EnvironmentMismatchError(
             f"this state holds a tensor on the device {name!r:.40}, which is not available here; "
             'to put it on another, load inside `with torch.device("cpu"):`'

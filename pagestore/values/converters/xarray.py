@@ -23,20 +23,27 @@ from pagestore.values.partial import Partial, Piece
 State = tuple[Any, dict[str, Any]]
 
 
-def _variable_state(variable: Any) -> State:
+def _variable_state(variable: Any, read: dict[Any, Any] | None = None) -> State:
     data, details = variable._data, {"dims": variable.dims, **_annotations(variable)}
     if isinstance(data, PandasIndexingAdapter):
         details["index"] = isinstance(variable, xr.IndexVariable), _index_dtype(data), getattr(data, "level", None)
         if isinstance(data.array, xr.CFTimeIndex):  # The adapter makes one of its dates again.
             return np.array(data.array), details
         return data.array.copy(deep=True), details  # It may lie in the memory of an array that is in the state too.
-    if variable.chunks is None and not isinstance(data, ExplicitlyIndexed):
-        return variable.data, details
     if variable.chunks is not None:
-        details["chunks"] = variable.chunks
+        return _computed(variable), details | {"chunks": variable.chunks}
+    if not isinstance(data, ExplicitlyIndexed):
+        return variable.data, details
+    read = {} if read is None else read  # Whatever shares a file's cells now shares the array that they load as.
+    if id(data) not in read:
+        read[id(data)] = data, _computed(variable)
+    return read[id(data)][1], details
+
+
+def _computed(variable: Any) -> Any:
     require_room(variable.nbytes)
     data = variable[...].compute().data  # Of a slice, so that the variable itself does not keep the result.
-    return apart(data) if type(data) is np.ndarray and not data.dtype.hasobject else data, details
+    return apart(data) if type(data) is np.ndarray and not data.dtype.hasobject else data
 
 
 def _index_dtype(data: Any) -> Any:
@@ -61,9 +68,9 @@ def _variable(state: State) -> Any:
     return variable.chunk(details["chunks"]) if "chunks" in details else variable
 
 
-def _array_state(array: Any) -> State:
+def _array_state(array: Any, read: dict[Any, Any] | None = None) -> State:
     """An index that its coordinate holds already is stored as None."""
-    data, details = _variable_state(array.variable)
+    data, details = _variable_state(array.variable, read)
     coords = dict(array.coords.variables)
     indexes = {name: None if _is_held_by(index, coords[name]) else index for name, index in array.xindexes.items()}
     return data, details | {"name": array.name, "coords": coords, "indexes": indexes}
@@ -136,14 +143,18 @@ def _slice(name: str, to_state: Callable[[Any], State], build: Callable[[State],
     return Partial(name, (data if type(key) is str else cells[key], details))
 
 
-def _add(cls: type, to_state: Callable[[Any], State], build: Callable[[State], Any], part: Any = None) -> Handler:
+def _array_handler(cls: type, to_state: Any, build: Callable[[State], Any]) -> Handler:
     name = f"xarray.{cls.__name__}"
-    handler = Handler("converted", name, cls, to_state, build, part=part or partial(_slice, name, to_state, build))
-    add_handler(handler)
-    return handler
+    part = partial(_slice, name, to_state, build)
+    return Handler("converted", name, cls, to_state, build, part=part, to_state_among=to_state)
 
 
-add_handler(_add(xr.Variable, _variable_state, _variable), cls=xr.IndexVariable)
-_add(xr.DataArray, _array_state, _array)
-add_handler(_add(xr.Dataset, _dataset_state, _dataset, named_part), cls=xr.core.datatree.DatasetView)
-_add(xr.DataTree, _tree_state, _tree, named_part)
+_VARIABLE = _array_handler(xr.Variable, _variable_state, _variable)
+_DATASET = Handler("converted", "xarray.Dataset", xr.Dataset, _dataset_state, _dataset, part=named_part)
+add_handler(_VARIABLE)
+add_handler(_VARIABLE, xr.IndexVariable)
+add_handler(_DATASET)
+add_handler(_array_handler(xr.DataArray, _array_state, _array))
+if hasattr(xr, "DataTree"):  # It came with xarray 2024.10.
+    add_handler(_DATASET, xr.core.datatree.DatasetView)
+    add_handler(Handler("converted", "xarray.DataTree", xr.DataTree, _tree_state, _tree, part=named_part))
