@@ -18,6 +18,12 @@ class Loan:
         self.is_apart = is_apart  # whether it is stored by itself, whatever it overlaps
         self.is_shared_with_numpy = False  # set by a save that finds one of the state's own arrays in this memory
 
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """Of what `lent_bytes` has lent."""
+        low = self.__array_interface__["data"][0]
+        return low, low + self.__array_interface__["shape"][0]
+
 
 class Allocation(Loan):
     """Memory that a load has taken from a library. An array in it may be the state's own, and is then no loan."""

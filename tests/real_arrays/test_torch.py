@@ -141,6 +141,18 @@ def test_tensors_that_share_storage_still_do(run, length):
     assert loaded["bytes"].any()
 
 
+def test_tensors_that_lie_side_by_side_in_a_storage_still_do(run):
+    flat = torch.arange(12.0)
+    for parts in flat.chunk(3), [flat[:2], flat[7::2]]:
+        before, loaded = pagestore.state_hash(parts), round_trip(run, parts)
+        assert len({part.untyped_storage().data_ptr() for part in loaded}) == 1
+        for old, new in zip(parts, loaded, strict=True):
+            assert_same(old, new)
+            assert old.storage_offset() == new.storage_offset()
+    flat[4] = -1
+    assert pagestore.state_hash(parts) == before
+
+
 @pytest.mark.parametrize("length", [12, 120_000])
 def test_a_tensor_and_an_array_share_memory_whichever_came_first(run, length):
     array, tensor = np.zeros(length), torch.zeros(length)
@@ -166,6 +178,7 @@ def test_a_large_tensor_is_not_copied(run, monkeypatch):
     run.save(tensor)
     tracemalloc.start()
     run.save(tensor).load()
+    run.save(tensor.chunk(2))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < tensor.nbytes / 2 and sizes == [tensor.nbytes]
@@ -178,6 +191,8 @@ def test_what_cannot_be_kept_is_refused_by_the_save(run):
     weight.register_hook(abs)
     with pytest.raises(UnsupportedValueError, match="with hooks"):
         run.save(weight)
+    with pytest.raises(UnsupportedValueError, match="state_dict"):
+        run.save(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)))
     assert run.step is None
 
 
@@ -285,6 +300,19 @@ def test_a_model_and_its_optimizers_load_as_they_were(run):
 
 def test_check_passes_a_training_loop():
     assert pagestore.check(start, train, steps=4).ok
+
+
+def silence(module, inputs, output):
+    return output * 0
+
+
+def test_a_forward_hook_and_its_handle():
+    layer = nn.Linear(2, 2)
+    with pagestore.open("memory://", trust=["torch"]) as store:
+        layer, handle = round_trip(store.run("r"), [layer, layer.register_forward_hook(silence)])
+    assert not layer(torch.ones(2)).any()
+    handle.remove()
+    assert layer(torch.ones(2)).all()
 
 
 class Migrating(nn.Linear):

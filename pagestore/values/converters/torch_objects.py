@@ -12,13 +12,14 @@ import torch
 
 from pagestore.values import hooks, instances
 from pagestore.values.converters import expect
-from pagestore.values.handler import Handler
+from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_deriver, omitted_from
 
 Attributes = dict[str, Any]
 
 _REGISTRIES = "_parameters", "_buffers", "_modules"
 _UNTOUCHED = vars(torch.nn.Module())
+_HOOK_TABLES = [name for name in _UNTOUCHED if name.endswith("_hooks")]
 _SCHEDULED = "_is_scheduled"
 
 
@@ -27,7 +28,8 @@ def _module_state(attributes: Attributes) -> Attributes:
 
     What is still as in a new module, such as its dozen empty tables of hooks, is left out.
     """
-    own = {name: value for name, value in attributes.items() if not _is_untouched(name, value)}
+    has_hooks = any(map(attributes.get, _HOOK_TABLES))  # Then a hook's handle may refer to the empty tables too.
+    own = {name: value for name, value in attributes.items() if has_hooks or not _is_untouched(name, value)}
     own.pop("_compiled_call_impl", None)
     members: Attributes = {}
     for name in _REGISTRIES:
@@ -76,6 +78,11 @@ def _optimizer_attributes(optimizer: Any, state: Attributes) -> Attributes:
     return dict(("step", _tracked_step(optimizer)) if name == _SCHEDULED else (name, state[name]) for name in state)
 
 
+def _refuse_generated(module: Any) -> None:
+    reason = f"is a {type(module).__name__}, whose code PyTorch made while running; save its state_dict() instead"
+    raise RefusedError(reason, module)
+
+
 def _derive(
     to_state: Callable[[Attributes], Attributes],
     to_attributes: Callable[[Any, Attributes], Attributes],
@@ -83,7 +90,9 @@ def _derive(
     name: str | None,
 ) -> Handler | None:
     """A class with hooks from anywhere else is saved through them."""
-    standard = next(base for base in cls.__mro__ if base.__module__.startswith(("torch.nn.modules.", "torch.optim.")))
+    if issubclass(cls, torch.jit.ScriptModule) or cls.__module__ == "torch.nn.utils.parametrize":
+        return Handler("reduced", cls.__qualname__, cls, _refuse_generated)
+    standard = next(base for base in cls.__mro__ if base.__module__.startswith(("torch.nn.modules", "torch.optim")))
     if name is None or hooks.has_hooks(cls, standard) or instances.built_in_base(cls) is not object:
         return None
     plain = instances.attribute_handler(cls, name, omitted_from(cls))

@@ -14,7 +14,7 @@ from numpy.lib.array_utils import byte_bounds
 from pagestore.trees.drafts import Array
 from pagestore.values import dtypes
 from pagestore.values.handler import RefusedError
-from pagestore.values.loans import Loan, loan_of
+from pagestore.values.loans import Loan, lent_bytes, loan_of
 
 BUFFER_TYPES = bytearray, arrays.array
 _MAY_BORROW = np.ndarray, np.generic
@@ -35,6 +35,7 @@ class _Extent:
     high: int
     order: int
     private: bool
+    loan: Loan | None = None
 
 
 class Buffers:
@@ -88,7 +89,13 @@ class Buffers:
     def _extent(self, order: int) -> _Extent | None:
         value = self.values[order]
         array = value if isinstance(value, np.ndarray) else np.frombuffer(value, np.uint8)
-        return _Extent(value, array, *byte_bounds(array), order, id(value) in self.private) if array.nbytes else None
+        if not array.nbytes:
+            return None
+        loan = loan_of(array)
+        low, high = loan.bounds if loan else (0, 0)
+        if high - low != array.nbytes or not array.flags.forc:  # Most tensors are all of their storage.
+            low, high = byte_bounds(array)
+        return _Extent(value, array, low, high, order, id(value) in self.private, loan)
 
 
 def _owner(buffer: Any) -> int | None:
@@ -105,21 +112,24 @@ def _owner(buffer: Any) -> int | None:
 
 
 def _tell_lenders(cluster: list[_Extent]) -> None:
-    loans = [loan_of(extent.value) for extent in cluster]
-    for loan in filter(None, loans):
-        loan.is_shared_with_numpy = None in loans
+    loans = [extent.loan for extent in cluster if extent.loan]
+    for loan in loans:
+        loan.is_shared_with_numpy = len(loans) < len(cluster)
 
 
 def _overlapping(extents: Iterator[_Extent]) -> Iterator[list[_Extent]]:
+    """Tensors in one storage count as overlapping, and so does all that lies between them."""
+    ordered = sorted(extents, key=attrgetter("low"))
+    last_in = {id(extent.loan.owner): extent for extent in ordered if extent.loan}
     cluster: list[_Extent] = []
     reach = 0
-    for extent in sorted(extents, key=attrgetter("low")):
+    for extent in ordered:
         if extent.low >= reach:
             if len(cluster) > 1:
                 yield cluster
             cluster = []
         cluster.append(extent)
-        reach = max(reach, extent.high)
+        reach = max(reach, extent.high, last_in[id(extent.loan.owner)].high if extent.loan else 0)
     if len(cluster) > 1:
         yield cluster
 
@@ -146,6 +156,9 @@ def _host(cluster: list[_Extent]) -> _Extent | None:
     ]
     if hosts:
         return min(hosts, key=rank)
+    storages = [id(extent.loan.owner) for extent in cluster if extent.loan]
+    if len(set(storages)) < len(storages):
+        return _host_in_storage(cluster, *bounds)
     if (pair := next(_pairs(cluster), None)) is None:
         return None
     if any(dtype.hasobject for dtype in dtypes_met):
@@ -155,6 +168,17 @@ def _host(cluster: list[_Extent]) -> _Extent | None:
             *pair,
         )
     return _made_up_host(cluster, *bounds)
+
+
+def _host_in_storage(cluster: list[_Extent], low: int, high: int) -> _Extent:
+    """For tensors in one storage. They are not copied if they fill their part of it, as parameters in a flat one do."""
+    dtype, reach = cluster[0].array.dtype, low
+    for extent in cluster:
+        if extent.low <= reach and _is_dense(extent.array) and not dtypes.padding_bytes(extent.array.dtype):
+            reach = max(reach, extent.high)
+    memory = lent_bytes(cluster, low, high - low) if reach == high else _made_up_host(cluster, low, high).array
+    memory = memory if (high - low) % dtype.itemsize or dtypes.padding_bytes(dtype) else memory.view(dtype)
+    return _Extent(memory, memory, low, high, 0, False)
 
 
 def _made_up_host(cluster: list[_Extent], low: int, high: int) -> _Extent:
