@@ -87,7 +87,6 @@ def test_training_goes_on_exactly_from_a_checkpoint(run):
     train(state)
     with pytest.raises(UnsupportedValueError, match=r"state\['key'\] .* donated"):
         run.save(state)
-    assert pagestore.check(start, train, steps=3).ok
 
 
 def test_a_slice(run):

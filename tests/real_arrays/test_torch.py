@@ -174,11 +174,11 @@ def test_tensors_can_still_be_resized_after_a_save_and_after_a_load(run, length)
 
 def test_a_large_tensor_is_not_copied(run, monkeypatch):
     tensor, sizes, allocate = torch.zeros(16 << 20), [], converters._new_storage
+    state = {"whole": tensor, "halves": tensor.clone().chunk(2)}
     monkeypatch.setattr(converters, "_new_storage", lambda size: sizes.append(size) or allocate(size))
-    run.save(tensor)
+    run.save(state)
     tracemalloc.start()
-    run.save(tensor).load()
-    run.save(tensor.chunk(2))
+    run.save(state).load("whole")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < tensor.nbytes / 2 and sizes == [tensor.nbytes]
@@ -365,6 +365,8 @@ def test_update_changes_a_parameter_in_place(run):
     model = nn.Linear(3, 2)
     state = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "counts": torch.zeros(2).int()}
     run.save(state)
+    run.update({("model", "bias", "grad"): torch.ones(2)})
+    model.bias.grad = torch.ones(2)
     changes = {("model", "weight", 1): np.ones(3), ("model", "bias", ...): 0.5, ("model", "training"): False}
     run.update(changes | {("optimizer", "param_groups", 0, "lr"): 0.25})
     model.weight.data[1], model.bias.data[:], model.training = 1, 0.5, False

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.lax.lax import _convert_element_type  # No public function makes a weak type of any dtype.
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.values.converters import cells_in, expect, is_basic
@@ -61,7 +61,7 @@ def _sharding(placement: tuple[Any, ...]) -> Any:
     if not layout:
         return SingleDeviceSharding(devices[0], memory_kind=memory_kind)
     shape, names, kinds, spec = layout
-    mesh = Mesh(np.reshape(devices, shape), names, axis_types=tuple(AxisType[kind] for kind in kinds))
+    mesh = Mesh(np.reshape(devices, shape), names, axis_types=tuple(jax.sharding.AxisType[kind] for kind in kinds))
     return NamedSharding(mesh, PartitionSpec(*spec), memory_kind=memory_kind)
 
 

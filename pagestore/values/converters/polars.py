@@ -78,7 +78,7 @@ def _values_state(series: Any) -> Any:
         return "records", len(rows), valid, [_values_state(rows.struct.field(each)) for each in rows.struct.fields]
     lists = rows.arr.to_list() if name == "Array" else rows
     lengths = lists.list.len()
-    items = lists.filter(lengths > 0).explode(empty_as_null=False)
+    items = lists.filter(lengths > 0).explode()
     return "lists", lengths.to_numpy().astype(np.int64), valid, _values_state(items)
 
 

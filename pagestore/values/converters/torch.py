@@ -260,6 +260,11 @@ def _tensor_part(state: Piece, key: Any) -> Any:
 
 def _put(tensor: Any, key: Any, item: Any) -> None:
     try:
+        if type(key) is str:
+            if key not in TENSOR_STEPS:
+                raise KeyError(key)
+            setattr(tensor, key, item)
+            return
         given = torch.as_tensor(np.asarray(item) if isinstance(item, float | list) else item, device=tensor.device)
         if not (tensor.is_floating_point() or tensor.is_complex()) and (given.to(tensor.dtype) != given).any():
             raise ValueError(f"a tensor of {tensor.dtype} cannot hold {item}")

@@ -95,13 +95,12 @@ def _derive(
     standard = next(base for base in cls.__mro__ if base.__module__.startswith(("torch.nn.modules", "torch.optim")))
     if name is None or hooks.has_hooks(cls, standard) or instances.built_in_base(cls) is not object:
         return None
-    plain = instances.attribute_handler(cls, name, omitted_from(cls))
-    attributes = instances.Attributes(cls)
+    plain, attributes, omit = instances.attribute_handler(cls, name), instances.Attributes(cls), omitted_from(cls)
     return Handler(
         "object",
         name,
         cls,
-        lambda value: to_state(plain.to_state(value)),
+        lambda value: instances.without(to_state(attributes.of(value)), omit),
         plain.from_state,
         lambda value, state: attributes.set_all([value], [to_attributes(value, expect(state, dict))]),
         passive=True,
