@@ -14,7 +14,7 @@ from pagestore.inspect.cells import changed_cells
 from pagestore.inspect.difference import Difference
 from pagestore.inspect.matching import align, entries_that_may_differ, token
 from pagestore.inspect.summary import array_title, describe, is_atom, is_code, kind_of, part_at
-from pagestore.values.handlers import TENSOR_STEPS
+from pagestore.values.handlers import TABLE_LIKE, TENSOR_STEPS
 from pagestore.values.nodes import LONG_ITEMS
 from pagestore.values.paths import ATTRIBUTES, Described, Path, show_path
 from pagestore.values.read.cells import Cells
@@ -220,7 +220,7 @@ class Comparison:
                 yield from self._states(Pair(path, was, now), (*place, key), shown, owners)
         elif found := self._whole(*pair, owners):
             # A deque's maxlen, or a defaultdict's factory.
-            is_setting = bool(shown) and owners[0].kind == "converted"
+            is_setting = bool(shown) and owners[0].kind == "converted" and owners[0].name not in TABLE_LIKE
             was, now = (
                 f"{kind_of(owner)} with {describe(side)}" for owner, side in zip(owners, (old, new), strict=True)
             )

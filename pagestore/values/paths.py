@@ -156,10 +156,14 @@ def assign(state: Any, path: Path, value: Any) -> None:
     def put(holder: Any, key: Any) -> None:
         if isinstance(holder, np.ndarray) and holder.dtype.kind in "iub" and isinstance(value, float) and value % 1:
             raise ValueError(f"an array of {holder.dtype} cannot hold {value}")
-        assign_item = None if isinstance(holder, _AttributesOf) else _handler_of(holder).put
-        (assign_item or setitem)(holder, key, value)
+        _put(holder, key, value)
 
     _change(state, path, "set", put)
+
+
+def _put(holder: Any, key: Any, value: Any) -> None:
+    assign_item = None if isinstance(holder, _AttributesOf) else _handler_of(holder).put
+    (assign_item or setitem)(holder, key, value)
 
 
 def remove(state: Any, path: Path) -> None:
@@ -182,8 +186,7 @@ def _change(state: Any, path: Path, verb: str, change: Any) -> None:
             change(*_place_for(owners[-1], path[-1], verb))
             while copies and copies.pop():
                 part = owners.pop()
-                holder, key = _place_for(owners[-1], path[len(owners) - 1], "set")
-                holder[key] = part
+                _put(*_place_for(owners[-1], path[len(owners) - 1], "set"), part)
     except PagestoreError:
         raise
     except LookupError:

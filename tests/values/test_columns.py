@@ -47,6 +47,7 @@ POLARS = [
     (pl.Datetime("ms", "Europe/Paris"), [NOON, NOON.replace(day=3)]),
     (pl.Decimal(38, 2), [Decimal("1" * 36 + ".25"), Decimal("-3")]),
     (pl.List(pl.List(pl.Categorical)), [[], [["a", None], None, []]]),
+    (pl.Map(pl.String, pl.Date), [{"a": NOON.date(), "b": None}, {}]),
     (pl.Array(pl.Int8, (1, 2)), [[[1, None]], [None]]),
     (pl.Struct({"x": pl.List(pl.Date), "y": pl.String}), [{"x": [NOON.date()], "y": "a"}, {"x": None, "y": None}]),
 ]

@@ -35,6 +35,8 @@ def _dtype_state(dtype: Any) -> Any:
             return name, pool.name(), pool.namespace(), _dtype_state(pool.physical())
         case "List":
             return name, _dtype_state(dtype.inner)
+        case "Map":
+            return name, _dtype_state(dtype.key), _dtype_state(dtype.value)
         case "Array":
             return name, _dtype_state(dtype.inner), dtype.size
         case "Struct":
@@ -52,6 +54,8 @@ def _dtype(state: Any) -> Any:
             return pl.Categorical(pl.Categories(name, namespace, _dtype(physical)))
         case ("List", inner):
             return pl.List(_dtype(inner))
+        case ("Map", key, value):
+            return _dtype_class("Map")(_dtype(key), _dtype(value))
         case ("Array", inner, size):
             return pl.Array(_dtype(inner), size)
         case ("Struct", *fields):
@@ -64,10 +68,16 @@ def _dtype_class(name: str) -> Any:
     return expect(vars(pl)[name], type(pl.DataType))
 
 
+def _as_pairs(dtype: Any) -> Any:
+    return pl.List(pl.Struct({"key": dtype.key, "value": dtype.value}))
+
+
 def _values_state(series: Any) -> Any:
     name = series.dtype.base_type().__name__
     if name in _AS_TEXT or name in _AS_ITEMS:
         return "items", (series.cast(pl.String) if name in _AS_TEXT else series).to_list()
+    if name == "Map":
+        return "pairs", _values_state(series.cast(_as_pairs(series.dtype)))
     valid = apart(series.is_not_null().to_numpy()) if series.null_count() else None
     if name in _AS_NUMBERS:
         numbers = series.to_physical()
@@ -89,6 +99,8 @@ def _values(state: Any, dtype: Any) -> Any:
         case ("items", list(items)):
             is_text = dtype.base_type().__name__ in _AS_TEXT
             return pl.Series(values=items, dtype=pl.String).cast(dtype) if is_text else pl.Series("", items, dtype)
+        case ("pairs", pairs):
+            return _values(pairs, _as_pairs(dtype)).cast(dtype)
         case ("cells", np.ndarray() as cells, valid):
             numbers = pl.Series(values=cells if valid is None else cells[expect(valid, np.ndarray)])
             rows = dtype.categories.gather(numbers).cast(dtype) if dtype == pl.Enum else numbers.cast(dtype)
