@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tracemalloc
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,6 @@ from pagestore import EnvironmentMismatchError, NotFoundError, UnsupportedValueE
 from pagestore.exchange import correction, files
 from pagestore.pages.reader import PageReader
 from pagestore.values import stand_ins
-from pagestore.values.converters import torch as converters
 
 ROOT = Path(__file__).parents[2]
 
@@ -171,17 +171,20 @@ def test_tensors_can_still_be_resized_after_a_save_and_after_a_load(run, length)
         assert each.data_ptr() % 64 == 0 and each.resize_(2 * length)[:length].sum() == length
 
 
-def test_a_large_tensor_is_not_copied(run, monkeypatch):
-    tensor, sizes, allocate = torch.zeros(16 << 20), [], converters._new_storage
-    state = {"whole": tensor, "halves": tensor.clone().chunk(2)}
-    monkeypatch.setattr(converters, "_new_storage", lambda size: sizes.append(size) or allocate(size))
-    for _ in range(2):  # The second fills the store's cache, as it does for any array.
-        run.save(state)
-    tracemalloc.start()
-    run.save(state).load("whole")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < tensor.nbytes / 2 and sizes == [tensor.nbytes]
+def test_a_large_tensor_is_not_copied(run):
+    def numpys_peak(action):
+        tracemalloc.start()
+        action()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    tensor = torch.zeros(16 << 20)
+    for state in tensor.chunk(2), tensor:
+        for _ in range(2):  # These fill the store's cache, as they do for any array.
+            run.save(state)
+        assert numpys_peak(partial(run.save, state)) < tensor.nbytes / 2
+    assert numpys_peak(run.load) < tensor.nbytes / 2  # It is read straight into PyTorch's memory.
 
 
 def test_what_cannot_be_kept_is_refused_by_the_save(run):
