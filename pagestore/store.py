@@ -325,6 +325,11 @@ class Store:
     def __repr__(self) -> str:
         return f"<Store {self.location!r}>"
 
+    def _repr_html_(self) -> str:
+        from pagestore.analysis.notebook import store_html
+
+        return store_html(self)
+
     def _spare_pages(self, other: "Store | PackedFile | str | os.PathLike[str]", stack: ExitStack) -> FormSource:
         from pagestore.exchange.packed import PackedFile
 
