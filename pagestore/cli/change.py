@@ -42,21 +42,25 @@ def _listed(lost: Loss) -> str:
 @store_argument
 @click.argument("point")
 @click.argument("name", metavar="NEW_RUN")
+@click.option("--time", type=float, metavar="T", help="Fork at the last step by this simulated time.")
 @click.option("--reseed", type=int, metavar="N", help="Give every random generator in the state a new stream.")
 @click.option("--exist-ok", is_flag=True, help="Accept an earlier fork of that name from the same point.")
 @json_option
-def fork(location: str, point: str, name: str, reseed: int | None, exist_ok: bool, as_json: bool) -> None:
+def fork(
+    location: str, point: str, name: str, time: float | None, reseed: int | None, exist_ok: bool, as_json: bool
+) -> None:
     """Start a new run from a point of another. No state is copied.
 
     \b
     Examples:
       pagestore fork runs.pages baseline@40 what-if
+      pagestore fork runs.pages baseline at-noon --time 12
       pagestore fork runs.pages @published rerun
     """
     store = open_store(location, write=True)
     found = find_point(store, point)
-    source = found.run or Run(store, found.checkpoint()._view, None)
-    origin = source.fork(name, found.step, reseed=reseed, exist_ok=exist_ok).origin
+    source = found.require_run() if found.run else Run(store, found.checkpoint(time)._view, None)
+    origin = source.fork(name, found.step, time=time, reseed=reseed, exist_ok=exist_ok).origin
     assert origin is not None
     finish({"run": name, "origin": origin}, f"Forked {name!r} from {origin.run!r} at step {origin.step}.", as_json)
 

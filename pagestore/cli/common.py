@@ -3,7 +3,6 @@
 A verb prints with `say`, `table` and `emit_json`, and fails by raising a `PagestoreError`.
 """
 
-import ast
 import dataclasses
 import datetime
 import json
@@ -21,14 +20,16 @@ import msgspec
 import pagestore
 from pagestore import Checkpoint, NotFoundError, PagestoreError, Run, Store, UsageError
 from pagestore.pages.backend import Progress, no_progress
-from pagestore.values.paths import Described, Path
+from pagestore.units import plural
+from pagestore.values.path_text import parse_path
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
 Verb = TypeVar("Verb", bound=Callable[..., Any])
 
 _SINGLE_HOST = "pagestore.single_host"
-_RUN_AND_STEP = re.compile(r"(?P<run>.+)@(?P<step>-?[0-9]{1,19})?", re.DOTALL)
+_SHARED = "pagestore.shared"
+_RUN_AND_STEP = re.compile(r"(?P<run>.+)@((?P<step>-?[0-9]{1,19})(?P<back>~*))?", re.DOTALL)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
@@ -38,7 +39,14 @@ single_host_option = click.option(
     is_flag=True,
     expose_value=False,
     callback=lambda context, _, value: context.meta.update({_SINGLE_HOST: value}),
-    help="Allow a network filesystem; no other host may open the store.",
+    help="Allow a local store on a network filesystem; no other host may open it.",
+)
+shared_option = click.option(
+    "--shared",
+    is_flag=True,
+    expose_value=False,
+    callback=lambda context, _, value: context.meta.update({_SHARED: value or None}),
+    help="Make a new store a shared folder, which many hosts can use at once.",
 )
 
 
@@ -51,7 +59,13 @@ def open_store(location: str, *, write: bool = False, create: bool = False) -> S
     """Read-only unless told otherwise. It is closed when the verb ends."""
     context = click.get_current_context()
     single_host = context.meta.get(_SINGLE_HOST, False)
-    store = pagestore.open(location, create=create, readonly=not (write or create), single_host=single_host)
+    store = pagestore.open(
+        location,
+        create=create,
+        readonly=not (write or create),
+        single_host=single_host,
+        shared=context.meta.get(_SHARED) if create else None,
+    )
     return context.with_resource(store)
 
 
@@ -62,31 +76,42 @@ class Point(NamedTuple):
     run: Run | None
     step: int | None
     tagged: Checkpoint | None = None
+    corrections: int = 0  # how many to go back, within the step
 
     def checkpoint(self, time: float | None = None) -> Checkpoint:
-        if self.run is not None:
-            return self.run.checkpoint(self.step, time=time)
-        if time is not None:
-            raise UsageError("a tag names one checkpoint, so it takes no time")
-        assert self.tagged is not None
-        return self.tagged
+        if self.run is None:
+            if time is not None:
+                raise UsageError("a tag names one checkpoint, so it takes no time")
+            assert self.tagged is not None
+            return self.tagged
+        found = self.run.checkpoint(self.step, time=time)
+        for done in range(self.corrections):
+            if found.corrected is None:
+                raise NotFoundError(f"step {found.step} of {self.name!r} has {plural(done, 'correction')}")
+            found = found.corrected
+        return found
 
     def require_run(self) -> Run:
         if self.run is None:
             raise UsageError(f"@{self.name} is a tag, and this needs a run")
+        if self.corrections:
+            raise UsageError("a state before a correction can only be read; export it, or undo the correction")
         return self.run
 
 
 def find_point(store: Store, text: str) -> Point:
     """Reads RUN@STEP, @TAG or RUN, in that order, and takes the first that exists.
 
-    So a run's name may hold "@" anywhere, and RUN@ always means that run with no step.
+    So a run's name may hold "@" anywhere, and RUN@ always means that run with no step. Each "~" after a step
+    goes back one correction.
     """
     misses = []
     if match := _RUN_AND_STEP.fullmatch(text):
         try:
             step = None if match["step"] is None else int(match["step"])
-            return Point(match["run"], store.run(match["run"], create=False), step)
+            return Point(
+                match["run"], store.run(match["run"], create=False), step, corrections=len(match["back"] or "")
+            )
         except NotFoundError as error:
             misses.append(error)
     if text.startswith("@") and len(text) > 1:
@@ -110,47 +135,11 @@ def find_run(store: Store, name: str) -> Run:
         raise NotFoundError(f"{error}; {hint}`pagestore ls` lists what it has") from None
 
 
-def parse_key(text: str) -> str | int:
-    return int(text) if re.fullmatch(r"-?[0-9]{1,30}", text) else text
-
-
-def parse_path(text: str | None) -> Path:
-    """`fields.u` and `agents.17.x`, where digits are an integer, or Python's `["a.b"][17]` for any other key."""
-    if not text:
-        return ()
-    if not text.removeprefix("state").startswith("["):
-        if "[" in text:
-            raise UsageError(f"{text!r} is not a path; write agents.17.x or ['agents'][17]['x'], not a mix")
-        return tuple(map(parse_key, text.split(".")))
-    keys = []
-    try:
-        node = ast.parse("state" + text.removeprefix("state"), mode="eval").body
-        while isinstance(node, ast.Subscript):
-            keys.append(_key(node.slice))
-            node = node.value
-        if isinstance(node, ast.Name):
-            return tuple(reversed(keys))
-    except (SyntaxError, ValueError, TypeError, RecursionError):
-        pass
-    raise UsageError(f"{text!r} is not a path; write agents.17.x, or ['agents'][17]['x'] with a key in each pair")
-
-
-def _key(node: ast.expr) -> object:
-    """A key that is no literal, such as `Mood.CALM` or `Agent@17`, is matched by how it is shown. Nothing is run."""
-    try:
-        return ast.literal_eval(node)
-    except ValueError:
-        called = node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else "Class"
-        if isinstance(node, ast.Slice) or (called.islower() and called not in ("frozenset", "range")):
-            raise
-        return Described(ast.unparse(node))
-
-
 path_option = click.option(
     "--path",
     metavar="PATH",
     callback=lambda _context, _option, text: parse_path(text),
-    help="Only this part of the state: fields.u, agents.17 or \"['a.b'][0]\".",
+    help="Only this part of the state: fields.u, agents.17, 'u[5, 10:20]' or \"['a.b'][0]\".",
 )
 
 

@@ -10,6 +10,7 @@ from pagestore.history.manifest import Context
 from pagestore.history.timeline import Timeline
 from pagestore.pages.backend import Backend, Head
 from pagestore.pages.reader import PageReader
+from pagestore.pages.recent import RecentPages
 
 RUN, TAG, OUTBOX = "run/", "tag/", "outbox/"
 
@@ -18,9 +19,16 @@ Result = TypeVar("Result")
 
 class View:
     def __init__(
-        self, backend: Backend, head: Head, timeline: Timeline | None = None, *, trust: tuple[str, ...] = ()
+        self,
+        backend: Backend,
+        head: Head,
+        timeline: Timeline | None = None,
+        *,
+        trust: tuple[str, ...] = (),
+        recent: RecentPages | None = None,
     ) -> None:
         self.trust = trust  # the packages whose code a load may call
+        self._recent = recent  # decoded pages, which all views of one store handle share
         self.backend = backend
         self.head = head
         self.name = head.name.partition("/")[2]
@@ -28,7 +36,7 @@ class View:
 
     @cached_property
     def reader(self) -> PageReader:
-        return PageReader(self.backend.source(self.head))
+        return PageReader(self.backend.source(self.head), self._recent)
 
     @cached_property
     def context(self) -> Context:
@@ -60,7 +68,7 @@ class View:
 
     def at(self, head: Head, timeline: Timeline | None = None) -> "View":
         """A view of another head of this store, or of another version of this one."""
-        return View(self.backend, head, timeline, trust=self.trust)
+        return View(self.backend, head, timeline, trust=self.trust, recent=self._recent)
 
     def _after(self, tried: "View", error: MissingPageError) -> "View":
         newest = self.newest()
