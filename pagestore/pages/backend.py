@@ -73,6 +73,13 @@ def conflict(head_name: str) -> ConflictError:
     return ConflictError(f"someone else changed {kind} {name!r} first, so nothing was committed; refresh() and retry")
 
 
+def another_store(location: str) -> BackendError:
+    return BackendError(
+        f"{location!r} is not the same store here as in the process that commits; all must open one store, so across "
+        "machines use a shared folder or S3, and not a local disk"
+    )
+
+
 class Head(NamedTuple):
     """One version of a named head."""
 
@@ -179,11 +186,42 @@ class Transaction(Protocol):
     def secure(self) -> None:
         """Pin the bases of all that was put, so that no collection can make the commit raise `RetryError`."""
 
+    def invite(self, roots: Sequence[PageId], earlier: bytes | None) -> bytes:
+        """What another process passes to `Backend.contribute`, to add pages to this commit.
+
+        It may then read and name what `roots` reach, which the head must reach too. `earlier` is its receipt from the
+        commit that stored those, if it still has that contribution, and spares it being told what it knows.
+        """
+
+    def include(self, receipt: bytes) -> None:
+        """Treat the pages that a contribution has handed over as if they had been given to `put`."""
+
     def commit(self, value: bytes | None, roots: Sequence[PageId]) -> Head:
         """Durably swap the head, or delete it if `value` is None. Raises `ConflictError` if its revision moved."""
 
     def close(self) -> None:
         """Let go of whatever was not committed. Harmless after a commit."""
+
+
+class Contribution(Protocol):
+    """One process's share of a commit that another has begun. `source`, `damaged` and `put` are a `Transaction`'s."""
+
+    @property
+    def source(self) -> FormSource: ...
+
+    @property
+    def damaged(self) -> Collection[PageId]: ...
+
+    def put(self, page_id: PageId, form: bytes) -> None: ...
+
+    def hand_over(self) -> bytes:
+        """Store all that was put, and return the receipt for `Transaction.include`.
+
+        If this process dies and its pages are collected before the commit, that raises `RetryError`.
+        """
+
+    def close(self) -> None:
+        """Call it once the commit has landed or failed."""
 
 
 class Backend(StatePageProvider, Protocol):
@@ -209,6 +247,15 @@ class Backend(StatePageProvider, Protocol):
         """Makes sources that trust nothing read before this call, and give a header only if its form is there too."""
 
     def begin(self, head: Head) -> Transaction: ...
+
+    def contribute(self, invitation: bytes, earlier: Contribution | None) -> Contribution:
+        """`earlier` is the one whose receipt the invitation was made with. Raises if that came from another store."""
+
+    def excerpt(self, head: Head, page_ids: Collection[PageId]) -> bytes:
+        """What lets another process read just these pages of the head, without looking through all the others."""
+
+    def excerpt_source(self, excerpts: Iterable[bytes]) -> FormSource:
+        """At least the pages of these excerpts, until a collection moves them."""
 
     def damaged(self, head: Head) -> Collection[PageId]:
         """The pages, among those that `head` can see, that were found bad and not stored again since."""

@@ -1,7 +1,7 @@
 """`Backend` over a local table."""
 
 import sys
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 
 from pagestore.backends.local.collector import collect
 from pagestore.backends.local.heads import clear_head, read_head, read_heads, sound_record
@@ -62,6 +62,16 @@ class LocalBackend:
 
     def begin(self, head: Head) -> LocalTransaction:
         return LocalTransaction(self._database, head)
+
+    def contribute(self, invitation: bytes, earlier: object) -> LocalTransaction:
+        return LocalTransaction.invited(self._database, invitation, self.location)
+
+    def excerpt(self, head: Head, page_ids: Collection[PageId]) -> bytes:
+        """The table finds any page at once."""
+        return b""
+
+    def excerpt_source(self, excerpts: Iterable[bytes]) -> "LocalBackend":
+        return self
 
     def damaged(self, head: Head) -> Collection[PageId]:
         with self._database.read() as table:

@@ -2,18 +2,22 @@
 
 A small commit is one table transaction. A large one stores its pages in batches, each together with a
 lease that names them, so that memory stays bounded, other writers get their turn, and the collector keeps them.
+Another process contributes with a transaction of its own, whose leases the commit then takes over.
 """
 
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Self
+
+import msgspec
 
 from pagestore.backends.local.admission import add_forms
 from pagestore.backends.local.heads import read_head, write_head
 from pagestore.backends.local.table import LEASE, PAGE, Database, Table
 from pagestore.errors import BackendError
-from pagestore.pages.backend import FormView, Head, RetryError, conflict
+from pagestore.pages.backend import FormView, Head, RetryError, another_store, conflict
 from pagestore.pages.overlay import Overlay
 from pagestore.pages.page import PageId
 from pagestore.pages.ranks import is_sound
@@ -36,6 +40,14 @@ class LocalTransaction:
         with database.read() as table:
             self.damaged = table.damaged()
             self._sweeps = table.sweeps()
+
+    @classmethod
+    def invited(cls, database: Database, invitation: bytes, location: str) -> Self:
+        name, revision, proof = msgspec.msgpack.decode(invitation)
+        with database.read() as table:
+            if proof and table.get(proof) is None:
+                raise another_store(location)
+        return cls(database, Head(name, revision=revision))
 
     @contextmanager
     def view(self) -> Iterator[FormView]:
@@ -74,6 +86,21 @@ class LocalTransaction:
     def secure(self) -> None:
         if self._waiting:
             self._flush(self._take_waiting())
+
+    def invite(self, roots: Sequence[PageId], earlier: bytes | None) -> bytes:
+        if earlier is None and not self._leases:  # A newcomer that finds this lease has opened the same store.
+            self._flush({})
+        return msgspec.msgpack.encode((self._head.name, self._head.revision, self._leases[:1] and self._leases[0]))
+
+    def hand_over(self) -> bytes:
+        """Its leases count until it is closed. A collector deletes one that no longer does, so the commit can tell."""
+        self.secure()
+        leases, self._leases = self._leases, []
+        return msgspec.msgpack.encode(leases)
+
+    def include(self, receipt: bytes) -> None:
+        self._token = self._token or self._database.hold_lease()  # So that `close` deletes them.
+        self._leases += msgspec.msgpack.decode(receipt)
 
     def commit(self, value: bytes | None, roots: Sequence[PageId]) -> Head:
         with self._database.write() as table:

@@ -1,20 +1,33 @@
 """`Backend` over a blob store."""
 
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection, Container, Iterable
 from itertools import islice
+from typing import cast
 
+import msgspec
 from msgspec.structs import replace
 
 from pagestore.backends.objects.collector import Collector
 from pagestore.backends.objects.compaction import AUTOMATIC, PLAIN, THOROUGH
+from pagestore.backends.objects.contribution import ObjectContribution, with_bases
 from pagestore.backends.objects.heads import Heads, sound_record
-from pagestore.backends.objects.layout import HEADS, PACKS, HeadRecord, Ref
+from pagestore.backends.objects.layout import HEADS, PACKS, Entry, HeadRecord, Ref
 from pagestore.backends.objects.pacing import Pacer
 from pagestore.backends.objects.packs import Listing, Packs
 from pagestore.backends.objects.requests import Blobs, in_parallel
-from pagestore.backends.objects.source import CheckedSource, FollowingIndex, Source
+from pagestore.backends.objects.source import CheckedSource, FixedIndex, FollowingIndex, Source
 from pagestore.backends.objects.transaction import ObjectTransaction
-from pagestore.pages.backend import DamagedHeadError, Footprint, GcReport, Head, OnFault, Progress, no_progress, reraise
+from pagestore.pages.backend import (
+    Contribution,
+    DamagedHeadError,
+    Footprint,
+    GcReport,
+    Head,
+    OnFault,
+    Progress,
+    no_progress,
+    reraise,
+)
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
 
@@ -57,6 +70,19 @@ class ObjectBackend:
     def begin(self, head: Head) -> ObjectTransaction:
         self._blobs.check_open()
         return ObjectTransaction(self._heads, self._packs, head)
+
+    def contribute(self, invitation: bytes, earlier: Contribution | None) -> ObjectContribution:
+        self._blobs.check_open()
+        return ObjectContribution(self._packs, invitation, cast(ObjectContribution | None, earlier))
+
+    def excerpt(self, head: Head, page_ids: Collection[PageId]) -> bytes:
+        index = self._index(self._packs, head)
+        index.expect(page_ids)
+        return msgspec.msgpack.encode(with_bases(index.find, page_ids))
+
+    def excerpt_source(self, excerpts: Iterable[bytes]) -> Source:
+        entries = (entry for excerpt in excerpts for entry in msgspec.msgpack.decode(excerpt, type=list[Entry]))
+        return Source(self._packs, FixedIndex({entry.id: entry for entry in entries}.get))
 
     def damaged(self, head: Head) -> Collection[PageId]:
         return frozenset(self._heads.version_of(head).record.damaged)

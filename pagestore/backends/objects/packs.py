@@ -200,11 +200,11 @@ class Packs:
 class PackWriter:
     """Fills and uploads the packs of one family, for one thread at a time."""
 
-    def __init__(self, packs: Packs, family: str) -> None:
+    def __init__(self, packs: Packs, family: str, first_number: int = 0) -> None:
         self.written_bytes = 0
         self._packs = packs
         self._family = family
-        self._count = 0
+        self._count = first_number
         self._pieces: list[Buffer] = []
         self._size = 0
         self._has_forms = False

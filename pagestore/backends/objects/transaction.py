@@ -10,14 +10,16 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 
+import msgspec
 from msgspec.structs import replace
 
 from pagestore.backends.objects import layout
 from pagestore.backends.objects.blobs import UnansweredError
 from pagestore.backends.objects.catalog import INLINE_PAYLOAD_BYTES, Catalog, store_form
+from pagestore.backends.objects.contribution import PACKS_FOR_A_CONTRIBUTOR, Invitation, Receipt, reached, with_bases
 from pagestore.backends.objects.footing import Footing
 from pagestore.backends.objects.heads import MAX_SWAPS, Heads, Version, emptied
-from pagestore.backends.objects.layout import Entry, HeadRecord
+from pagestore.backends.objects.layout import Entry, Extent, HeadRecord
 from pagestore.backends.objects.packs import PACK_BYTES, PackError, Packs, PackWriter
 from pagestore.backends.objects.source import FixedIndex, Source
 from pagestore.errors import CommitUnknownError, PagestoreError
@@ -45,6 +47,8 @@ class ObjectTransaction:
         self._borrowed: set[PageId] = set()  # pages that the pinned catalog has
         self._repaired: set[PageId] = set()
         self._buffered_bytes = 0
+        self._contributors = 0
+        self._proof: Extent | None = None
         self._checked_against = self._footing.catalog
         self._writer: PackWriter | None = None
         self._source: weakref.ref[Source] | None = None
@@ -64,7 +68,7 @@ class ObjectTransaction:
 
     def put(self, page_id: PageId, form: bytes) -> None:
         with self._lock:
-            self._sort(page_id, form)
+            self._sort(Entry(page_id, form))
             if self._buffered_bytes >= PACK_BYTES:
                 writer = self._hold()
                 self._place_waiting(writer, inline_up_to=0)
@@ -91,6 +95,34 @@ class ObjectTransaction:
         with self._lock:
             self._hold()
             self._refit(self._own)
+
+    def invite(self, roots: Sequence[PageId], earlier: bytes | None) -> bytes:
+        with self._lock:
+            writer, pin = self._hold(), self._footing.hold()
+            generation = self._footing.version.record.generation
+            receipt = None if earlier is None else msgspec.msgpack.decode(earlier, type=Receipt)
+            if receipt is None and self._proof is None:
+                self._proof = writer.add_form(b"?")
+                writer.finish()
+            if receipt and receipt.generation == generation:
+                # It takes its forms for the stored ones, which duplicates and refitted forms are not.
+                news, is_complete = [entry.id for entry in receipt.entries if self._stored(entry.id) != entry], False
+            else:
+                news, is_complete = reached(Source(self._packs, FixedIndex(self._stored)), roots), True
+            self._contributors += 1
+            first_pack, entries = self._contributors * PACKS_FOR_A_CONTRIBUTOR, with_bases(self._stored, news)
+            invitation = Invitation(
+                pin.family, first_pack, generation, list(self.damaged), list(roots), entries, is_complete, self._proof
+            )
+            return msgspec.msgpack.encode(invitation)
+
+    def include(self, receipt: bytes) -> None:
+        handed = msgspec.msgpack.decode(receipt, type=Receipt)
+        with self._lock:
+            self._hold().written_bytes += handed.written_bytes
+            self.expect(entry.id for entry in handed.entries)
+            for entry in handed.entries:
+                self._sort(entry)
 
     def commit(self, value: bytes | None, roots: Sequence[PageId]) -> Head:
         with self._lock:
@@ -149,16 +181,17 @@ class ObjectTransaction:
     def _header(self, page_id: PageId) -> Header | None:
         return entry.header if (entry := self._undamaged(page_id)) else None
 
-    def _sort(self, page_id: PageId, form: bytes) -> None:
+    def _sort(self, entry: Entry) -> None:
         """Decide whether a page is new, a duplicate or a repair."""
+        page_id, form = entry.id, entry.form
         if page_id in self._own or page_id in self._spare:
             return
         stored = self._stored(page_id)
         if stored is None and page_id not in self.damaged:
-            self._add(Entry(page_id, form))
+            self._add(entry)
         elif not is_sound(page_id, self._header):
             self._repaired.add(page_id)
-            self._add(Entry(page_id, form, edition=stored.edition + 1 if stored else 1))
+            self._add(replace(entry, edition=stored.edition + 1 if stored else 1))
             self._refit([page_id])
         elif self._footing.pin:
             self._borrowed.add(page_id)
@@ -173,7 +206,7 @@ class ObjectTransaction:
             spare, self._spare = self._spare, {}
             self._buffered_bytes -= sum(map(len, spare.values()))
             for page_id, form in spare.items():
-                self._sort(page_id, form)
+                self._sort(Entry(page_id, form))
 
     def _add(self, entry: Entry) -> None:
         self._own[entry.id] = entry
