@@ -14,8 +14,9 @@ from pagestore.history.timeline import Signature, Timeline
 from pagestore.history.view import View
 from pagestore.pages.backend import Transaction
 from pagestore.surroundings import sharing
-from pagestore.surroundings.classes import ABSENT
-from pagestore.surroundings.keeper import Keeper, Kept, Surroundings
+from pagestore.surroundings.attributes import ABSENT
+from pagestore.surroundings.keeper import Keeper
+from pagestore.surroundings.stored import Kept, Surroundings
 from pagestore.trees.cache import SaveCache
 from pagestore.trees.drafts import Draft, PageDraft
 from pagestore.values.names import Trust
@@ -46,6 +47,7 @@ class Author:
     participants: dict[str, ArchiveParticipant] = field(default_factory=dict)
     tiers: TierCache = field(default_factory=dict)
     redo: Redo | None = None  # while the job is taking again steps that the run has records of
+    has_no_apply: bool = False  # whether its job began with a `resume` that rebuilds no state from events
     in_flight: Timeline | None = None  # what it is committing, for `Run` to recognise after an interrupt
 
     def snapshot(

@@ -26,8 +26,8 @@ from pagestore.history.timeline import (
 from pagestore.history.view import View
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
-from pagestore.surroundings.classes import ABSENT, Place
-from pagestore.surroundings.keeper import Surroundings
+from pagestore.surroundings.attributes import ABSENT, Place
+from pagestore.surroundings.stored import Surroundings
 from pagestore.values.fingerprints import Fingerprint
 from pagestore.values.names import Trust
 from pagestore.values.paths import as_path, show_path

@@ -32,8 +32,9 @@ from pagestore.history.view import View
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.pages.backend import Transaction
 from pagestore.pages.page import PageId, parse_id
-from pagestore.surroundings.classes import ABSENT
-from pagestore.surroundings.keeper import STATE, Kept
+from pagestore.surroundings.attributes import ABSENT
+from pagestore.surroundings.stored import STATE, Kept, Surroundings
+from pagestore.surroundings.streams import States
 from pagestore.trees.cache import Baseline, BaselineReader
 from pagestore.trees.drafts import PageDraft
 from pagestore.trees.writer import DraftWriter
@@ -282,9 +283,11 @@ class Commit:
         )
         if has_records or self._saved or head_context != view.context or (self._decided and not repetition):
             saved = self._saved and self._saved._replace(flags=self._saved.flags | self._discontinuity * DISCONTINUITY)
+            streams = self._write_for_resuming()
             place.enter(timeline, head_context, context, saved, self._corrected, self._migrated_from, self._evidence)
             view = self._swap(self._with_policy_applied(timeline) if not place.is_before_the_end else timeline)
             view.context = head_context
+            self._author.keeper.streams.note_recorded(streams)
         if self._corrected is None:
             self._author.redo = repetition.reached(view, self.time, context) if repetition else None
         if self._saved and view.timeline.checkpoints.newest:
@@ -386,9 +389,24 @@ class Commit:
         if self._effects:
             effects, ids = list(self._effects.values()), list(self._effects)
             timeline.effects = timeline.effects.extended(writer, outbox.KIND, effects, ids, self.step, self.time)
-        if self._has_new_events and self._author.keeper.is_following and not (self._saved or self._evidence):
-            # With `apply`, the job is resumed from this event, and must not draw again what it drew for it.
-            timeline.surroundings = self._write_surroundings(self._author.keeper.capture(ABSENT, self._trust, False))
+
+    def _write_for_resuming(self) -> dict[int, States]:
+        """What a job that is resumed after this commit needs, and no checkpoint has. Returns the added streams."""
+        timeline, keeper, newest = self._timeline, self._author.keeper, self._timeline.checkpoints.newest
+        if self._saved or self._evidence or newest is None:
+            return {}
+        is_logged = False
+        if self._has_new_events and self.step == newest.step:
+            is_first = self._view.timeline.journal.end.size == newest.start
+            is_logged = timeline.events_only_log = self._author.has_no_apply and (is_first or timeline.events_only_log)
+        if not keeper.is_following:
+            return {}
+        if self._has_new_events:  # With `apply`, the job goes on from here, and must not draw again what it has drawn.
+            timeline.surroundings = self._write_surroundings(keeper.capture_after_an_event())
+        streams = keeper.streams.to_record(newest.step, keeper.moved_since_the_checkpoint() if is_logged else {})
+        for step, states in streams.items():
+            timeline.streams = timeline.streams | {step: self._write_surroundings(Surroundings(states).kept())}
+        return streams
 
     def _with_policy_applied(self, timeline: Timeline) -> Timeline:
         if self._saved and timeline.retention and timeline.checkpoints.size >= timeline.prune_at:

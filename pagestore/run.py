@@ -23,7 +23,7 @@ from pagestore.forking import checked_seed, name_is_taken, new_fork, require_sam
 from pagestore.history.archives import ArchiveParticipant
 from pagestore.history.branching import create_branch
 from pagestore.history.environment import Environment, require_environment
-from pagestore.history.journal import Reducer, require_no_events_after, require_repeatable_events
+from pagestore.history.journal import Reducer, require_no_events_after
 from pagestore.history.moments import require_no_unrecorded_steps
 from pagestore.history.outbox import Outbox
 from pagestore.history.params import capture_params, require_params
@@ -35,15 +35,13 @@ from pagestore.history.timeline import Timeline
 from pagestore.history.undo import undoable
 from pagestore.history.view import RUN, TAG, View
 from pagestore.names import checked_name, checked_step, checked_time
-from pagestore.rebuilding import Rebuilding
+from pagestore.resuming import part_at_a_load, resumed
 from pagestore.run_committer import RunCommitter
-from pagestore.surroundings import generators, sharing
-from pagestore.surroundings.classes import ABSENT
-from pagestore.surroundings.keeper import Keeper, Surroundings, left_as_they_are
+from pagestore.surroundings.attributes import ABSENT
+from pagestore.surroundings.keeper import Keeper, left_as_they_are
+from pagestore.surroundings.stored import Surroundings
 from pagestore.trees.drafts import PageDraft
 from pagestore.trees.writer import DraftWriter
-from pagestore.values.names import Trust
-from pagestore.values.read.root import StoredRoot
 
 if TYPE_CHECKING:
     from pagestore.store import Store
@@ -92,8 +90,9 @@ class Run(RunCommitter):
         with self._lock:
             known = self.view
             newest = known.newest()
-            if known.head.value is None and newest.head.value is None:
-                newest.timeline.retention = known.timeline.retention  # It waits for the first commit.
+            policy = known.timeline.retention
+            if policy and policy != Timeline.from_bytes(known.head.value).retention:
+                newest.timeline = newest.timeline.with_policy(policy)  # It waits for this handle's first commit.
             if newest.head.revision != known.head.revision:
                 self._author.redo = None
             self._view = newest
@@ -207,6 +206,7 @@ class Run(RunCommitter):
         """
         if not callable(init):
             raise UsageError("resume takes a function that builds the first state, such as lambda: state")
+        self._author.has_no_apply = apply is None
         if self.view.timeline.step is None:
             self.store.require_writable()
             params_draft = capture_params(self.view, params)
@@ -416,42 +416,11 @@ class Run(RunCommitter):
         self, load: Callable[[Checkpoint], tuple[Any, Surroundings]], apply: Reducer | None
     ) -> tuple[Any, int]:
         """The newest state and its step, with the process set as it was then."""
-        known, keeper, base = self.view, self._author.keeper, self.checkpoint()
-        timeline, own_streams = known.timeline, generators.read_all()
-
-        def load_and_restore(checkpoint: Checkpoint) -> Any:
-            state, kept = load(checkpoint)
-            keeper.restore(kept)
-            return state
-
-        step, events, has_own_streams = base.step, base.journal_position, not timeline.is_inherited(base._entry)
-        if apply is None or events == timeline.journal.end.size:
-            known.read(lambda view: require_repeatable_events(view, base._entry))
-            state = load_and_restore(base)
-        else:
-            newest = timeline.journal.log.newest
-            step, events = newest.step if newest else step, timeline.journal.end.size
-            rebuild = partial(
-                Rebuilding, known, apply=apply, environment=self.declared_environment, load=load_and_restore
-            )
-            state = known.read(lambda view: rebuild(view).state_at(step, None))
-            # A rewind or a fork between checkpoints has no record of how far the generators had got.
-            has_own_streams = bool(timeline.surroundings) and (timeline.origin is None or step > timeline.origin.step)
-            if timeline.surroundings:
-                later = known.read(lambda at: StoredRoot(at.reader, timeline.surroundings, Trust(at.trust)).load())
-                keeper.catch_up(Surroundings.of(later))
-        if not has_own_streams:
-            keeper.part_from_parent(self.name, own_streams)
-        else:
-            sharing.note_resume(self.name, keeper, base._entry.created, own_streams)
-        sharing.note_keeper(timeline.uid, keeper)
-        self._author.redo = known.read(lambda view: Redo.after(view, step, events))
+        state, step, self._author.redo = resumed(self.view, self._author.keeper, load, apply, self.declared_environment)
         return state, step
 
     def _about_to_load(self) -> None:
-        timeline = self.view.timeline
-        if timeline.origin and timeline.origin.step == timeline.step:
-            sharing.part_at_a_load(self.name, timeline.origin.run, self._author.keeper)
+        part_at_a_load(self.view, self._author.keeper)
 
     def _step_or_newest(self, step: int | None) -> int:
         newest = (self._redo or self.view.timeline).step

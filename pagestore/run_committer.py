@@ -18,6 +18,7 @@ from pagestore.errors import (
     PagestoreError,
     UsageError,
 )
+from pagestore.history.redo import end_of_step
 from pagestore.history.view import View
 from pagestore.pages.backend import NoRoomError, RetryError, conflict, retrying
 from pagestore.run_reader import RunReader
@@ -59,6 +60,19 @@ class RunCommitter(RunReader):
                 raise
             finally:
                 self._committing = False
+            if (turn := self._author.keeper.streams.next_turn) is not None:
+                self._turn_streams_after(turn)
+
+    def _turn_streams_after(self, step: int) -> None:
+        """A fork between two checkpoints takes its parent's last steps again, and only then draws its own numbers."""
+        self._settle(0)
+        view, redo = self._view, self._author.redo
+        if redo is None:
+            self._author.keeper.streams.reach(view.timeline.step or 0)
+        elif redo.step > step or (
+            redo.step == step and redo.events >= end_of_step(view.timeline.journal, view.reader, step).size
+        ):
+            self._author.keeper.streams.reach(redo.step)
 
     def _refuse_if_replaced(self) -> None:
         """A step seems taken to a handle that still knows a run which has since been deleted."""

@@ -22,7 +22,8 @@ from pagestore.checking.insides import Insides
 from pagestore.errors import UsageError
 from pagestore.store import open as open_store
 from pagestore.surroundings import generators
-from pagestore.surroundings.classes import frozen_data, own_modules
+from pagestore.surroundings.attributes import frozen_data
+from pagestore.surroundings.classes import own_modules
 from pagestore.values.handlers import registrations
 
 STRAIGHT = "straight"

@@ -92,6 +92,8 @@ class Mark(NamedTuple):
 def marks_from(run: Run, first: Checkpoint, last: int) -> dict[int, Mark]:
     """In the order of their steps."""
     entries = run.view.read(lambda view: list(in_steps(view.timeline.witnesses, view.reader, first.step, last + 1)))
+    if (sequel := run.view.timeline.sequel) and sequel.witness.step <= last:
+        entries.append(sequel.witness)
     marks = {
         entry.step: Mark(entry.start, fingerprint_of(witness), None, witness.sketch or b"")
         for entry in entries
@@ -195,5 +197,5 @@ def _happenings(run: Run, start: int | None, last: int) -> Iterator[_Happening]:
         if notes is None:
             yield _Happening(entry.step, None, entry.event, "an event", "")
         for note in notes or ():
-            if note.kind != "generator":
+            if note.is_call:
                 yield _Happening(entry.step, (note.kind, note.call), note.value, str(note), note.digest)

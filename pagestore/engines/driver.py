@@ -12,14 +12,13 @@ from pagestore.engines.context import Context
 from pagestore.engines.evidence import ParamsHistory, archived, may_be_equal
 from pagestore.engines.policy import SAVE_ON, STOP_ON, CheckpointPolicy
 from pagestore.engines.recording import SCENARIO_ARCHIVE, Recording, Send
-from pagestore.engines.replay import checked_state, earliest_checkpoint, nearest_checkpoint
+from pagestore.engines.replay import checked_state, checked_state_by_time, earliest_checkpoint, nearest_checkpoint
 from pagestore.engines.scenario import Choice, Scenario
 from pagestore.engines.simulation import Simulation
 from pagestore.engines.step import Calling, Step
 from pagestore.engines.waiting import Waiter, driven
 from pagestore.errors import ConflictError, NotFoundError, UsageError
 from pagestore.history.journal import Reducer
-from pagestore.history.moments import is_by
 from pagestore.history.outbox import Effect
 from pagestore.history.params import read_params
 from pagestore.names import checked_step
@@ -27,6 +26,7 @@ from pagestore.run import Run
 from pagestore.surroundings import generators
 from pagestore.surroundings.generators import State
 from pagestore.surroundings.keeper import Keeper, left_as_they_are
+from pagestore.surroundings.streams import Course
 from pagestore.values.copies import private_copy
 
 Until = int | Callable[[Any], bool] | None
@@ -129,8 +129,8 @@ class Driver:
                     return await self._loaded(run, nearest_checkpoint(run, until), until, waiter)
                 own_streams = generators.read_all()
                 state, streams = await self._recovered(run, waiter)
-                if _has_only_inherited_steps(run):
-                    run._author.keeper.part_from_parent(run.name, own_streams)
+                course = Course(run.name, run.view.timeline.parts_at, {})
+                run._author.keeper.streams.set_out(course, run.step, own_streams)
             history = ParamsHistory.of(run).continued(_step_in(run, None) + 1, read_params(run.view))
             return await recording.advance(state, done, repeat(Calling()), history, streams)
 
@@ -147,7 +147,7 @@ class Driver:
         if time is None:
             at = _step_in(run, step)
             return self._driven(partial(self._loaded, run, nearest_checkpoint(run, at), at))
-        return self._driven(partial(self._loaded_by_time, run, run._step_at(step, time), time))
+        return self._driven(partial(checked_state_by_time, self._simulation, run, run._step_at(step, time), time))
 
     def replay(self, run: Run, until: int | None = None, *, start: int | None = None) -> Any:
         """Take the recorded steps again, from the oldest or from the checkpoint nearest `start`, and return the state.
@@ -158,7 +158,7 @@ class Driver:
         if start is not None and checked_step(start) > last:
             raise UsageError(f"a replay cannot start at step {start} and end at step {last}")
         base = earliest_checkpoint(run, last) if start is None else nearest_checkpoint(run, start)
-        return self._driven(partial(self._loaded, run, base, last))
+        return self._driven(partial(self._loaded, run, base, last, strict=True))
 
     def scenario(
         self, run: Run, name: str, choices: Iterable[Choice], until: int | None = None, *, allow_live: bool = False
@@ -177,15 +177,22 @@ class Driver:
         label, fork_step = {"name": name, "choices": scenario.identity}, scenario.fork_step
 
         async def work(waiter: Waiter) -> Run:
-            is_new = run.store.run(name).step is None
-            if is_new:  # If this fails, there is no fork to clear away.
-                await self._loaded(run, nearest_checkpoint(run, fork_step), fork_step, waiter, beyond=True)
-            fork = run.fork(name, fork_step, params=None if is_new else read_params(run.view), exist_ok=not is_new)
-            if fork.step != fork_step and not _is_labelled(fork, label):
-                raise ConflictError(f"run {name!r} exists, and not with these choices; use another name, or delete it")
             with left_as_they_are():
+                if run.store.run(name).step is None:  # The replay comes first, so that a failure leaves no fork.
+                    keeper, base = Keeper(watching=True), nearest_checkpoint(run, fork_step)
+                    state, streams = await checked_state(
+                        self._simulation, run, base, fork_step, waiter, keeper, beyond=True
+                    )
+                    fork = run.fork(name, fork_step)
+                    fork._author.keeper = keeper
+                else:
+                    fork = run.fork(name, fork_step, params=read_params(run.view), exist_ok=True)
+                    if fork.step != fork_step and not _is_labelled(fork, label):
+                        raise ConflictError(
+                            f"run {name!r} exists, and not with these choices; use another name, or delete it"
+                        )
+                    state, streams = await self._recovered(fork, waiter, run if fork.step == fork_step else None)
                 recording = Recording(self._simulation, fork, self._policy(), waiter, self._background, label=label)
-                state, streams = await self._recovered(fork, waiter, run if fork.step == fork_step else None)
                 modes = scenario.modes(_step_in(fork, None))
                 await recording.advance(state, _stop_rule(last), modes, ParamsHistory.of(run), streams)
             return fork
@@ -195,32 +202,16 @@ class Driver:
     def _driven(self, work: Callable[[Waiter], Any], send: Send | None = None) -> Any:
         return driven(work, self._simulation.init, self._simulation.step, send)
 
-    async def _loaded(self, run: Run, base: Checkpoint, step: int, waiter: Waiter, beyond: bool = False) -> Any:
+    async def _loaded(self, run: Run, base: Checkpoint, step: int, waiter: Waiter, strict: bool = False) -> Any:
         with left_as_they_are():
             keeper = Keeper(watching=False)
-            return (await checked_state(self._simulation, run, base, step, waiter, keeper, beyond=beyond))[0]
-
-    async def _loaded_by_time(self, run: Run, known: int, time: float, waiter: Waiter) -> Any:
-        """`known` is the last committed step by that time. The steps that noted nothing have no recorded time."""
-        low, high = known, run.view.read(lambda view: view.timeline.next_step_with_a_state(view.reader, known))
-        while high is not None and high - low > 1 and self._simulation.time:
-            middle = (low + high) // 2
-            now = self._simulation.time_of(await self._loaded(run, nearest_checkpoint(run, middle), middle, waiter))
-            low, high = (middle, high) if now is not None and is_by(now, time) else (low, middle)
-        return await self._loaded(run, nearest_checkpoint(run, low), low, waiter)
+            return (await checked_state(self._simulation, run, base, step, waiter, keeper, strict=strict))[0]
 
     async def _recovered(self, run: Run, waiter: Waiter, source: Run | None = None) -> tuple[Any, dict[str, State]]:
         """The run's newest state, with the process set for its next step. `source` has the same steps, and more."""
         step, source = _step_in(run, None), source or run
         base = nearest_checkpoint(source, step)
         return await checked_state(self._simulation, source, base, step, waiter, run._author.keeper)
-
-
-def _has_only_inherited_steps(run: Run) -> bool:
-    timeline, newest = run.view.timeline, run.checkpoint()
-    return (
-        timeline.is_inherited(newest._entry) and timeline.origin is not None and timeline.origin.step >= (run.step or 0)
-    )
 
 
 def _stop_rule(until: Until) -> Callable[[int, Any], bool]:

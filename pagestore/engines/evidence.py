@@ -11,7 +11,8 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple, Self
 
 from pagestore.commit import Commit
-from pagestore.history.journal import DRIVER_EVENT, JournalEntry, first_whole_step, is_drivers
+from pagestore.history.journal import DRIVER_EVENT, KIND, JournalEntry, first_whole_step, is_drivers
+from pagestore.history.segments import Segment
 from pagestore.run import Run
 from pagestore.values.copies import fingerprint
 from pagestore.values.fingerprints import Fingerprint
@@ -33,9 +34,10 @@ class Note(NamedTuple):
     decision    its key       of the record     None, since the decision archive has it
     effect      delivery id   of the effect     the effect, since the outbox lets go of it
     generator   its module    empty             a step, and the generator's state before that step
+    attributes  empty         empty             the counters of classes that have changed, and what no step changed
     """
 
-    kind: Literal["input", "failure", "unanswered", "decision", "effect", "generator"]
+    kind: Literal["input", "failure", "unanswered", "decision", "effect", "generator", "attributes"]
     name: Any
     digest: str
     value: Any = None
@@ -48,6 +50,11 @@ class Note(NamedTuple):
     @property
     def is_input(self) -> bool:
         return self.kind in ("input", "failure", "unanswered")
+
+    @property
+    def is_call(self) -> bool:
+        """As opposed to what the driver noted by itself."""
+        return self.kind not in ("generator", "attributes")
 
     @property
     def call(self) -> tuple[Any, ...]:
@@ -120,6 +127,15 @@ def _outcome(note: Note) -> tuple[Any, bool]:
 def kept_journal(run: Run, start: int | None, stop: int | None) -> Iterator[JournalEntry]:
     """Like `run.journal`, but from the oldest kept event if some at `start` or later were dropped."""
     return run.journal(None if start is None or start < run.view.read(first_whole_step) else start, stop)
+
+
+def sequel_of(run: Run) -> list[JournalEntry]:
+    """The event that came next where the run was forked or rewound, if its newest step has no commit."""
+    if (sequel := run.view.timeline.sequel) is None:
+        return []
+    entry = sequel.event
+    event = run.view.read(lambda view: Segment.read(view.reader, entry, KIND, view.trust).value(0))
+    return [JournalEntry(entry.start, entry.step, entry.time, event)]
 
 
 def recorded_inputs(run: Run, start: int | None = None, stop: int | None = None) -> Iterator[Input]:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pagestore.engines import streams
+from pagestore.engines.attributes import Changes, set_counters
 from pagestore.engines.evidence import Note, digest
 from pagestore.engines.step import Step, inside_a_source
 from pagestore.errors import PagestoreError, ReplayError, UsageError
@@ -51,7 +52,7 @@ class InputCall:
 
     def _fetch(self) -> Note:
         self._is_live, self._moves = True, streams.watch(self._reach)
-        self._counters = self._step.keeper.counters()
+        self._changes = Changes(self._step.keeper)
         try:
             value = self._source(*self._args, **self._kwargs)
         except Exception as error:
@@ -76,8 +77,8 @@ class InputCall:
         return self._with_side_effects(kind="failure", value=(type(error).__name__, str(error)))
 
     def _with_side_effects(self, **fields: Any) -> Note:
-        now = self._step.keeper.counters()
-        counters = {place: value for place, value in now.items() if self._counters.get(place, self) != value}
+        counters, others = self._changes.take()
+        self._step.changed_by_sources += others
         return self._asked._replace(moves=self._moves(), counters=counters or None, **fields)
 
     async def _answer_in_turn(self, note: Note, place: int) -> Any:
@@ -120,7 +121,7 @@ class InputCall:
     def _given(self, note: Note) -> Any:
         if not self._is_live:
             streams.repeat_moves(self._reach, note.moves, overlapping=note.turn is not None)
-            self._step.keeper.set_counters(note.counters or {})
+            set_counters(self._step.keeper, note.counters or {})
         if note.kind == "failure":
             raise SourceError(self._name, *note.value) from self._cause
         return private_copy(note.value)

@@ -6,15 +6,17 @@ from typing import Any
 
 from pagestore.commit import Commit
 from pagestore.engines.attesting import Attester
-from pagestore.engines.evidence import ParamsHistory
+from pagestore.engines.attributes import Changes, attribute_notes
+from pagestore.engines.evidence import ParamsHistory, notes_of, sequel_of
 from pagestore.engines.policy import CheckpointPolicy
 from pagestore.engines.simulation import Simulation
-from pagestore.engines.step import Mode, Step
+from pagestore.engines.step import Calling, Mode, Step
 from pagestore.engines.streams import Streams
 from pagestore.engines.waiting import Waiter
 from pagestore.history.outbox import Effect
 from pagestore.history.params import capture_params
 from pagestore.run import Run
+from pagestore.surroundings.attributes import Place
 from pagestore.surroundings.generators import State
 
 SCENARIO_ARCHIVE = "pagestore.scenario"
@@ -61,35 +63,42 @@ class Recording:
         """Go on from the state of the run's newest step."""
         run, policy, streams = self.run, self.policy, Streams(known_streams)
         step, uid = run.step or 0, run.view.timeline.uid
-        finished = done(step, state)
-        if finished and run.checkpoint().step != step:
-            self._commit(state, step, None, saving=True)
+        keeper, finished = run._author.keeper, done(step, state)
+        self._settle_first_step(state, step, history, saving=finished and run.checkpoint().step != step)
         at_checkpoint = run.checkpoint().step == step
+        changes = Changes(keeper)
+        changed_outside: list[Place] = []
         streams.begin(step + 1)
         with policy:
             try:
                 while not (finished or policy.stopping):
                     step += 1
-                    taken = Step(step, next(modes), history, self.waiter, run._author.keeper, uid)
+                    taken = Step(step, next(modes), history, self.waiter, keeper, uid)
                     state = await self.simulation.next_state(state, taken)
                     run._params_were_read |= taken.has_read_params
                     finished = done(step, state)
-                    saving = policy.due(step) or finished
+                    # Only a checkpoint keeps what a source has done to a class's container.
+                    saving = policy.due(step) or finished or bool(taken.changed_by_sources)
                     # A step that noted nothing can be taken again from the one before, so it is not worth a commit.
                     # The first after a checkpoint is: in a fork or after a rewind, its event is all that tells
                     # `run.load` that the checkpoint is not the newest state.
                     if saving or at_checkpoint or taken.notes or taken.params_changed or self.label:
-                        taken.notes += streams.notes(run._author.keeper.kept_generators() if saving else ())
+                        taken.notes += streams.notes(keeper.kept_generators() if saving else ())
+                        taken.notes += attribute_notes(changes.take()[0], changed_outside + taken.changed_by_sources)
                         self._commit(state, step, taken, saving=saving)
                         if saving:
                             policy.saved(step)
-                        if taken.effects:
+                        changed_outside = []
+                        if taken.effects and self.send:
+                            by_send = Changes(keeper)
                             await self.deliver()
+                            changed_outside = [place for places in by_send.take() for place in places]
                         streams.begin(step + 1)
                     at_checkpoint = saving
                     if self.waiter.may_suspend:
                         await self.waiter.let_others_run()
             finally:
+                keeper.note_how_it_leaves_classes()
                 run.wait()
         policy.raise_if_stopped()
         return state
@@ -98,6 +107,16 @@ class Recording:
         if self.send:
             for effect in self.run.outbox._deliveries():
                 await self.waiter.result(self.send(effect), "send")
+
+    def _settle_first_step(self, state: Any, step: int, history: ParamsHistory, *, saving: bool) -> None:
+        """A step at which the run was cut has just been checked against its sequel, and now gets its own commit."""
+        taken = None
+        for entry in sequel_of(self.run):
+            taken = Step(step, Calling(), history, self.waiter, self.run._author.keeper)
+            taken.notes += [note for note in notes_of(entry.event) or () if note.kind == "generator"]
+        if taken or saving:
+            self._commit(state, step, taken, saving=saving)
+            self.run.wait()
 
     def _commit(self, state: Any, step: int, taken: Step | None, *, saving: bool) -> None:
         run, time = self.run, self.simulation.time_of(state)

@@ -1,14 +1,17 @@
 """Takes a run's recorded steps again, and checks the state against whatever was recorded of it."""
 
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from pagestore.awaitables import not_awaitable
 from pagestore.checkpoint import Checkpoint
 from pagestore.compare import compare
+from pagestore.engines.attributes import Follower
 from pagestore.engines.divergence import Divergence, DivergenceError, Mark, inputs_before, marks_from
-from pagestore.engines.evidence import Note, ParamsHistory, by_step, kept_journal, notes_of
+from pagestore.engines.evidence import Note, ParamsHistory, by_step, kept_journal, notes_of, sequel_of
 from pagestore.engines.simulation import Simulation
 from pagestore.engines.sketch import Sketcher, covers_the_state, sketches_differ
 from pagestore.engines.step import Replaying, Step, require_state
@@ -16,12 +19,14 @@ from pagestore.engines.streams import streams_at
 from pagestore.engines.waiting import Waiter
 from pagestore.errors import NotFoundError, ReplayError, UnsupportedValueError
 from pagestore.history.journal import JournalEntry
+from pagestore.history.moments import is_by
 from pagestore.history.segments import in_steps
 from pagestore.run import Run
 from pagestore.store import open as open_store
 from pagestore.surroundings import generators
 from pagestore.surroundings.generators import State
-from pagestore.surroundings.keeper import Keeper, Surroundings, left_as_they_are
+from pagestore.surroundings.keeper import Keeper, left_as_they_are
+from pagestore.surroundings.stored import Surroundings
 from pagestore.values.copies import fingerprint
 
 
@@ -51,21 +56,45 @@ async def checked_state(
     keeper: Keeper,
     *,
     beyond: bool = False,
+    strict: bool = False,
 ) -> tuple[Any, dict[str, State]]:
     """The state at `step`, and where that leaves the generators that the run uses. `keeper` sets the process for it.
 
     If too little is recorded of that state, a first pass goes on to the next step of which enough is. With
     `beyond` it does so in any case, which shows that the code is still the recorded one before new steps are taken.
+    With `strict`, class attributes are checked too, where otherwise they are set as they were recorded.
     """
     if (further := _step_to_check(run, base, step + beyond)) > step:
         with left_as_they_are():
-            await Replay(simulation, run, base, waiter, Keeper(watching=False)).look_ahead(further)
-    replay = Replay(simulation, run, base, waiter, keeper)
+            await Replay(simulation, run, base, waiter, Keeper(watching=False)).look_ahead(further, step)
+    replay = Replay(simulation, run, base, waiter, keeper, strict=strict)
     return await replay.state_at(step), replay.streams()
+
+
+async def checked_state_by_time(simulation: Simulation, run: Run, known: int, time: float, waiter: Waiter) -> Any:
+    """`known` is the last committed step by that time. The steps that noted nothing have no recorded time."""
+    base, step = nearest_checkpoint(run, known), known
+    following = run.view.read(lambda view: view.timeline.next_step_with_a_state(view.reader, known))
+    last = (run.step or 0) if following is None else following - 1
+
+    def note_time(at: int, state: Any) -> None:
+        nonlocal step
+        if at <= last and (now := simulation.time_of(state)) is not None and is_by(now, time):
+            step = max(step, at)
+
+    with left_as_they_are():
+        if last == known or simulation.time is None:
+            return (await checked_state(simulation, run, base, known, waiter, Keeper(watching=False)))[0]
+        with left_as_they_are():
+            search = Replay(simulation, run, base, waiter, Keeper(watching=False), after_each_step=note_time)
+            await search.look_ahead(_step_to_check(run, base, last), last)
+        return await Replay(simulation, run, base, waiter, Keeper(watching=False)).state_at(step)
 
 
 def _step_to_check(run: Run, base: Checkpoint, step: int) -> int:
     following = run.view.read(lambda view: next(in_steps(view.timeline.checkpoints, view.reader, step, None), None))
+    if following is None and (sequel := run.view.timeline.sequel):
+        following = sequel.witness
     best = step
     for at, mark in marks_from(run, base, following.step if following else run.step or 0).items():
         if at >= step:
@@ -80,7 +109,19 @@ def _step_to_check(run: Run, base: Checkpoint, step: int) -> int:
 class Replay:
     """One pass over a run, from the checkpoint `base`."""
 
-    def __init__(self, simulation: Simulation, run: Run, base: Checkpoint, waiter: Waiter, keeper: Keeper) -> None:
+    def __init__(
+        self,
+        simulation: Simulation,
+        run: Run,
+        base: Checkpoint,
+        waiter: Waiter,
+        keeper: Keeper,
+        *,
+        strict: bool = False,
+        after_each_step: Callable[[int, Any], None] | None = None,
+    ) -> None:
+        self._attributes = Follower(keeper, strict=strict, allow_pickle=simulation.allow_pickle)
+        self._after_each_step = after_each_step
         self._simulation, self._run, self._waiter, self._keeper = simulation, run, waiter, keeper
         self._base = run.checkpoint(0) if simulation.observe else base
         self._params = ParamsHistory.of(run)
@@ -94,12 +135,14 @@ class Replay:
     def streams(self) -> dict[str, State]:
         return {name: state for name, state in generators.read_all().items() if name in self._streams}
 
-    async def look_ahead(self, until: int) -> None:
+    async def look_ahead(self, until: int, wanted: int) -> None:
         """Raise if the steps diverge. Where they cannot be taken, what has been checked by then has to do."""
         self._only_checks = until
         try:
             await self.state_at(until)
-        except DivergenceError:
+        except DivergenceError as error:
+            if error.divergence.step > (self._run.step or 0):
+                raise _unconfirmed(self._run, wanted, error.divergence) from None
             raise
         except (ReplayError, NotFoundError):
             return
@@ -109,11 +152,13 @@ class Replay:
         if base.journal_position < run.view.timeline.journal.start and base.step < until:
             raise NotFoundError(f"the journal of {run.name!r} after step {base.step} was dropped")
         marks = marks_from(run, base, until)
-        entries = (e for e in kept_journal(run, base.step, None) if e.position >= base.journal_position)
+        entries = chain(
+            (e for e in kept_journal(run, base.step, None) if e.position >= base.journal_position), sequel_of(run)
+        )
         try:
             for step, events, ahead in by_step(entries, range(base.step, until + 1)):
                 if ahead and (streams := streams_at(step, ahead)):
-                    self._keeper.set_generators(streams)
+                    self._keeper.streams.set(streams)
                     self._streams.update(streams)
                 await self._pass(step, events, marks.get(step), is_before_the_end=step < until)
         except DivergenceError:
@@ -137,6 +182,11 @@ class Replay:
             await self._follow(leading, may_step=True)
             if reached:
                 self._check(step, reached)
+                if reached.checkpoint:
+                    with self._as_a_divergence(step):
+                        self._attributes.at_a_checkpoint(reached.checkpoint)
+            if self._after_each_step:
+                self._after_each_step(step, self._state)
         if step == self._only_checks:
             return
         if checkpoint and restarts:
@@ -160,7 +210,7 @@ class Replay:
             kept = checkpoint.surroundings(self._simulation.allow_pickle)
             self._keeper.restore(Surroundings(attributes=first_values | kept.first_values))
             self._state = await self._simulation.new_state(self._waiter)
-            self._keeper.set_generators(kept.generators)
+            self._keeper.streams.set(kept.generators)
             self._check(checkpoint.step, Mark.of(checkpoint))
         self._streams.update(kept.generators)
 
@@ -189,9 +239,15 @@ class Replay:
                 )
 
     async def _take_step(self, step: int, notes: list[Note]) -> None:
-        try:
+        with self._as_a_divergence(step):
             taken = Step(step, Replaying(notes), self._params, self._waiter, self._keeper)
             self._state = await self._simulation.next_state(self._state, taken)
+            self._attributes.after_a_step(notes)
+
+    @contextmanager
+    def _as_a_divergence(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except ReplayError as error:
             raise DivergenceError(self._run.name, self._divergence(step, str(error))) from error
 
@@ -224,6 +280,17 @@ class Replay:
         return self._unexplained or Divergence(
             step, reason, self._agreed_at, inputs=inputs_before(self._run, self._agreed_at, step)
         )
+
+
+def _unconfirmed(run: Run, step: int, divergence: Divergence) -> DivergenceError:
+    """The code has changed, and nothing says whether that shows before the step at which the run was cut, or after."""
+    committed = run.view.read(lambda view: view.timeline.last_step_with_a_state(view.reader, step))
+    reason = (
+        f"{divergence.reason}. The run was forked or rewound before that, but nothing else can confirm step {step}, "
+        f"which has no commit. To go on with other code, rewind to step {committed}, or first call "
+        f"record(run, until={run.step}) with the old code"
+    )
+    return DivergenceError(run.name, replace(divergence, reason=reason))
 
 
 def _before_corrections(checkpoint: Checkpoint | None) -> Mark | None:

@@ -15,6 +15,7 @@ from pagestore.engines.waiting import Turns, Waiter
 from pagestore.errors import ReplayError, UsageError
 from pagestore.history.decisions import Key
 from pagestore.surroundings import generators
+from pagestore.surroundings.attributes import Place
 from pagestore.surroundings.keeper import Keeper
 
 inside_a_source: ContextVar["Step | None"] = ContextVar("inside_a_source", default=None)
@@ -46,7 +47,7 @@ class Replaying:
     is_exact = True
 
     def __init__(self, notes: Iterable[Note]) -> None:
-        self._left = [note for note in notes if note.kind != "generator"][::-1]
+        self._left = [note for note in notes if note.is_call][::-1]
 
     def answer(self, asked: Note, fetch: Callable[[], Note], *, in_any_order: bool) -> Note:
         if not self._left:
@@ -76,6 +77,7 @@ class Step:
         self.notes: list[Note] = []
         self.records: dict[Key, Any] = {}
         self.effects: list[Note] = []
+        self.changed_by_sources: list[Place] = []  # class attributes, in a way that replay cannot repeat
         self.has_read_params = False
         self.is_async = self.has_ended = False
         self._fault: BaseException | None = None

@@ -4,7 +4,6 @@ Replay repeats a step's own draws. It cannot repeat those of a source, which it 
 and it cannot know where a process-wide generator stood before its first use.
 """
 
-import importlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -21,7 +20,6 @@ class Streams:
 
     def __init__(self, known: Mapping[str, State]) -> None:
         """`known` is where a replay up to now leaves the generators that it sets."""
-        importlib.import_module("numpy.random")  # Or a step could import it, and draw before it was seen.
         self._known = dict(known)
 
     def begin(self, step: int) -> None:

@@ -11,7 +11,7 @@ from pagestore.errors import ConflictError, DamageError, MissingPageError, NotFo
 from pagestore.history.log import Log
 from pagestore.history.params import capture_params
 from pagestore.history.timeline import Origin, Provenance, Timeline, state_hash_of
-from pagestore.history.view import View
+from pagestore.history.view import RUN, View
 from pagestore.pages.backend import Head, RetryError, Transaction, conflict, retrying
 from pagestore.pages.graph import Walk
 from pagestore.records import pack
@@ -80,6 +80,27 @@ def create_branch(
             return known.at(transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)
 
     return retrying(attempt)
+
+
+def part_if_unpacked_again(run: View, packed_name: str) -> None:
+    """A packed checkpoint goes on as its run would have. Beside that run, or a second time, it is one more fork.
+
+    Call it once the run is stored, so that of two that are unpacked at once at least one sees the other.
+    """
+    timeline, checkpoint = run.timeline, run.timeline.checkpoints.newest
+    if checkpoint is None or timeline.provenance or timeline.origin != Origin(packed_name, checkpoint.step):
+        return
+
+    def has_it_too(other: View) -> bool:
+        is_source = other.name == packed_name and other.timeline.holds(other.reader, checkpoint)
+        return other.name != run.name and (is_source or other.timeline.uid == timeline.uid)
+
+    if any(run.at(head).read(has_it_too) for head in run.backend.heads(RUN, on_fault=lambda _: None)):
+        fork = copy(timeline)
+        fork.uid, fork.provenance = b"", provenance_of(run, timeline)
+        fork = fork.next_version()
+        with closing(run.backend.begin(run.head)) as transaction:
+            transaction.commit(fork.to_bytes(), fork.roots())
 
 
 def provenance_of(parent: View, cut: Timeline, reseed: str = "") -> Provenance:

@@ -73,20 +73,23 @@ def require_no_events_after(view: View, checkpoint: Entry, time: float | None = 
         )
 
 
-def require_repeatable_events(view: View, checkpoint: Entry) -> None:
-    """A job that is resumed from the checkpoint takes the later steps again, and appends their events again.
+def events_done_by(view: View, checkpoint: Entry) -> int:
+    """How many events a job has behind it when it is resumed from the checkpoint with no `apply`.
 
-    Raises if there are events after the checkpoint that it will not.
+    It takes the later steps again, and appends their events again. Raises if there are others that its state may lack.
     """
-    if view.timeline.journal.end.size > checkpoint.start:
-        log = view.timeline.journal.log
-        first = log.last(view.reader, lambda entry: entry.start <= checkpoint.start)
-        if first is None or first.step == checkpoint.step:
+    journal, done = view.timeline.journal, checkpoint.start
+    if journal.end.size == done:
+        return done
+    last = journal.log.last(view.reader, lambda entry: entry.step <= checkpoint.step)
+    if journal.start > done or (last and last.start >= done):
+        if last is None or not view.timeline.events_only_log:
             require_no_events_after(view, checkpoint)
-        elif is_drivers(Segment.read(view.reader, first, KIND, view.trust).value(0)):
-            raise ReplayError(
-                f"run {view.name!r} has the driver's steps after its checkpoint; go on with Driver.record"
-            )
+        done = last.start + last.size if last else done
+    first = next(in_steps(journal.log, view.reader, checkpoint.step + 1, None), None)
+    if first and is_drivers(Segment.read(view.reader, first, KIND, view.trust).value(0)):
+        raise ReplayError(f"run {view.name!r} has the driver's steps after its checkpoint; go on with Driver.record")
+    return done
 
 
 def is_drivers(event: Any) -> bool:

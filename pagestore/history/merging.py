@@ -6,9 +6,47 @@ from operator import attrgetter
 
 from pagestore.history.log import Entry, Log, WritePage
 from pagestore.history.pruning import noting_later_events, step_went_on
-from pagestore.history.segments import Chain
-from pagestore.history.timeline import Timeline
+from pagestore.history.segments import Chain, Position
+from pagestore.history.timeline import DISCONTINUITY, Timeline, flags_of
 from pagestore.history.view import View
+
+
+def goes_on_from(newer: View, older: Timeline) -> bool:
+    """Whether `newer` has all of the history of `older`, kept or pruned, and perhaps more."""
+    return newer.timeline.continues(newer.reader, older) or _was_rewound_into(older, newer)
+
+
+def _was_rewound_into(older: Timeline, newer: View) -> bool:
+    """Whether `older` is just a rewind to a step that both copies had passed before they parted."""
+    ours, reader = newer.timeline, newer.reader
+    if older.uid != ours.uid or older.rewinds[-1:] != [(older.version, older.step)]:
+        return False
+    step, shared = older.rewinds[-1][1], older.writers.keys() & ours.writers.keys()
+    if not shared:
+        return False
+    token = max(shared, key=lambda token: min(older.writers[token], ours.writers[token]))
+    stopped_first = min(older, ours, key=lambda timeline: timeline.writers[token])
+    version, reached = stopped_first.writers[token], stopped_first.step_of(token)
+    if reached is None or reached < step or any(at > version and to < step for at, to in older.rewinds + ours.rewinds):
+        return False
+    # `older` may have added to that very step since they parted.
+    events = ours.journal.through_step(reader, step, Position(ours.journal.start)).end
+    has_events = events == older.journal.end or older.journal.end.size <= ours.journal.start
+    own, there = older.checkpoints.newest, ours.checkpoint_before(reader, step)
+    has_checkpoint = own is None or ours.holds(reader, own) or own.step < step
+    if own and not has_checkpoint:  # Then it must have been pruned, and not be one that only `older` ever had.
+        has_checkpoint = reached > step and not flags_of(own) & DISCONTINUITY and (there is None or there.step < step)
+    has_effects = (
+        older.effects.kept_end <= ours.effects.through_step(reader, step, Position()).kept_end or reached > step
+    )
+    has_decisions = older.decisions.end == ours.decisions.through_step(reader, step, Position()).end
+    return (
+        has_events
+        and has_checkpoint
+        and has_decisions
+        and has_effects
+        and (reached > step or older.context == ours.context)
+    )
 
 
 def joins_up(older: Timeline, newer: Timeline) -> bool:

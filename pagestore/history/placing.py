@@ -74,6 +74,8 @@ class Place:
     ) -> None:
         """Change `timeline`, which has the commit's records already."""
         step, time, write, reader = self.step, self.time, self.writer.write_page, self.writer.forms.reader
+        if saved or evidence or step != timeline.step:
+            timeline.sequel = None
         timeline.step = step if timeline.step is None else max(timeline.step, step)
         timeline.time = max((each for each in (timeline.time, time) if each is not None), default=None)
         is_new_context = run_context != self.view.context
@@ -112,6 +114,8 @@ class Place:
         timeline.checkpoints = log.appended(checkpoint, write)
         if checkpoint.start == timeline.journal.end.size:
             timeline.surroundings = b""
+        if not self.is_before_the_end:
+            timeline.streams = {}
         # A change of context is kept for as long as the checkpoint before it, which for the later ones is now this.
         timeline.contexts, later = split_after(timeline.contexts, reader, self.step)
         for change in later:

@@ -77,6 +77,13 @@ class Provenance(Record):
     reseed: str = ""  # in decimal
 
 
+class Sequel(Record):
+    """The driver's next commit after a cut at a step that it never committed. Only that can check the step."""
+
+    witness: Entry
+    event: Entry  # its segment of the journal
+
+
 class Timeline(Record):
     """Change only a copy of your own."""
 
@@ -100,6 +107,11 @@ class Timeline(Record):
     rewinds: list[tuple[int, int]] = []  # noqa: RUF012  Version and step, with the steps rising.
     provenance: Provenance | None = None
     surroundings: PageId = b""  # as of the newest event, if that came after the newest checkpoint
+    # By step, where generators stood at its end, if a job that is resumed must know it and no checkpoint says so.
+    streams: dict[int, PageId] = {}  # noqa: RUF012
+    events_only_log: bool = False  # Those that follow a checkpoint within its step came from a job with no `apply`.
+    sequel: Sequel | None = None
+    writer_steps: dict[bytes, int | None] = {}  # noqa: RUF012  The step of each earlier token's last version.
 
     @classmethod
     def from_bytes(cls, value: bytes | None) -> "Timeline":
@@ -109,13 +121,18 @@ class Timeline(Record):
         return pack(self)
 
     def roots(self) -> list[PageId]:
-        roots = [root for root in (self.context, self.params, self.surroundings) if root] + [
-            tier.root for tier in self.key_index.tiers
-        ]
+        roots = [root for root in (self.context, self.params) if root] + self.roots_for_resuming()
+        roots += [tier.root for tier in self.key_index.tiers]
         for log in self.logs().values():
             if log.levels:
                 roots += log.roots()
         return roots
+
+    def roots_for_resuming(self) -> list[PageId]:
+        """What only the steps after the newest checkpoint need."""
+        return [
+            root for root in (self.surroundings, *self.streams.values(), self.sequel and self.sequel.event.id) if root
+        ]
 
     def logs(self) -> dict[str, Log]:
         return {
@@ -137,6 +154,8 @@ class Timeline(Record):
         changed = copy(self)
         changed.uid = self.uid or os.urandom(12)
         changed.version += 1
+        if self.writers and writer != (last := self.signature[0]):
+            changed.writer_steps = {token: self.writer_steps.get(token) for token in self.writers} | {last: self.step}
         others = [pair for pair in self.writers.items() if pair[0] != writer]
         changed.writers = dict([*others[-_REMEMBERED:], (writer, changed.version)])
         return changed
@@ -159,6 +178,10 @@ class Timeline(Record):
         nothing_after = (manifest.journal, manifest.decisions) == (older.journal.end, older.decisions.end)
         same_effects = older.uid == self.uid or not older.effects.end.size
         return nothing_after and same_effects and (manifest.context, self.params) == (older.context, older.params)
+
+    def step_of(self, writer: bytes) -> int | None:
+        """The run's step at the last version that this token wrote, if that is known."""
+        return self.step if writer == self.signature[0] else self.writer_steps.get(writer)
 
     def holds(self, reader: PageReader, checkpoint: Entry) -> bool:
         found = self.checkpoint_before(reader, checkpoint.step)
@@ -206,6 +229,14 @@ class Timeline(Record):
         """Whether this is a fork, and the checkpoint the last that it has from its parent."""
         return self.provenance is not None and self.provenance.last_inherited[1] == checkpoint.id
 
+    @property
+    def parts_at(self) -> int | None:
+        """For a fork, the step after which it takes its process's random streams, unless it was reseeded there."""
+        if self.provenance is None or self.origin is None:
+            return None
+        step = min([self.origin.step, *(step for _, step in self.rewinds)])
+        return None if self.provenance.reseed and step == self.origin.step else step
+
     def through_step(self, reader: PageReader, step: int) -> Self:
         """The run as it was at the end of `step`. It writes nothing."""
         base = self.base_for(reader, step)
@@ -235,12 +266,14 @@ class Timeline(Record):
         cut.prune_at = 0
         if cut.journal.end != self.journal.end:
             cut.surroundings = b""
+        cut.streams = {at: page for at, page in self.streams.items() if at <= step}
+        cut.sequel = None if step == base.step else self._sequel_to(reader, step)
         if self.provenance and base.step < self.provenance.last_inherited[0]:
             cut.provenance = msgspec.structs.replace(self.provenance, last_inherited=(base.step, base.id))
         return cut
 
     def rewound(self, reader: PageReader, step: int) -> Self:
-        cut = self.through_step(reader, step).next_version()
+        cut = self.next_version().through_step(reader, step)
         rewinds = [*(pair for pair in self.rewinds if pair[1] < step), (cut.version, step)]
         if len(rewinds) > _REMEMBERED:
             rewinds[:2] = [(rewinds[1][0], rewinds[0][1])]
@@ -251,7 +284,8 @@ class Timeline(Record):
         """A new run with this one's past. Its effects are left behind, or they would be sent again."""
         cut = self.through_step(reader, origin.step)
         cut.uid, cut.origin, cut.effects, cut.writers, cut.rewinds = b"", origin, Chain(), {}, []
-        cut.provenance = None
+        cut.provenance, cut.writer_steps = None, {}
+        cut.streams = {at: page for at, page in cut.streams.items() if at < origin.step}
         return cut.next_version().with_policy(None)
 
     def with_policy(self, retention: Retention | None) -> Self:
@@ -263,6 +297,16 @@ class Timeline(Record):
     def has_history_of(self, other: "Timeline") -> bool:
         """Whether both are of a run that exists, and differ at most in their policies."""
         return self.step is not None and self.with_policy(None) == other.with_policy(None)
+
+    def _sequel_to(self, reader: PageReader, step: int) -> Sequel | None:
+        """None if the step has a witness of its own, or the next commit is not the driver's."""
+        witness = next(in_steps(self.witnesses, reader, step, None), None)
+        if witness is None:
+            return self.sequel
+        event = next(in_steps(self.journal.log, reader, step, None), None)
+        if witness.step > step and Witness.of(witness).sketch and event and event.step == witness.step:
+            return Sequel(witness, event)
+        return None
 
     def _require_no_silent_change(self, reader: PageReader, base: Entry, step: int) -> None:
         """With no event after it, `base` would pass for the state at `step`, and no replay would check that."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pagestore.errors import ConflictError, FormatError, NotFoundError, UsageError
 from pagestore.history.log import Log
-from pagestore.history.merging import joins_up, merged
+from pagestore.history.merging import goes_on_from, joins_up, merged
 from pagestore.history.outbox import Acknowledged, read_acknowledged, shared_effects
 from pagestore.history.pruning import plan_prune, pruned
 from pagestore.history.tags import note_tags_changed
@@ -105,8 +105,8 @@ class _Copier:
         if there.timeline.has_history_of(run.timeline):
             self.report.up_to_date.append(run.name)
             return there
-        ahead = there.head.value is not None and there.read(lambda at: at.timeline.continues(at.reader, run.timeline))
-        behind = run.timeline.continues(run.reader, there.timeline)
+        ahead = there.head.value is not None and there.read(lambda at: goes_on_from(at, run.timeline))
+        behind = goes_on_from(run, there.timeline)
         # Two that continue each other are at one point, and differ only in what they still retain.
         if behind and not (ahead and there.timeline.version >= run.timeline.version):
             if not joins_up(there.timeline, run.timeline):

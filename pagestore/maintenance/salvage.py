@@ -262,7 +262,8 @@ class _Plan:
             keys = [key for part in read_segments(reader, kept["decisions"], decisions.KIND) for key in part.about.keys]
             new.key_index = KeyIndex().extended(reader, writer, hash_keys(keys), 0, {})
         new.params = b"" if old.params in self._lost else old.params
-        new.surroundings = b"" if self._first_gone or old.surroundings in self._lost else old.surroundings
+        if self._first_gone or any(root in self._lost for root in old.roots_for_resuming()):
+            new.surroundings, new.streams, new.sequel = b"", {}, None
         new.prune_at = 0
         if not self._first_gone:
             return new

@@ -126,7 +126,7 @@ def _faults(survey: Survey, timelines: Sequence[tuple[Head, Timeline]]) -> Itera
 
 def _parts(timeline: Timeline) -> list[tuple[str, list[PageId]]]:
     return [
-        ("journal", timeline.journal.log.roots() + timeline.witnesses.roots() + [timeline.surroundings]),
+        ("journal", timeline.journal.log.roots() + timeline.witnesses.roots() + timeline.roots_for_resuming()),
         ("decisions", timeline.decisions.log.roots() + [tier.root for tier in timeline.key_index.tiers]),
         ("outbox", timeline.effects.log.roots()),
         ("archives", [timeline.context, *timeline.contexts.roots()]),

@@ -17,6 +17,7 @@ State: TypeAlias = tuple[Any, int, Any]
 Move: TypeAlias = tuple[int, Any, int, Any]
 """A checksum of the state before some draws, and the state after them, with None for a first part that is the same."""
 
+_PYTHONS = vars(random)["_inst"]
 _WORDS = 624  # of the Mersenne Twister, which `random` and `numpy.random` both are
 _KEY = struct.Struct(f"<{_WORDS}I")
 _SEEDED_FROM_A_LIST = 0x80000000  # the first word of its key then
@@ -24,7 +25,7 @@ _SEEDED_FROM_A_LIST = 0x80000000  # the first word of its key then
 
 def process_wide() -> dict[str, Any]:
     """By the name of its module. NumPy's and PyTorch's exist only once something has imported them."""
-    found: dict[str, Any] = {"random": vars(random)["_inst"]}
+    found: dict[str, Any] = {"random": _PYTHONS}
     if numpys := getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None):
         found["numpy.random"] = numpys
     if torchs := getattr(sys.modules.get("torch"), "default_generator", None):
@@ -52,35 +53,44 @@ def is_generator(value: object) -> bool:
     return isinstance(value, (*kinds, getattr(torch, "Generator", ())))
 
 
-_last_packed: tuple[tuple[int, ...], bytes] = (), b""
-
-
-_last_of_numpy: tuple[bytes, State | None] = b"", None
+_last_read: dict[int, tuple[Any, Any, bytes, State]] = {}  # by a generator's id: its engine, memory, bytes and state
 
 
 def read(generator: Any) -> State:
-    """The process-wide ones are read at every commit, and have mostly not moved."""
-    global _last_of_numpy
-    is_numpys = generator is getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
-    if not is_numpys or type(generator._bit_generator) is not np.random.MT19937:
+    """The process-wide ones are read at every commit, and have mostly not moved.
+
+    They take 10 to 25 microseconds to give their states, so the memory in which they keep those is compared first.
+    """
+    if generator is _PYTHONS and sys.implementation.name == "cpython":
+        engine = generator
+    elif id(generator) == id(getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)):
+        engine = generator._bit_generator
+    else:
         return _read(generator)
-    # NumPy takes 25 microseconds to give its state. The key and the position are quicker to read where they lie.
-    raw = ctypes.string_at(generator._bit_generator.ctypes.state_address, _KEY.size + 4)
-    known_raw, state = _last_of_numpy
-    if state is None or raw != known_raw or state[2][0]:  # Drawing a spare number moves neither of the two.
-        state = _read(generator)
-        _last_of_numpy = raw, state
+    known = _last_read.get(id(generator))
+    if known is None or known[0] is not engine:
+        if engine is generator:
+            header = object.__basicsize__
+            start, size = id(engine) + header, random.Random.__mro__[1].__basicsize__ - header
+        elif type(engine) is np.random.MT19937:
+            start, size = engine.ctypes.state_address, _KEY.size + 4
+        else:
+            return _read(generator)
+        memory = (ctypes.c_char * size).from_address(start)
+    else:
+        _, memory, raw, state = known
+        # Drawing a spare normal number changes nothing in that memory.
+        if raw == memory.raw and (state[2] == generator.gauss_next if engine is generator else not state[2][0]):
+            return state
+    raw, state = memory.raw, _read(generator)
+    _last_read[id(generator)] = engine, memory, raw, state
     return state
 
 
 def _read(generator: Any) -> State:
-    global _last_packed
     if isinstance(generator, random.Random):
         _, words, gauss = random.Random.getstate(generator)
-        known = _last_packed
-        if words != known[0]:
-            known = _last_packed = words, _KEY.pack(*words[:_WORDS])
-        return known[1], words[_WORDS], gauss
+        return _KEY.pack(*words[:_WORDS]), words[_WORDS], gauss
     if type(generator).__module__.startswith("torch"):
         return generator.get_state().numpy().tobytes(), 0, None
     if isinstance(generator, np.random.RandomState):
@@ -94,9 +104,8 @@ def _read(generator: Any) -> State:
 
 
 def write(generator: Any, state: State) -> None:
-    global _last_of_numpy
     key, position, spare = state
-    _last_of_numpy = b"", None
+    _last_read.pop(id(generator), None)
     if isinstance(generator, random.Random):
         random.Random.setstate(generator, (random.Random.VERSION, (*_KEY.unpack(key), position), spare))
     elif type(generator).__module__.startswith("torch"):

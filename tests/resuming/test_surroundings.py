@@ -12,7 +12,7 @@ import pytest
 import pagestore
 from pagestore import ConflictError, UsageError
 from pagestore.engines import Driver, Ensemble
-from pagestore.surroundings.keeper import Surroundings
+from pagestore.surroundings.stored import Surroundings
 
 RATES = {"tax": 0.2}
 

@@ -1,0 +1,56 @@
+"""The surroundings of a state, in the form in which they are stored."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+from pagestore.errors import FormatError
+from pagestore.surroundings.attributes import ABSENT, METHOD_KINDS, Place
+from pagestore.surroundings.generators import State
+from pagestore.trees.drafts import Draft
+from pagestore.values.names import FULL_TRUST, Trust
+from pagestore.values.write.capture import capture
+
+STATE = "state"  # the key of the state, in surroundings that share objects with it
+
+
+class Kept(NamedTuple):
+    """Surroundings that are ready to be stored."""
+
+    draft: Draft
+    is_joint: bool = False
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """If an attribute may share objects with the state, the two are stored as one value."""
+
+    generators: dict[str, State] = field(default_factory=dict)
+    attributes: dict[Place, Any] = field(default_factory=dict)
+    first_values: dict[Place, Any] = field(default_factory=dict)  # of attributes, before the run changed them
+    state: Any = ABSENT
+    deleted: list[Place] = field(default_factory=list)  # attributes
+
+    @classmethod
+    def of(cls, stored: Any) -> Self:
+        try:
+            kinds = stored.pop("methods", {})
+            found = cls(**stored)
+            methods = {place: METHOD_KINDS[kind](found.attributes[place]) for place, kind in kinds.items()}
+            return replace(found, attributes=found.attributes | methods)
+        except (TypeError, AttributeError, KeyError):
+            raise FormatError("a checkpoint's surroundings are not in a form that this release reads") from None
+
+    def kept(self, trust: Trust = FULL_TRUST, allow_pickle: bool = False) -> Kept | None:
+        """None if there is nothing to keep."""
+        if not (self.generators or self.attributes or self.deleted):
+            return None
+        value = {name: part for name, part in vars(self).items() if part is not ABSENT}
+        if kinds := {place: type(v).__name__ for place, v in self.attributes.items() if savable(v) is not v}:
+            value |= {"methods": kinds, "attributes": {place: savable(v) for place, v in self.attributes.items()}}
+        draft = capture([value], trust=trust, allow_pickle=allow_pickle, name="surroundings").draft
+        return Kept(draft, self.state is not ABSENT)
+
+
+def savable(value: Any) -> Any:
+    """A static method or a class method is stored as its function and its kind."""
+    return value.__func__ if type(value) in METHOD_KINDS.values() else value

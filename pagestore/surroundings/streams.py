@@ -1,0 +1,113 @@
+"""Which process-wide generators a run uses, and where their streams come from when it is resumed or forked."""
+
+import importlib
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from pagestore.surroundings import generators
+from pagestore.surroundings.generators import State
+
+States: TypeAlias = dict[str, State]
+
+restored: set[str] = set()
+"""The generators whose streams this process has taken from a checkpoint."""
+
+
+class Course(NamedTuple):
+    """What a run says of its streams, beyond what its newest checkpoint keeps."""
+
+    name: str
+    parts_at: int | None  # the step after which a fork no longer draws its parent's numbers
+    recorded: dict[int, States]  # by the step at whose end the generators stood so
+
+
+class KeptStreams:
+    """A generator is kept from the time that it first moves.
+
+    Until a checkpoint keeps it, a job that takes its steps again can draw the same numbers only if it knows where the
+    generator began. So that is recorded with the first commit after it has moved.
+    """
+
+    def __init__(self, *, watching: bool) -> None:
+        self._untouched = generators.read_all() if watching else {}
+        self._course = Course("", None, {})
+        self._own: States = {}  # the process's streams, before it was set for this run
+        self._turns: list[int] = []  # the steps ahead at whose ends the streams are set
+        self._unrecorded: dict[str, tuple[int | None, State]] = {}  # None stands for the newest checkpoint's step
+
+    @property
+    def next_turn(self) -> int | None:
+        return self._turns[0] if self._turns else None
+
+    def used(self) -> States:
+        used = {}
+        for name, generator in generators.process_wide().items():
+            state = generators.read(generator)
+            if name not in self._untouched and generators.is_as_imported(generator):
+                self._untouched[name] = state
+            if state != self._untouched.get(name):
+                used[name] = state
+        return used
+
+    def set(self, states: Mapping[str, State]) -> None:
+        generators.write_all(states)
+        restored.update(states)
+        self._untouched.update(dict.fromkeys(states, (None, 0, None)))
+        self.note_kept(states)
+
+    def start(self) -> None:
+        """For a run that is started or resumed now."""
+        if "numpy.random" not in self._untouched:  # Or a step could import it, and draw before it was seen.
+            importlib.import_module("numpy.random")
+        self._course, self._turns = Course("", None, {}), []
+        self._unrecorded = {name: (None, state) for name, state in generators.read_all().items()}
+
+    def set_out(self, course: Course, step: int, own: States) -> None:
+        """Go on from the end of `step`. `own` are the streams that the process had before it was set for that step."""
+        self._course, self._own = course, own
+        for at in sorted(course.recorded, reverse=True):
+            if at < step:
+                self.set({name: state for name, state in course.recorded[at].items() if name in self._unrecorded})
+        self._turns = sorted(at for at in {course.parts_at, *course.recorded} if at is not None and at >= step)
+        self.reach(step)
+
+    def reach(self, step: int) -> None:
+        """The job has come to the end of this step."""
+        while self._turns and self._turns[0] <= step:
+            if (turn := self._turns.pop(0)) == self._course.parts_at:
+                self._part_from_parent(turn)
+            self.set(self._course.recorded.get(turn, {}))
+
+    def to_record(self, checkpoint_step: int, since_the_checkpoint: States) -> dict[int, States]:
+        """What a commit must add to `Course.recorded`. `since_the_checkpoint` has moved within its step."""
+        new = {checkpoint_step: dict(since_the_checkpoint)} if since_the_checkpoint else {}
+        now = generators.read_all() if self._unrecorded else {}
+        for name, (step, state) in self._unrecorded.items():
+            if now[name] != state:
+                new.setdefault(checkpoint_step if step is None else step, {}).setdefault(name, state)
+        return {step: self._course.recorded.get(step, {}) | states for step, states in new.items()}
+
+    def note_recorded(self, recorded: Mapping[int, States]) -> None:
+        self._course.recorded.update(recorded)
+        for states in recorded.values():
+            self.note_kept(states)
+
+    def note_kept(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._unrecorded.pop(name, None)
+
+    def _part_from_parent(self, step: int) -> None:
+        """Give a fork the process's own streams.
+
+        A process that has resumed some run has that run's streams, as has every other that did so. Unless the program
+        has just seeded it, such a stream is replaced by one that depends on the fork's name.
+        """
+        generators.write_all(own := self._own)
+        for name, generator in generators.process_wide().items():
+            if name in own:
+                if name in restored and not generators.is_just_seeded(generator):
+                    generators.seed(
+                        generator, generators.derived_seed(self._course.name, generators.checksum(own[name]))
+                    )
+                self._untouched[name] = generators.read(generator)
+                self._unrecorded[name] = step, self._untouched[name]
