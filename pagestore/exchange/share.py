@@ -18,6 +18,7 @@ from pagestore.errors import (
 from pagestore.exchange.output import FileName, new_file
 from pagestore.exchange.packed import Description, PackedFile, write_packed
 from pagestore.history import decisions, journal, outbox
+from pagestore.history.branching import part_if_unpacked_again, provenance_of
 from pagestore.history.log import Log
 from pagestore.history.manifest import Manifest
 from pagestore.history.outbox import Acknowledged, read_acknowledged
@@ -29,12 +30,12 @@ from pagestore.maintenance.verify import check_chain
 from pagestore.names import checked_name
 from pagestore.pages.backend import Backend, Progress, retrying, swap
 from pagestore.pages.bulk import BulkReader, batches, map_pages
-from pagestore.pages.chains import whole_form
 from pagestore.pages.form import MAX_RANK, Header, least_rank, parse_header
 from pagestore.pages.graph import Walk, bases_first
 from pagestore.pages.page import ID_BYTES, PageId
 from pagestore.pages.ranks import breaks_rule
 from pagestore.pages.reader import PageReader
+from pagestore.pages.smallest import encode_again
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ def unpack(backend: Backend, packed: PackedFile, name: str | None, progress: Pro
     # Only now is the name ours. Should this fail, effects are delivered again, which their contract allows.
     if description.acknowledged is not None:
         swap(backend, backend.head(OUTBOX + name), description.acknowledged)
+    retrying(lambda: part_if_unpacked_again(View(backend, backend.head(RUN + name)), description.name))
     return PackReport(name, timeline.checkpoints.size, timeline.step, len(packed), packed.size)
 
 
@@ -109,6 +111,9 @@ def _alone(view: View, step: int) -> Timeline:
     alone.decisions = Chain(decided, manifest.decisions)
     alone.key_index = alone.key_index.before(manifest.decisions.size)
     alone.context, alone.contexts, alone.surroundings = manifest.context, Log(), b""
+    alone.streams = {}
+    if view.timeline.is_inherited(entry):  # A new fork must not make its parent's random streams its own.
+        alone.provenance = provenance_of(view, alone)
     return alone
 
 
@@ -122,15 +127,15 @@ def _forms(reader: BulkReader, content: Mapping[PageId, Header], progress: Progr
 
 
 def _form(reader: BulkReader, page_id: PageId, content: Mapping[PageId, Header]) -> bytes:
-    """A delta on a page that is not content is made whole, or the file would give away states that it leaves out.
+    """A delta on a page that is not content loses its bases, or the file would give away states that it leaves out.
 
-    So is one that does not obey the rank rule among the forms that `content` lists, as after a compaction meanwhile.
+    So does one that breaks the rank rule among the forms that `content` lists, as after a compaction meanwhile.
     """
     form, page = reader.checked_form(page_id)
     header = parse_header(page_id, form)
     ranks = [content[base].rank if base in content else MAX_RANK for base in header.bases]
     fits = not header.bases or (header.rank <= content[page_id].rank and not breaks_rule(header, ranks))
-    return form if fits else whole_form(page_id, page, header.width)
+    return form if fits else encode_again(page_id, page, form)
 
 
 def _checked_timeline(packed: PackedFile, progress: Progress) -> Timeline:

@@ -11,11 +11,6 @@ from blake3 import blake3
 
 from pagestore.errors import CorruptPageError, FormatError, UsageError
 from pagestore.pages.codecs import CODECS
-from pagestore.pages.codecs import DICTIONARY as DICTIONARY
-from pagestore.pages.codecs import LANES as LANES
-from pagestore.pages.codecs import PATCH as PATCH
-from pagestore.pages.codecs import RAW as RAW
-from pagestore.pages.codecs import ZSTD as ZSTD
 from pagestore.pages.page import ID_BYTES, MAX_LINKS, Buffer, Page, PageId
 
 MAX_RANK = 63

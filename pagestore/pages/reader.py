@@ -2,7 +2,7 @@
 
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
@@ -74,8 +74,10 @@ class PageReader:
             header, body = self._rebuild(view, wanted, out, 0)
         except _TooDeepError:
             header, body = self._rebuild_deep(view, wanted, out)
-        if not (header.codec == PREDICTED and header.bases):  # Those were checked before they were kept.
             _check(wanted, header, body)
+        else:
+            if not (header.codec == PREDICTED and header.bases):  # Those were checked before they were kept.
+                _check(wanted, header, body)
         if 0 < len(body) <= self.remembered_page_bytes:
             self._remember(wanted, body)
         return Page(body, header.links, header.domain)
@@ -95,7 +97,7 @@ class PageReader:
             if not header.bases:
                 return chain[0][1], _decode_chain(chain, [], out)
             if header.codec == PREDICTED:
-                body = self.recent.get(current) or self._rebuild_deep(view, current, None, chain[-1])[1]
+                body = self.recent.get(current) or self._rebuild_predicted(view, chain[-1])
                 return chain[0][1], _decode_chain(chain[:-1], [body], out) if chain[:-1] else _placed(wanted, body, out)
             depth += CODECS[header.codec].rank_steps[len(header.bases)]
             if depth > MAX_RANK:
@@ -104,47 +106,28 @@ class PageReader:
                 return chain[0][1], _decode_chain(chain, [self._base(view, base, depth) for base in header.bases], out)
             current = header.bases[0]
 
-    def _rebuild_deep(
-        self, view: FormView, wanted: PageId, out: Octets | None, stored: _Stored | None = None
-    ) -> tuple[Header, Buffer]:
-        """For predicted forms, which share their bases, and for chains that are too deep, as format 1 stores can have.
+    def _rebuild_deep(self, view: FormView, wanted: PageId, out: Octets | None) -> tuple[Header, Buffer]:
+        """For a chain that is deeper than the rank rule allows, as format 1 stores can have."""
+        top = _stored(view, wanted, wanted)
+        bases, _ = _decode_bases(view, top, self._remembered.get, lambda key, _, body: self._remember(key, body))
+        return top[1], _decode_chain([top], [bases[base] for base in top[1].bases], out)
 
-        Recursion could take exponential time there. This decodes each form once, and keeps its body while it is needed.
-        """
-        bodies: dict[PageId, bytes] = {}
-        forms = {wanted: stored or _stored(view, wanted, wanted)}
-        top = forms[wanted][1]
-        is_predicted = top.codec == PREDICTED
+    def _rebuild_predicted(self, view: FormView, top: _Stored) -> bytes:
+        """The checked body. It is kept with its bases, which are checked too, for the read of its next version."""
+        wanted, header, _ = top
 
-        def bases_of(key: PageId) -> tuple[PageId, ...]:
-            if key != wanted:
-                if (body := self.recent.get(key) or (None if is_predicted else self._remembered.get(key))) is not None:
-                    bodies[key] = body
-                    return ()
-                forms[key] = _stored(view, key, wanted)
-            return forms[key][1].bases
+        def check_if_kept(key: PageId, its_header: Header, body: bytes) -> None:
+            if key in header.bases:
+                _check(key, its_header, body)
 
-        *under, _ = bases_first([wanted], bases_of)
-        used = list(bodies)
-        uses = Counter(base for _, header, _ in forms.values() for base in header.bases)
-        for key in filter(forms.__contains__, under):
-            header = forms[key][1]
-            body = bytes(_decode_chain([forms[key]], [bodies[base] for base in header.bases], None))
-            bodies[key] = body if is_predicted else self._remember(key, body)
-            if is_predicted and key in top.bases:
-                _check(key, header, body)
-            for base in header.bases:
-                uses[base] -= 1
-                if not uses[base]:
-                    del bodies[base]
-            if sum(map(len, bodies.values())) > _MOST_BYTES_FOR_BASES:
-                raise CorruptPageError(wanted, "its delta bases are too many to hold in memory")
-        result = _decode_chain([forms[wanted]], [bodies[base] for base in top.bases], out)
-        if is_predicted:
-            _check(wanted, top, result)
-            result = bytes(result)
-            self.recent.advance((bodies if can_predict_from(top) else {}) | {wanted: result}, used)
-        return top, result
+        bases, used = _decode_bases(view, top, self.recent.get, check_if_kept)
+        body = bytes(_decode_chain([top], [bases[base] for base in header.bases], None))
+        _check(wanted, header, body)
+        if can_predict_from(header):
+            self.recent.advance(bases | {wanted: body}, used)
+        else:  # Its chain ends here, so one who reads in order has no more use for any of it.
+            self.recent.advance({} if used else {wanted: body}, used)
+        return body
 
     def _base(self, view: FormView, base: PageId, depth: int) -> bytes:
         """Neighbouring pages with two bases share one of them, all the way down their chains."""
@@ -177,6 +160,45 @@ def _stored(view: FormView, key: PageId, wanted: PageId) -> _Stored:
 def _check(key: PageId, header: Header, body: Buffer) -> None:
     if page_id(body, header.links, header.domain) != key:
         raise CorruptPageError(key, "its bytes do not match its id")
+
+
+def _decode_bases(
+    view: FormView,
+    top: _Stored,
+    known: Callable[[PageId], bytes | None],
+    on_decoded: Callable[[PageId, Header, bytes], object],
+) -> tuple[dict[PageId, bytes], list[PageId]]:
+    """The bodies of a form's bases, and the pages under it whose bodies were `known`.
+
+    Where bases are shared, recursion takes exponential time. This decodes each form once, and keeps its body while it
+    is needed.
+    """
+    wanted = top[0]
+    bodies: dict[PageId, bytes] = {}
+    forms = {wanted: top}
+
+    def bases_of(key: PageId) -> tuple[PageId, ...]:
+        if key != wanted:
+            if (body := known(key)) is not None:
+                bodies[key] = body
+                return ()
+            forms[key] = _stored(view, key, wanted)
+        return forms[key][1].bases
+
+    *under, _ = bases_first([wanted], bases_of)
+    used = list(bodies)
+    uses = Counter(base for _, header, _ in forms.values() for base in header.bases)
+    for key in filter(forms.__contains__, under):
+        header = forms[key][1]
+        bodies[key] = bytes(_decode_chain([forms[key]], [bodies[base] for base in header.bases], None))
+        on_decoded(key, header, bodies[key])
+        for base in header.bases:
+            uses[base] -= 1
+            if not uses[base]:
+                del bodies[base]
+        if sum(map(len, bodies.values())) > _MOST_BYTES_FOR_BASES:
+            raise CorruptPageError(wanted, "its delta bases are too many to hold in memory")
+    return bodies, used
 
 
 def _decode_chain(chain: Sequence[_Stored], bases: Sequence[Buffer], out: Octets | None) -> Buffer:

@@ -9,13 +9,13 @@ from pagestore.errors import DamageError
 from pagestore.pages.backend import FormSource
 from pagestore.pages.bulk import BulkReader
 from pagestore.pages.chains import Base, delta_form, whole_form
-from pagestore.pages.codecs import PREDICTED, predicted
+from pagestore.pages.codecs import PREDICTED
 from pagestore.pages.form import Header, parse_header
 from pagestore.pages.overlay import OverlaidSource
 from pagestore.pages.page import PageId
 from pagestore.pages.ranks import breaks_rule, refit
 from pagestore.pages.reader import PageReader
-from pagestore.pages.smallest import smallest_form, versions
+from pagestore.pages.smallest import encode_again, versions
 
 _CANDIDATE_BASES = 64
 _MENDED_BYTES_PER_BATCH = 64 << 20
@@ -105,9 +105,7 @@ def _predict_again(reader: BulkReader, page_id: PageId, lower: dict[PageId, Head
     ids = takewhile(lower.__contains__, () if newest is None else versions(newest, lower[newest]))
     earlier = [Base(key, lower[key], reader.read(key).body) for key in ids]
     form, page = reader.checked_form(page_id)
-    header = parse_header(page_id, form)
-    strides = predicted.strides_of(form[header.header_bytes :], header.width) if header.codec == PREDICTED else (1, 0)
-    return smallest_form(page_id, page, header.width, strides, earlier)
+    return encode_again(page_id, page, form, earlier)
 
 
 def _proven(source: FormSource, forms: Replacements, old: Mapping[PageId, Header]) -> Replacements:

@@ -7,15 +7,18 @@ when it has used up its rank. The next version is then predicted from its neighb
 from collections.abc import Sequence
 from itertools import takewhile
 
+import numpy as np
+
 from pagestore.pages.chains import Base, encode_whole, form_without_bases, whole_form
 from pagestore.pages.codecs import PCO, PREDICTED, pco, predicted
 from pagestore.pages.codecs.patch import words
 from pagestore.pages.codecs.planning import choose_plan
-from pagestore.pages.form import MAX_RANK, Header, Recipe, least_rank, pack_form
+from pagestore.pages.form import MAX_RANK, Header, Recipe, least_rank, pack_form, parse_header
 from pagestore.pages.page import Buffer, Page, PageId, octets
 
 _LEAST_BYTES = 1024
 _SAMPLE_PIECES, _PIECE_BYTES = 4, 4096
+_SCATTERED_NUMBERS, _LEAST_REPEATS, _LARGE_PRIME = 2048, 8, 1_000_003
 _CLEAR_LEAD = 1.1  # A codec whose sample is this many times the best size is not tried on the whole page.
 
 
@@ -50,6 +53,15 @@ def smallest_form(page_id: PageId, page: Page, width: int, strides: tuple[int, i
     return pack_form(page_id, page, recipe, payload)
 
 
+def encode_again(page_id: PageId, page: Page, old_form: Buffer, earlier: Sequence[Base] = ()) -> bytes:
+    """A form for a page that cannot keep its bases. One that was predicted still is, from `earlier` alone."""
+    header = parse_header(page_id, old_form)
+    if header.codec != PREDICTED:
+        return whole_form(page_id, page, header.width)
+    strides = predicted.strides_of(old_form[header.header_bytes :], header.width)
+    return smallest_form(page_id, page, header.width, strides, earlier)
+
+
 def _unpredicted(body: Buffer, width: int, size_to_beat: int) -> list[tuple[int, list[Buffer]]]:
     """The codecs and payloads that store the body as it is, and of which a sample shows that they may be the best."""
     encoders = [encode_whole, _encode_pco]
@@ -59,7 +71,21 @@ def _unpredicted(body: Buffer, width: int, size_to_beat: int) -> list[tuple[int,
         guesses = {encode: _size(encode(sample, width)) * len(body) / len(sample) for encode in encoders}
         best = min(size_to_beat, *guesses.values())
         encoders = [encode for encode in encoders if guesses[encode] <= best * _CLEAR_LEAD]
+        if _repeats_itself(body):
+            encoders.append(_encode_zstd)
     return [encode(body, width) for encode in encoders]
+
+
+def _repeats_itself(body: Buffer) -> bool:
+    """Whether values recur far apart, as they do in a symmetric field. A sample of a few pieces would not show that."""
+    numbers = words(octets(body), 8)
+    scattered = np.arange(_SCATTERED_NUMBERS, dtype=np.int64) ** 3 % _LARGE_PRIME  # so as to follow no period
+    sample = np.sort(numbers[np.unique(scattered % len(numbers))])
+    return bool(np.count_nonzero(sample[1:] == sample[:-1]) >= _LEAST_REPEATS)
+
+
+def _encode_zstd(body: Buffer, width: int) -> tuple[int, list[Buffer]]:
+    return encode_whole(body, 0)
 
 
 def _encode_pco(body: Buffer, width: int) -> tuple[int, list[Buffer]]:

@@ -13,20 +13,20 @@ MOST_BYTES = 1 << 20
 
 
 def encode(body: Buffer, width: int) -> list[Buffer]:
-    import pcodec
+    from pcodec import ChunkConfig, standalone
 
     numbers = np.require(np.frombuffer(body, f"<i{width}"), f"=i{width}", "A")
-    return [pcodec.standalone.simple_compress(numbers, pcodec.ChunkConfig(enable_8_bit=True))]
+    return [standalone.simple_compress(numbers, ChunkConfig(enable_8_bit=True))]
 
 
 def decode(payload: Buffer, width: int, size: int, bases: Sequence[Buffer], out: Octets | None) -> Buffer:
-    import pcodec
+    from pcodec import standalone
 
     if size % width:
         raise ValueError("it is not a whole number of numbers")
     numbers = np.empty(size // width, f"=i{width}")
     try:
-        progress = pcodec.standalone.simple_decompress_into(bytes(payload), numbers)
+        progress = standalone.simple_decompress_into(bytes(payload), numbers)
     except BaseException as error:  # A panic in Rust is no `Exception`, and its class cannot be imported.
         if not isinstance(error, RuntimeError) and type(error).__name__ != "PanicException":
             raise

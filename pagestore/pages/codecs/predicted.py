@@ -9,7 +9,7 @@ import numpy as np
 from pagestore.pages.codecs import differences
 from pagestore.pages.codecs.differences import Words
 from pagestore.pages.codecs.planning import MOST_ORDER, Plan
-from pagestore.pages.codecs.whole import decode_lanes, encode_lanes
+from pagestore.pages.codecs.whole import choose_lanes, decode_lanes, encode_lanes
 from pagestore.pages.page import Buffer, Octets
 from pagestore.pages.workers import CORES
 
@@ -110,7 +110,8 @@ def _encode_stream(numbers: Words, spare: Words) -> bytes:
     if width < numbers.itemsize:
         numbers, wide = spare.view(f"<u{width}")[: len(numbers)], numbers
         numbers[:] = wide
-    lanes = encode_lanes(numbers.view(np.uint8), width, [1] * width)
+    data = numbers.view(np.uint8)
+    lanes = encode_lanes(data, width, choose_lanes(data, width) or [1] * width)
     return b"".join([_STREAM.pack(width, sum(map(len, lanes))), *lanes])
 
 

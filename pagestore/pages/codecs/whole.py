@@ -1,7 +1,8 @@
 """Two codecs that store a page on its own: raw, and zstd on the byte lanes of numbers.
 
 Floats hardly compress as they lie, but their sign and exponent bytes do once they stand together. The
-low bytes are usually noise, and stay together in wide lanes, which are cheaper to take apart and put back.
+low bytes are usually noise, and stay together in wide lanes, which are cheaper to take apart and put back. So do
+the high bytes of small integers, which are zero.
 """
 
 import struct
@@ -15,6 +16,7 @@ from pagestore.pages.page import Buffer, Octets, octets
 
 _LANE = struct.Struct("<BI")
 _SAMPLE_BYTES = 8192
+_RARE = 32  # A byte that is set in fewer than one in this many numbers counts as zero.
 
 
 def decode_raw(payload: Buffer, width: int, size: int, bases: Sequence[Buffer], out: Octets | None) -> Buffer:
@@ -57,7 +59,11 @@ def choose_lanes(data: Octets, width: int) -> list[int] | None:
         return None
     noisy = next((index for index, size in enumerate(sizes) if size < planes.shape[1]), width)
     wide = [lane_width for lane_width in (4, 2) if min(noisy, 6) & lane_width]
-    return wide + [1] * (width - sum(wide))
+    zeros = next(
+        (index for index, plane in enumerate(planes[::-1]) if np.count_nonzero(plane) * _RARE > len(plane)), width
+    )
+    high = [lane_width for lane_width in (2, 4) if min(zeros, width - max(sum(wide), 1)) & lane_width]
+    return wide + [1] * (width - sum(wide) - sum(high)) + high
 
 
 def encode_lanes(data: Octets, width: int, lanes: list[int]) -> list[Buffer]:
