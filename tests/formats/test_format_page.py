@@ -11,6 +11,8 @@ import pytest
 import zstandard
 from blake3 import blake3
 
+from tests.formats.predicted import from_lanes
+
 FOLDER = Path(__file__).parent / "format_1"
 unpack = msgspec.msgpack.decode
 
@@ -35,18 +37,6 @@ def form_of(table, page_id):
     slab = table[b"z" + place[:6]]
     start, stop = struct.unpack_from("<II", slab, 4 + 4 * number(place[6:]))
     return table[b"b" + page_id] if slab[start] == 0xFF else slab[start:stop]
-
-
-def from_lanes(payload, width, size):
-    count, body, offset = size // width, bytearray(size), 0
-    while offset < width:
-        lane_width, length = struct.unpack_from("<BI", payload)
-        lane, payload = payload[5 : 5 + length], payload[5 + length :]
-        lane = lane if length == count * lane_width else zstandard.decompress(lane)
-        for byte in range(lane_width):
-            body[offset + byte : count * width : width] = lane[byte::lane_width]
-        offset += lane_width
-    return bytes(body[: count * width]) + payload
 
 
 def from_patch(payload, width, size, base):

@@ -27,6 +27,8 @@ from pagestore.history.log import Entry, Log
 from pagestore.history.timeline import Timeline
 from pagestore.pages import zstd
 from pagestore.pages.chains import whole_form
+from pagestore.pages.codecs import CODECS, PCO, PREDICTED, pco, predicted
+from pagestore.pages.codecs.planning import Plan
 from pagestore.pages.form import Recipe, pack_form
 from pagestore.pages.graph import Walk
 from pagestore.pages.overlay import Overlay
@@ -38,7 +40,7 @@ from pagestore.trees.tree import read_leaves
 from tools.stress import specimen
 from tools.stress.children import Report, children
 from tools.stress.mutations import mutated_bytes, mutated_record
-from tools.stress.sites import NewSite, fake_site, reached_headers
+from tools.stress.sites import NewSite, Site, fake_site, reached_headers
 from tools.stress.states import apply
 
 MEMORY_CAP_BYTES = 2 << 30
@@ -80,7 +82,7 @@ class Decoders:
     """One method for each kind of input. Each runs one case."""
 
     def __init__(self, folder: Path) -> None:
-        self.store, self.bucket, self.file = pagestore.open("memory://"), fake_site(), folder / "run.packed"
+        self.store, self.bucket, self.file = Site("memory://").open(), fake_site(), folder / "run.packed"
         specimen.fill(self.store)
         with self.bucket.open() as store:
             specimen.fill(store)
@@ -91,7 +93,7 @@ class Decoders:
             self.timeline = Timeline.from_bytes(self.description.timeline)
             self.packed_forms = {page: packed.form(page) for page, _ in Walk(packed).visit(self.timeline.roots())}
         self.headers = dict(sorted(reached_headers(self.store).items()))
-        self.pages = {page: self.store.pages.read(page) for page in self.headers}
+        self.pages = {page: PageReader(self.store.backend.source()).read(page) for page in self.headers}
         self.trees = [
             page for page, (body, links, _) in self.pages.items() if len(body) == 1 + 16 * len(links) and body[0] < 8
         ]
@@ -107,7 +109,7 @@ class Decoders:
             claimed = page
             match chance.randrange(5):
                 case 0:
-                    field, values = chance.choice([("codec", 6), ("width", 9), ("rank", 66)])
+                    field, values = chance.choice([("codec", len(CODECS) + 1), ("width", 9), ("rank", 66)])
                     recipe = recipe._replace(**{field: chance.randrange(values)})
                 case 1:
                     others = [victim, *chance.sample(list(self.headers), 2)]
@@ -124,6 +126,28 @@ class Decoders:
             wanted = chance.choice([victim, *(other for other, it in self.headers.items() if victim in it.bases)])
             out = np.empty(len(self.pages[wanted].body), np.uint8) if chance.random() < 0.5 else None
             assert bytes(reader.read(wanted, out).body) == bytes(self.pages[wanted].body)
+
+    def numbers(self, chance: Random) -> None:
+        """Numbers that take each of pcodec's modes or any plan of prediction, altered, on a web of bases."""
+        width, generator = chance.choice([1, 2, 4, 8]), np.random.default_rng(chance.randrange(100))
+        few = generator.integers(-(2**62), 2**62, 40)
+        patterns = [few[generator.integers(40, size=3000)], np.tile(few, 75), np.arange(3000) ** 2 * 100]
+        words = chance.choice([*patterns, generator.poisson(9, 3000) * 1000]).astype(f"<u{width}")
+        page = Page(words.tobytes())
+        wanted, forms = page_id(*page), {}
+        if chance.random() < 0.5:
+            recipe, payload = Recipe(PCO, width), pco.encode(page.body, width)
+        else:
+            shift = chance.choice([None, 20]) if width > 2 else None
+            plan = Plan(0, shift, (1, chance.choice([1, 40, 2999])), (chance.randrange(8), chance.randrange(8)))
+            recipe, payload = Recipe(PREDICTED, width), predicted.encode(words, [], plan)
+            for layer in range(chance.choice([0, 0, 0, 3, 15])):  # Recursion would decode 8 ** 15 forms.
+                bases = tuple(page_id(bytes([layer, at])) for at in range(8))
+                forms |= {base: pack_form(base, page, recipe, payload) for base in bases}
+                recipe = Recipe(PREDICTED, width, bases, 4 * layer + 4)
+        forms[wanted] = pack_form(wanted, page, recipe, [mutated_bytes(chance, b"".join(payload))])
+        with self.store.backend.view() as table:
+            assert bytes(PageReader(Overlay(forms, table)).read(wanted).body) == page.body
 
     def trees_of_pages(self, chance: Random) -> None:
         body, links, _ = self.pages[chance.choice(self.trees)]

@@ -109,7 +109,8 @@ class Machine(RuleBasedStateMachine):
         changes: dict[Any, Any] = {("agents", key): -0.5}
         state["agents"][key] = -0.5
         if whole_array:
-            changes[("field",)] = apply(state, ("poke", key))["field"]
+            apply(state, ("poke", key))
+            changes |= {("field",): state["field"], ("tide",): state["tide"]}
         deletions = [] if state["agents"].pop(gone, None) is None else [("agents", gone)]
         if not model.checkpoints or model.checkpoints[-1].position < model.position:
             with pytest.raises((NotFoundError, ReplayError)):

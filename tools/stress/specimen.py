@@ -14,7 +14,7 @@ Reads = dict[str, Callable[[Store], Any]]
 _CHANGES = [("poke", "flip"), ("shift", "pay"), ("grow", "flip"), ("write", "poke"), ("count",), ("poke",), ("count",)]
 _ENVIRONMENT = pagestore.Environment("specimen", "1")
 _SAVED = (1, 2, 3, 4, 5)
-_FORMS = {f"{kind} forms" for kind in ("raw", "zstd", "lanes", "patch", "dictionary", "two-base")}
+_FORMS = {f"{kind} forms" for kind in ("raw", "zstd", "pco", "patch", "dictionary", "predicted", "two-base")}
 
 
 def fill(store: Store) -> None:

@@ -21,9 +21,18 @@ def first_state() -> State:
         "field": noise(1, max(page * 5 // 4, 4200)).copy(),
         "rows": noise(2, page * 7 // 2).copy(),
         "swing": noise(3, 4200).copy(),
+        "tide": _tide(0),
         "agents": {number: number * 7919 % 1009 / 7 for number in range(700)},
         "text": noise(4, 2200).tobytes().hex(),
     }
+
+
+def _tide(time: int) -> np.ndarray:
+    """Every number changes, smoothly in time and in space. Its first row has special values, and tells the time."""
+    place = np.arange(max(arrays.PAGE_BYTES // 8 * 5 // 4 // 60, 70) * 60).reshape(-1, 60) / 900
+    tide = (place - 2) / (1 + (place - time % 50 / 100) ** 2) + noise(5, place.size).reshape(place.shape) * 1e-7
+    tide[0, :5] = time, np.nan, -np.inf, -0.0, 5e-324
+    return tide
 
 
 def following(course: Course, step: int) -> Event:
@@ -39,6 +48,8 @@ def apply(state: State, event: Event) -> State:
         return state
     generator, rows, agents = np.random.default_rng(seed), state["rows"], state["agents"]
     page = arrays.PAGE_BYTES // 8
+    if change != "count":
+        state["tide"][:] = _tide(int(state["tide"][0, 0]) + 1)
     match change:
         case "count":
             state["count"] += 1
@@ -68,7 +79,7 @@ def apply(state: State, event: Event) -> State:
 def state_at(step: int) -> State:
     """A state that follows from its step alone and is near the one before. Runs share its pages, and repeat them."""
     state, page = first_state(), arrays.PAGE_BYTES // 8
-    state["count"] = step
+    state["count"], state["tide"] = step, _tide(step % 50)
     state["field"][step % 40 * 97 :: 1001] = step
     state["rows"] = np.roll(state["rows"], step % 12 * (page // 5))
     state["swing"][::50] *= (-1) ** step
