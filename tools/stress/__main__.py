@@ -32,10 +32,14 @@ SCENARIOS = {
     "model": Scenario(run_machine, ("lmdb", *BACKENDS), 100, "sequences of calls, against a plain model"),
     "repeats": Scenario(run_repeats, ("lmdb", *BACKENDS), 64, "runs whose parts repeat each other"),
     "overlaps": Scenario(run_overlaps, ("lmdb", *BACKENDS), 112, "saves, copies and collections inside each other"),
-    "solver": Scenario(run_solver, ("lmdb", "minio"), 20_000, "saves under a standing policy, with kills", True),
-    "kills": Scenario(run_kills, ("lmdb", "minio"), 200, "kill -9s of writers, copiers and collectors"),
-    "crowd": Scenario(run_crowd, ("lmdb", "minio"), 30, "seconds of writers, readers, copiers and collectors"),
-    "threads": Scenario(run_threads, ("lmdb", "fake-s3", "minio"), 30, "seconds of the same, as threads"),
+    "solver": Scenario(
+        run_solver, ("lmdb", "folder", "minio"), 20_000, "saves under a standing policy, with kills", True
+    ),
+    "kills": Scenario(run_kills, ("lmdb", "folder", "minio"), 200, "kill -9s of writers, copiers and collectors"),
+    "crowd": Scenario(
+        run_crowd, ("lmdb", "folder", "minio"), 30, "seconds of writers, readers, copiers and collectors"
+    ),
+    "threads": Scenario(run_threads, ("lmdb", "folder", "fake-s3", "minio"), 30, "seconds of the same, as threads"),
     "pages": Scenario(run_pages, ("lmdb", "memory", "fake-s3"), None, "pages or packs, deleted and corrupted"),
     "disk": Scenario(run_disk, ("lmdb",), 50, "stores that reach a limit on file size"),
     "tmpfs": Scenario(run_tmpfs, ("lmdb",), 50, "stores that fill a small filesystem, which it mounts"),

@@ -160,7 +160,7 @@ def _crowd(site: Site, seed: int, seconds: float, *, threads: bool) -> Counter[s
     with two_parties(chance) as parties:
         until = time.monotonic() + seconds
         roles = [*((_write, name) for name in _RUNS), (_read,), (_read,)]
-        roles += [(_collect, threads or site.is_s3, rests) for rests in (False, site.is_s3)]
+        roles += [(_collect, threads or site.has_packs, rests) for rests in (False, site.has_packs)]
         roles += [(_bring_in, guests) for guests in parties]
         jobs = [(work, site, chance.getrandbits(32), until, *rest) for work, *rest in roles]
         results = _as_threads(jobs, chance) if threads else _as_processes(jobs, chance, seconds + PATIENCE_SECONDS)

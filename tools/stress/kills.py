@@ -58,14 +58,14 @@ def run_kills(new_site: NewSite, seed: int, count: int) -> Counter[str]:
 
 def _kill(site: Site, chance: random.Random, count: int, parties: list[list[Guest]]) -> Counter[str]:
     counts, places = Counter[str](), {name: itinerary(chance.random()) for name in _RUNS}
-    window = 0.25 if site.is_s3 else 0.03  # seconds: about two commits, or one collection
+    window = 0.25 if site.is_s3 else 0.1 if site.shared else 0.03  # seconds: about two commits, or one collection
     site.open().close()
     steps: dict[str, int | None] = dict.fromkeys(_RUNS)
     while counts["kills"] < count:
         with children() as start, commits_in_one_batch(chance.random() < 0.6):
             writers = {name: start(_write, site, name, chance.getrandbits(32), places[name]) for name in _RUNS}
             copiers = [start(_bring_in, site, chance.getrandbits(32), guests) for guests in parties]
-            living = [*writers.values(), *copiers, start(_collect, site, site.is_s3 and chance.random() < 0.5)]
+            living = [*writers.values(), *copiers, start(_collect, site, site.has_packs and chance.random() < 0.5)]
             for child in living:
                 child.listen()
             chance.shuffle(living)

@@ -82,7 +82,7 @@ class _Disk:
         with self._site.open(readonly=True) as store:
             live = store.usage().stored_bytes
         self.most_live = max(self.most_live, live)
-        bounded = self._site.is_s3 or real <= 3 * live + _DISK_SLACK
+        bounded = self._site.has_packs or real <= 3 * live + _DISK_SLACK
         assert bounded, f"at step {step} the folder takes {real:,} bytes, for {live:,} that are live"
 
     def peaks(self, count: int) -> tuple[int, int]:
@@ -91,7 +91,7 @@ class _Disk:
             max(size for step, size in self.sizes.items() if (step > count // 2) == is_late)
             for is_late in (False, True)
         )
-        level = not self._site.is_s3 or late <= early * 1.25 + _DISK_SLACK // 4
+        level = not self._site.has_packs or late <= early * 1.25 + _DISK_SLACK // 4
         assert level, f"the bucket does not level off: it peaked at {early:,} bytes, and then at {late:,}"
         return early, late
 
@@ -110,7 +110,7 @@ def _memory_growth(site: Site, child: Child) -> int:
     samples = [size for _, size in child.heard if size is not None]
     quarter = len(samples) // 4
     early, late = int(median(samples[quarter : 2 * quarter])), int(median(samples[-quarter:]))
-    allowed = _MEMORY_SLACK + site.is_s3 * (_S3_CACHE_MIB << 20)
+    allowed = _MEMORY_SLACK + site.has_packs * (_S3_CACHE_MIB << 20)
     assert late - early <= allowed, (
         f"memory grew from {early:,} to {late:,} bytes in a life of {len(child.heard):,} saves"
     )
@@ -146,7 +146,7 @@ def run_solver(new_site: NewSite, seed: int, count: int) -> Counter[str]:
                 if step >= max(disk.sizes, default=-between_samples) + between_samples:
                     disk.sample(step)
                 assert child.listen(), f"the solver ended at step {step}"
-            time.sleep(chance.uniform(0, 0.05 if site.is_s3 else 0.003))
+            time.sleep(chance.uniform(0, 0.05 if site.has_packs else 0.003))
             child.kill()
         kept = _check_kept(site, reference, child.heard[-1][0])
         disk.sample(step := kept[-1])

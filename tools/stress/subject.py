@@ -145,9 +145,9 @@ class Subject:
         store = self.other if elsewhere else self.store
         self.counts += form_kinds(store)
         self.gc(compact=compact, elsewhere=elsewhere)
-        if not self.site.is_s3:
+        if not self.site.has_packs:
             require_equal("the stored pages", damage.stored_pages(store), damage.reached_pages(store).keys())
-        if compact or not self.site.is_s3:  # A bucket may keep a few dead pages in packs that are mostly alive.
+        if compact or not self.site.has_packs:  # A bucket may keep a few dead pages in packs that are mostly alive.
             kept = [*self.tags.values(), *(commit for model in self.models.values() for commit in model.checkpoints)]
             for released in self.ever_saved - {commit.checkpoint for commit in kept}:
                 with pytest.raises(MissingPageError):

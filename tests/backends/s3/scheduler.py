@@ -46,7 +46,7 @@ class Host:
     def __init__(self, schedule, number):
         self.schedule = schedule
         self.random = random.Random(f"{schedule.seed}/{number}")
-        self.backend = schedule.bucket.open()
+        self.backend = schedule.connect(random.Random(f"{schedule.seed}/{number}/cache"))
         self.backend._heads.check_writable()
         self.turn = threading.Semaphore(0)
         self.killed = self.had_outage = False
@@ -70,9 +70,14 @@ class Host:
 
 
 class Schedule:
+    """On S3. Another kind of blob store overrides `new_bucket`, `connect`, `_send`, `_look_after` and the rest."""
+
+    pause_rates = (0.06, 0.4)  # after a read, and after any other request
+    refusals = (ClientError,)
+
     def __init__(self, seed, monkeypatch, fault_rate=0.0, faults=FAULTS):
         self.seed = seed
-        self.bucket = FakeBucket(page_size=8)
+        self.bucket = self.new_bucket()
         self.acknowledged, self.refused, self.applied = set(), set(), set()
         self.trace = []
         self._random = random.Random(seed)
@@ -84,8 +89,16 @@ class Schedule:
         names = random.Random(f"{seed}/names")
         monkeypatch.setattr(layout, "nonce", lambda: names.randbytes(8))
         monkeypatch.setattr(requests, "_pool", _Inline)
+        monkeypatch.setattr(requests, "time", SimpleNamespace(sleep=lambda seconds: None, monotonic=lambda: 0))
+        monkeypatch.setattr(requests, "_jitter", random.Random(seed))
         monkeypatch.setattr(heads, "time", SimpleNamespace(sleep=lambda seconds: None))
         self.observer = self.bucket.open()
+
+    def new_bucket(self):
+        return FakeBucket(page_size=8)
+
+    def connect(self, chance):
+        return self.bucket.open()
 
     def host(self):
         self._hosts += 1
@@ -132,9 +145,7 @@ class Schedule:
         if host.killed or self._errors:
             raise Killed
         # Most pauses are long, and come where the bucket has just changed or was just listed.
-        if self._random.random() < (0.4 if self._after_write else 0.06):
-            self._pass_turn()
-            host.turn.acquire()
+        self._maybe_pause(host, self.pause_rates[self._after_write])
         if self._late and self._random.random() < 0.05:
             self._deliver_late()
         self._after_write = request.verb != "GET"
@@ -143,6 +154,14 @@ class Schedule:
         if fault == "kill":
             host.killed = True
             raise Killed
+        return self._send(host, request, send, fault)
+
+    def _maybe_pause(self, host, rate):
+        if self._random.random() < rate:
+            self._pass_turn()
+            host.turn.acquire()
+
+    def _send(self, host, request, send, fault):
         if fault == "outage":
             host.had_outage = True
             raise refusal(403, "AccessDenied")
@@ -157,18 +176,27 @@ class Schedule:
     def _deliver_late(self):
         try:
             self._apply(*self._late.pop(self._random.randrange(len(self._late))))
-        except ClientError:
+        except self.refusals:
             return
 
     def _apply(self, request, send):
         reply = send()
-        if request.verb == "DELETE":
-            self._check([head.name for head in self.observer.heads()])
-        elif request.is_("PUT", "heads/"):
-            record = layout.unseal("", request.key, request.options["Body"], layout.HeadRecord)
-            self.applied.add((record.name, record.revision, record.value))
-            self._check([record.name])
+        self._look_after(request)
         return reply
+
+    def _look_after(self, request):
+        if request.verb == "DELETE":
+            self._check_all()
+        elif request.is_("PUT", "heads/"):
+            self._check_swap(request.key, request.options["Body"])
+
+    def _check_all(self):
+        self._check([head.name for head in self.observer.heads()])
+
+    def _check_swap(self, key, body):
+        record = layout.unseal("", key, body, layout.HeadRecord)
+        self.applied.add((record.name, record.revision, record.value))
+        self._check([record.name])
 
     def _check(self, names):
         for name in names:
