@@ -134,7 +134,7 @@ class Store:
         head = self.backend.head(RUN + name)
         if head.value is None and (self.readonly or not create):
             raise self._no_such("run", name)
-        return Run(self, View(self.backend, head, trust=self.trust), environment)
+        return Run(self, View(self.backend, head, trust=self.trust, recent=self.cache.recent), environment)
 
     def runs(self) -> list[str]:
         wait_for_saves(self.writer_id)
@@ -257,6 +257,8 @@ class Store:
         from pagestore.exchange.share import pack
 
         if isinstance(what, Checkpoint):
+            if not what._view.read(lambda view: view.timeline.holds(view.reader, what._entry)):
+                raise UsageError("a state before a correction can only be read; export it, or undo the correction")
             return pack(what._view, file, what.step, overwrite=overwrite, progress=progress)
         return pack(self.run(what, create=False).view, file, None, overwrite=overwrite, progress=progress)
 
@@ -342,7 +344,7 @@ class Store:
         return other.backend.source() if isinstance(other, Store) else other
 
     def _tagged(self, head: Head) -> Checkpoint:
-        view = View(self.backend, head, trust=self.trust)
+        view = View(self.backend, head, trust=self.trust, recent=self.cache.recent)
         if view.timeline.checkpoints.newest is None:
             raise FormatError(f"the tag {view.name!r} names no checkpoint")
         return Checkpoint(view, view.timeline.checkpoints.newest)

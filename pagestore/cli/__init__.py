@@ -17,7 +17,7 @@ _SECTIONS = {
         "log": "look:log",
         "show": "states:show",
         "diff": "states:diff",
-    "series": "series:series",
+        "series": "series:series",
         "journal": "records:journal",
         "decisions": "records:decisions",
         "outbox": "records:outbox",

@@ -24,6 +24,7 @@ from pagestore.cli.common import (
     open_store,
     progress_bars,
     say,
+    shared_option,
     store_argument,
     table,
 )
@@ -49,6 +50,7 @@ class Cost:
 @store_argument
 @click.option("--steps", type=click.IntRange(2, 100_000), default=50, show_default=True, help="Steps to simulate.")
 @click.option("--size", "side", type=click.IntRange(16, 8192), help="Cells along the map's side.  [default: 1024]")
+@shared_option
 @json_option
 def demo(location: str, steps: int, side: int | None, as_json: bool) -> None:
     """Checkpoint a small simulation, and compare with pickle.

@@ -16,6 +16,7 @@ from pagestore.cli.common import (
     open_store,
     path_option,
     say,
+    shared_option,
     store_argument,
 )
 from pagestore.names import checked_name, checked_step, checked_time
@@ -87,6 +88,7 @@ def export(
 @click.option("--time", type=float, help="Its simulated time.")
 @max_bytes_option
 @module_option
+@shared_option
 @json_option
 def import_(
     location: str, run: str, file: str, step: int, time: float | None, max_bytes: int | None, as_json: bool

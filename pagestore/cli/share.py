@@ -10,6 +10,7 @@ from pagestore.cli.common import (
     open_store,
     progress_bars,
     say,
+    shared_option,
     single_host_option,
     store_argument,
 )
@@ -47,6 +48,7 @@ def pack(location: str, point: str, file: str, overwrite: bool, as_json: bool) -
 @click.argument("file")
 @click.option("--as", "name", metavar="RUN", help="The run's name here, in place of the one in the file.")
 @max_bytes_option
+@shared_option
 @json_option
 def unpack(location: str, file: str, name: str | None, max_bytes: int | None, as_json: bool) -> None:
     """Add the run in a packed file to a store.
@@ -68,6 +70,7 @@ def unpack(location: str, file: str, name: str | None, max_bytes: int | None, as
 @click.argument("target", metavar="DST")
 @click.option("--run", "runs", metavar="NAME", multiple=True, help="Only this run and its tags. May be repeated.")
 @single_host_option
+@shared_option
 @json_option
 def copy(source: str, target: str, runs: tuple[str, ...], as_json: bool) -> None:
     """Copy runs to another store, sending only what it lacks.
@@ -79,6 +82,7 @@ def copy(source: str, target: str, runs: tuple[str, ...], as_json: bool) -> None
     Examples:
       pagestore copy /scratch/runs.pages s3://bucket/runs
       pagestore copy s3://bucket/runs local.pages --run baseline
+      pagestore copy local.pages /project/runs.pages --shared
     """
     refuse_remote_path(target, strictly=True)
     store = open_store(source)

@@ -19,7 +19,7 @@ _ROUNDS_PER_VERIFY = 10
 
 
 def _write(report: Report, site: Site, name: str, seed: int, places: Itinerary) -> None:
-    chance, store = random.Random(seed), site.open()
+    chance, store = random.Random(seed), site.open(compression=["small", "fast"][seed % 2])
     run = store.run(name)
     if name == _UNDER_A_POLICY:
         run.set_retention(keep_last=3, thin=1)

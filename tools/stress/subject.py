@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any
 
 import pytest
@@ -47,6 +48,7 @@ class Subject:
         self.tags: dict[str, Committed] = {}
         self.undoable: dict[str, Undoable] = {}
         self.ever_saved: set[str] = set()
+        self._compressions = cycle(["small", "fast"])
         self._open()
 
     def reopen(self, cache_bytes: int | None) -> None:
@@ -218,7 +220,7 @@ class Subject:
                 commit.decide("stale", 0)
 
     def _open(self, cache_bytes: int | None = None) -> None:
-        self.store = self.site.open(cache_bytes=cache_bytes)
+        self.store = self.site.open(cache_bytes=cache_bytes, compression=next(self._compressions))
         self.other = self.store if self.site.location == "memory://" else self.site.open()  # as on another host
         self.handles: dict[str, Run] = {}
         self.stale: list[tuple[Run, Model]] = []

@@ -5,13 +5,13 @@ from itertools import islice
 from typing import cast
 
 import msgspec
-from msgspec.structs import replace
 
 from pagestore.backends.objects.collector import Collector
 from pagestore.backends.objects.compaction import AUTOMATIC, PLAIN, THOROUGH
 from pagestore.backends.objects.contribution import ObjectContribution, with_bases
+from pagestore.backends.objects.damage import DamageRecorder
 from pagestore.backends.objects.heads import Heads, sound_record
-from pagestore.backends.objects.layout import HEADS, PACKS, Entry, HeadRecord, Ref
+from pagestore.backends.objects.layout import HEADS, PACKS, Entry, Ref
 from pagestore.backends.objects.pacing import Pacer
 from pagestore.backends.objects.packs import Listing, Packs
 from pagestore.backends.objects.requests import Blobs, in_parallel
@@ -40,6 +40,7 @@ class ObjectBackend:
         self._packs = Packs(self._blobs)
         # The cache may hold what the bucket has lost, and a writer must not take that for stored.
         self._heads = Heads(self._blobs, readonly=readonly, on_damage=self._packs.forget)
+        self._damage = DamageRecorder(self._heads, self._packs)
         self._pacer = Pacer(self._blobs)
         self.location = blobs.location
         self.address = blobs.location if blobs.lagging else blobs.store
@@ -88,15 +89,8 @@ class ObjectBackend:
         return frozenset(self._heads.version_of(head).record.damaged)
 
     def record_damage(self, head: Head, page_ids: Collection[PageId]) -> None:
-        def noted(record: HeadRecord) -> HeadRecord:
-            damaged = tuple(sorted({*record.damaged, *page_ids}))
-            if damaged == record.damaged or record.value is None:
-                return record
-            return replace(record, damaged=damaged, generation=record.generation + 1)
-
         if page_ids:
-            self._heads.check_writable()
-            self._heads.change(self._heads.read(head.name), noted)
+            self._damage.record(head.name, page_ids)
 
     def shares_pages(self) -> bool:
         return False

@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -90,26 +90,33 @@ class Listing:
 
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
+        self._sizes: dict[str, int] | None = None
         self._lost: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
-    @cached_property
+    @property
     def sizes(self) -> dict[str, int]:
         """Of each pack. For one that the listing lacked, it is as much as is known to be there."""
-        return pack_sizes(self._blobs)
+        with self._lock:
+            if self._sizes is None:
+                self._sizes = pack_sizes(self._blobs)
+            return self._sizes
 
-    def require(self, extent: Extent) -> None:
+    def has(self, extent: Extent) -> bool:
         pack = extent.pack
         with self._lock:
-            if extent.end <= self.sizes.get(pack, 0):
-                return
-            # The pack may be newer than the listing, or the listing out of date. Only a read can show a loss.
-            last = None if pack in self._lost else self._blobs.get_range(layout.pack_key(pack), extent.end - 1, 1)
-            if last is None:
-                self._lost.add(pack)
-            if not last:
-                raise PackError(pack, None if last is None else "is cut short")
-            self.sizes[pack] = extent.end
+            if extent.end > self.sizes.get(pack, 0) and pack not in self._lost:
+                # The pack may be newer than the listing, or the listing out of date. Only a read can show a loss.
+                last_byte = self._blobs.get_range(layout.pack_key(pack), extent.end - 1, 1)
+                if last_byte:
+                    self.sizes[pack] = extent.end
+                elif last_byte is None:
+                    self._lost.add(pack)
+            return extent.end <= self.sizes.get(pack, 0)
+
+    def require(self, extent: Extent) -> None:
+        if not self.has(extent):
+            raise PackError(extent.pack, None if extent.pack in self._lost else "is cut short")
 
 
 class Packs:
