@@ -75,7 +75,6 @@ class Site:
         return self.is_s3 or self.shared
 
     def open(self, **options: Any) -> pagestore.Store:
-        options.setdefault("compression", "small")
         if self.bucket:
             options.setdefault("client", fake.FakeClient(self.bucket))
         return pagestore.open(self.location, shared=self.shared or None, **options)

@@ -59,7 +59,7 @@ class Records:
                     if staleness.has_lasted() and not self._files.readonly and prove_absent(self._files, file):
                         return Stored(b"", version)
                     self._files.look_again(file)
-            elif not names and staleness.has_lasted(_SECONDS_TO_MISS):
+            elif not names and staleness.has_lasted(_SECONDS_TO_MISS) and self._is_lost(record):
                 return _LOST
             elif names and staleness.has_lasted() and not _versions(names, _CURRENT):
                 raise FormatError(
@@ -139,6 +139,19 @@ class Records:
             self.expect(record, _number(new))
             return Swap(new)
         return Swap(None, resent=_number(current or new) > _number(new))
+
+    def _is_lost(self, record: str) -> bool:
+        """The server lets an empty directory take a name only if nothing is under it. A reader goes by what it sees."""
+        if self._files.readonly:
+            return True
+        draft = draft_of(record)
+        try:
+            self._files.mkdir(draft)
+            self._files.rename(draft, record)
+        except OSError as error:
+            discard_draft(self._files, draft)
+            return error.errno in (*NOT_ALLOWED, *NO_ROOM)
+        return True
 
     def _names(self, record: str) -> list[str] | None:
         for is_first in (True, False):

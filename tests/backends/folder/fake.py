@@ -90,8 +90,9 @@ class FakeFiles:
 
     def __init__(self, folder, chance):
         self.hook = None
+        self._spells = {}
         self._folder, self._chance = folder, chance
-        self._first = len(folder.history) + 20 * (SHARED not in folder.history[-1])  # It has cached nothing earlier.
+        self._first = len(folder.history) - 1  # It has cached nothing earlier.
 
     def names(self, folder):
         return self._look(folder, lambda tree: [path.rpartition("/")[2] for path in children(tree, folder)])
@@ -126,15 +127,19 @@ class FakeFiles:
     def sync(self, folder):
         self._folder.apply("sync", folder)
 
-    def _view(self):
-        history = self._folder.history
-        if self._chance and self._chance.random() < 0.3 and self._first <= len(history):
-            return history[self._chance.randrange(self._first - 1, len(history))]
-        return history[-1]
+    def _view(self, path):
+        """Each part of the store is seen as it is, or for a few calls as it once was."""
+        history, part = self._folder.history, path.removeprefix(f"{SHARED}/").partition("/")[0]
+        if not self._chance:
+            return history[-1]
+        if not self._spells.get(part):
+            moment = self._chance.choice([-1, -1, self._first, self._chance.randrange(self._first, len(history))])
+            self._spells[part] = [moment] * self._chance.randint(1, 8)
+        return history[self._spells[part].pop()]
 
     def _look(self, path, answer):
         def send():
-            if path not in (tree := self._view()):
+            if path not in (tree := self._view(path)):
                 raise failure(errno.ENOENT)
             return answer(tree)
 
@@ -143,7 +148,7 @@ class FakeFiles:
     def _change(self, verb, path, *argument):
         def send():
             if verb in ("rename", "occupy", "unlink", "rmdir"):
-                changed(self._view(), verb, path, *argument)  # The cache may refuse without asking the server.
+                changed(self._view(path), verb, path, *argument)  # The cache may refuse without asking the server.
             self._folder.apply(verb, path, *argument)
 
         self._request(verb, argument[0] if verb == "rename" else path, send)

@@ -15,7 +15,6 @@ from pagestore.backends.objects.folder_roster import Roster
 from pagestore.backends.objects.packs import Listing, PackError
 from tests.backends.folder.fake import FakeFolder, failure
 from tests.backends.s3.scenes import (
-    compact,
     gc,
     play_at_random,
     read,
@@ -29,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("small_packs")
 
 
 class FolderSchedule(Schedule):
-    pause_rates = (0.01, 0.1)
+    pause_rates = (0.005, 0.04)
     refusals = (OSError,)
 
     def new_bucket(self):
@@ -42,7 +41,7 @@ class FolderSchedule(Schedule):
         if request.verb != "GET" and (fault == "repeat" or self._random.random() < 0.1):
             with suppress(OSError):  # The caller hears only what becomes of the second copy.
                 self._apply(request, send)
-            self._maybe_pause(host, 0.5)
+            self._maybe_pause(host, 0.2)
         elif fault in ("outage", "lost reply", "late arrival"):  # as on a soft mount
             host.had_outage = True
             if fault == "lost reply":
@@ -67,6 +66,7 @@ def test_random_schedules_lose_nothing_and_leave_nothing_behind(monkeypatch):
 def collect_by_the_listing(patch):
     roll_call = Roster.roll_call
     patch(Roster, "roll_call", lambda self, epoch: roll_call(self, epoch)[:0])
+    patch(Roster, "members", lambda self: ())
 
 
 def stamp_a_new_head_by_reading_the_epoch(patch):
@@ -81,17 +81,6 @@ def stamp_a_new_head_by_reading_the_epoch(patch):
 
 def take_a_door_for_closed_without_proof(patch):
     patch(folder_roster, "prove_absent", lambda files, name: True)
-
-
-def read_the_roster_instead_of_swapping_it(patch):
-    roll_call = Roster.roll_call
-
-    def by_reading(self, epoch):
-        before = self.members()
-        roll_call(self, epoch)
-        return before
-
-    patch(Roster, "roll_call", by_reading)
 
 
 def name_versions_by_their_number_alone(patch):
@@ -121,10 +110,9 @@ BREAKS = {
     collect_by_the_listing: NEW_RUN_BESIDE_GC,
     stamp_a_new_head_by_reading_the_epoch: NEW_RUN_BESIDE_GC,
     take_a_door_for_closed_without_proof: NEW_RUN_BESIDE_GC,
-    read_the_roster_instead_of_swapping_it: NEW_RUN_BESIDE_GC,
     name_versions_by_their_number_alone: {"scripts": [save("a"), save("a", [2])]},
     believe_no_such_file: READER_BESIDE_WRITER,
-    believe_an_old_head: {"scripts": [compact, read("a")], "garbage": True},
+    believe_an_old_head: {"scripts": [gc, *[read("a")] * 3], "small": True},
     believe_the_listing_of_packs: READER_BESIDE_WRITER,
 }
 

@@ -122,10 +122,12 @@ def random_user(host):
         host.random.choices([*scripts, read(name)], [4, 3, 1, 2, 1, 3, 1])[0](host)
 
 
-def play(seed, monkeypatch, scripts, garbage=False, kind=Schedule, **faults):
+def play(seed, monkeypatch, scripts, garbage=False, small=False, kind=Schedule, **faults):
     """Run the scripts on a store whose run "a" has one page, alone in a pack that no compaction need touch."""
     schedule = kind(seed, monkeypatch, **faults)
     head = commit(schedule.observer, "a", whole(noise(0, 5000)))
+    for number in (1, 2) if small else ():  # Packs that a collection merges.
+        commit(schedule.observer, "a", whole(noise(number)))
     if garbage:
         commit(schedule.observer, "a", GARBAGE)
         retain(schedule.observer, "a", head.roots)

@@ -70,7 +70,7 @@ class Host:
 
 
 class Schedule:
-    """On S3. Another kind of blob store overrides `new_bucket`, `connect`, `_send`, `_look_after` and the rest."""
+    """On S3. For another kind of blob store, override these two values, and how hosts connect, send and are watched."""
 
     pause_rates = (0.06, 0.4)  # after a read, and after any other request
     refusals = (ClientError,)
@@ -120,7 +120,8 @@ class Schedule:
             raise self._errors[0]
         while self._late:
             self._deliver_late()
-        assert self.acknowledged <= self.applied, f"seed {self.seed}: an acknowledged commit was never applied"
+        if not self.acknowledged <= self.applied:
+            raise Loss(f"seed {self.seed}: an acknowledged commit was never applied")
         values = [value for _, _, value in self.applied if value]
         assert len(values) == len(set(values)), f"seed {self.seed}: a commit was applied twice"
         assert self.refused.isdisjoint(values), f"seed {self.seed}: a refused commit was applied"

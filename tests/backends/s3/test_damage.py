@@ -5,7 +5,7 @@ import pytest
 from pagestore.errors import CorruptPageError, DamageError, MissingPageError
 from pagestore.pages.backend import RetryError
 from pagestore.pages.reader import PageReader
-from tests.backends.s3.pages import changed, collect, commit, delta, fork, noise, restore, whole
+from tests.backends.s3.pages import changed, collect, commit, delta, fork, noise, restore, retain, whole
 
 pytestmark = pytest.mark.usefixtures("small_packs")
 
@@ -152,3 +152,19 @@ def test_gc_works_again_once_nothing_reaches_the_damage(bucket, harm, compact):
     collect(backend, compact=compact)
     assert spoiled.keys().isdisjoint(bucket.packs())
     assert restore(backend, "run/a") == [noise(20)]
+
+
+def test_no_head_relies_on_a_page_of_a_lost_pack_that_it_does_not_reach(bucket):
+    backend, kept, dropped = bucket.open(), whole(noise(0)), whole(noise(1))
+    commit(backend, "run/a", kept, dropped)
+    commit(backend, "run/a", *(whole(noise(seed)) for seed in range(2, 5)))
+    fork(backend, backend.head("run/a"), "run/b")
+    for name, roots in (("run/a", [kept[0]]), ("run/b", [])):
+        retain(backend, name, roots)
+    for key, body in bucket.packs().items():
+        if noise(1) in body:
+            bucket.objects[key] = bytes(10)
+    bucket.open().record_damage(backend.head("run/a"), [kept[0]])
+    for name in ("run/a", "run/b"):
+        commit(bucket.open(), name, dropped, keep=False)
+        assert restore(backend, name) == [noise(1)]

@@ -102,7 +102,7 @@ def accept_a_higher_stamp(patch):
 def skip_a_head_that_cannot_be_read(patch):
     read = Heads._read_key
 
-    def read_or_skip(self, key):
+    def read_or_skip(self, key, newest=False):
         with suppress(BackendError):
             return read(self, key)
         return Version(HeadRecord("skipped", stamp=self._known_epoch), None)
