@@ -32,7 +32,8 @@ def attach(
         EnvironmentMismatchError: The run was started with a model of other parameters.
     """
     if policy is None:
-        policy = CheckpointPolicy(1 if every_steps is None and every_seconds is None else every_steps, every_seconds)
+        every_steps = 1 if every_steps is None and every_seconds is None else every_steps
+        policy = CheckpointPolicy(every_steps, every_seconds, comm=False)
     elif every_steps is not None or every_seconds is not None:
         raise UsageError("give either a policy, or every_steps and every_seconds")
     is_factory = callable(model) and not isinstance(model, mesa.Model)
