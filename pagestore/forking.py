@@ -36,7 +36,7 @@ def new_fork(parent: View, author: Author, step: int, params: Any, reseed: int |
             closing(Commit(unborn, author, None, None, correcting=True, transaction=transaction)) as commit,
         ):
             state, kept = checkpoint.load_with_surroundings(False)
-            reseed_within((state, kept.attributes), reseed)
+            reseed_within((state, kept.attributes, kept.by_rank), reseed)
             kept = replace(kept, generators=reseeded_streams(kept.generators, reseed))
             commit._save_snapshot(author.snapshot(unborn, state, None, checkpoint.pickled, kept))
             return commit._land()

@@ -74,7 +74,7 @@ class Driver:
         # This refuses bad values now, and not after a run was started.
         policy = CheckpointPolicy(every_steps, every_seconds, save_on=save_on, stop_on=stop_on)
         self._policy = partial(
-            CheckpointPolicy, every_steps, every_seconds, save_on=policy.save_on, stop_on=policy.stop_on
+            CheckpointPolicy, every_steps, every_seconds, save_on=policy.save_on, stop_on=policy.stop_on, comm=False
         )
         self._simulation = Simulation(init, step, time, observe, apply, allow_pickle)
         self._background = background

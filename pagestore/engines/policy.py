@@ -1,14 +1,18 @@
 """When a loop should save, and when it should stop: by steps, by seconds and by signals."""
 
 import os
+import sys
 import threading
 from collections.abc import Iterable
 from numbers import Integral, Real
 from signal import SIG_IGN, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR1, Signals, getsignal, raise_signal, signal
 from time import monotonic
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pagestore.errors import UsageError
+
+if TYPE_CHECKING:
+    from pagestore.engines.mpi.agreement import Agreement
 
 SAVE_ON, STOP_ON = (SIGUSR1,), (SIGTERM, SIGINT)
 
@@ -28,6 +32,9 @@ class CheckpointPolicy:
                     policy.saved(step)
 
     A second Ctrl-C interrupts at once. Only the main thread can catch signals; in another, steps and seconds count.
+
+    In an mpi4py job `due` is collective, so all ranks save and stop at the same steps, whichever got the signal. They
+    are the ranks of `comm`, or else of this process's `Group`, or else all. With `comm=False` each decides for itself.
     """
 
     def __init__(
@@ -37,7 +44,10 @@ class CheckpointPolicy:
         *,
         save_on: Iterable[int] = SAVE_ON,
         stop_on: Iterable[int] = STOP_ON,
+        comm: Any = None,
     ) -> None:
+        if not (comm is None or comm is False or hasattr(comm, "Iallreduce")):
+            raise UsageError(f"comm is an mpi4py communicator, or False for this process alone, not {comm!r}")
         for name, value, kind in ("every_steps", every_steps, Integral), ("every_seconds", every_seconds, Real):
             if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not value > 0):
                 number = "integer" if kind is Integral else "number"
@@ -45,11 +55,13 @@ class CheckpointPolicy:
         self.every_steps = every_steps
         self.every_seconds = every_seconds
         self.save_on, self.stop_on = _checked_signals(save_on, "save_on"), _checked_signals(stop_on, "stop_on")
+        self._comm = comm
         self._is_in_use = False
         self._start()
 
     def _start(self) -> None:
         self.stop_signal: Signals | None = None
+        self._has_heard_a_stop = False  # itself, and not through another rank
         self._stopping = False
         self._asked = False
         self._saved_step: int | None = None
@@ -64,24 +76,27 @@ class CheckpointPolicy:
 
     def due(self, step: int) -> bool:
         """Whether to save now that `step` is complete. `every_steps` falls on its multiples."""
-        self._stopping = self.stop_signal is not None
-        if step == self._saved_step:
-            return False
         if self._counted_from is None:
             self._counted_from = step - 1
-        return (
-            self._stopping
-            or self._asked
+        stop_signal: int = self.stop_signal or 0
+        is_wanted = (
+            self._asked
             or (self.every_steps is not None and step // self.every_steps > self._counted_from // self.every_steps)
             or (self.every_seconds is not None and monotonic() - self._saved_at >= self.every_seconds)
         )
+        if (agreement := self._agreement()) and (agreed := agreement.vote(step, is_wanted, stop_signal)):
+            is_wanted, stop_signal = bool(agreed.save), agreed.stop_signal
+        if stop_signal:
+            self.stop_signal, self._stopping = Signals(stop_signal), True
+        return step != self._saved_step and (is_wanted or self._stopping)
 
     def saved(self, step: int) -> None:
         """Note that `step` has a checkpoint, which answers every signal so far."""
         self._saved_step = self._counted_from = step
         self._saved_at = monotonic()
         self._asked = False
-        self._stopping = self.stop_signal is not None
+        if self.stop_signal is not None and not self._agreement():  # Other ranks hear of it at the next step.
+            self._stopping = True
 
     def raise_if_stopped(self) -> None:
         """Raise `KeyboardInterrupt` after Ctrl-C, or `SystemExit` with 128 plus the signal's number."""
@@ -98,19 +113,29 @@ class CheckpointPolicy:
             _set_handlers()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, *exception: object) -> None:
         self._is_in_use = False
         if self in _listening:
             _listening.remove(self)
             _set_handlers()
+        # After an error the other ranks may be waiting for this one elsewhere, so it must not wait for them.
+        if kind is None and not self._stopping and (agreement := self._agreement()):
+            agreement.leave()
+
+    def _agreement(self) -> "Agreement | None":
+        if self._comm is False or "mpi4py.MPI" not in sys.modules:
+            return None
+        from pagestore.engines.mpi.agreement import Agreement
+
+        return Agreement.over(self._comm)
 
     def _hear(self, number: Signals) -> None:
         if number not in self.stop_on:
             self._asked |= number in self.save_on
-        elif number == SIGINT and self.stop_signal is not None:
+        elif number == SIGINT and self._has_heard_a_stop:
             raise KeyboardInterrupt
         else:
-            self.stop_signal = number
+            self.stop_signal, self._has_heard_a_stop = number, True
 
 
 def _checked_signals(numbers: Iterable[int], name: str) -> frozenset[Signals]:

@@ -18,6 +18,7 @@ class Kept(NamedTuple):
 
     draft: Draft
     is_joint: bool = False
+    value: Any = None  # what the draft was made of, for a group to compare between its ranks
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Surroundings:
     first_values: dict[Place, Any] = field(default_factory=dict)  # of attributes, before the run changed them
     state: Any = ABSENT
     deleted: list[Place] = field(default_factory=list)  # attributes
+    by_rank: Any = ABSENT  # in a group's checkpoint, the parts that differ between its ranks
 
     @classmethod
     def of(cls, stored: Any) -> Self:
@@ -48,7 +50,7 @@ class Surroundings:
         if kinds := {place: type(v).__name__ for place, v in self.attributes.items() if savable(v) is not v}:
             value |= {"methods": kinds, "attributes": {place: savable(v) for place, v in self.attributes.items()}}
         draft = capture([value], trust=trust, allow_pickle=allow_pickle, name="surroundings").draft
-        return Kept(draft, self.state is not ABSENT)
+        return Kept(draft, self.state is not ABSENT, value)
 
 
 def savable(value: Any) -> Any:

@@ -12,6 +12,7 @@ from pagestore.records import Record
 MAX_PAGE_ITEMS = 1 << 15  # of a long collection
 LONG_ITEMS = 512  # a collection with more items is paged
 LONG_BYTES = 32 << 10  # so is an array, bytes or text that is longer
+ASSEMBLED = "assembled"  # what a root says `about` itself if it has `Tiled` or `Gathered` nodes
 
 Link: TypeAlias = int
 """An index into the links of the page that holds the node."""
@@ -176,6 +177,18 @@ class Tiled(Record, tag=23):
     tiles: list[Link]
 
 
+class Gathered(Record, tag=30):
+    """A tuple with an item for each rank of a group, which that rank wrote.
+
+    The page `table` links to the ranks' own root pages. Each holds `count` values, and the item is number `index`.
+    """
+
+    ranks: int
+    table: Link
+    index: int
+    count: int
+
+
 Long: TypeAlias = LongArray | LongText | LongSequence | LongDict
 Node: TypeAlias = (
     Scalars
@@ -198,6 +211,7 @@ Node: TypeAlias = (
     | Arranged
     | Wired
     | Tiled
+    | Gathered
     | OldNode
 )
 

@@ -1,0 +1,139 @@
+"""A rank's part of a global array, and how the parts of all ranks are matched up into arrays."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from operator import index
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+
+from pagestore.errors import UsageError
+from pagestore.trees.drafts import Array
+from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.handlers import add_handler
+from pagestore.values.paths import show_path
+from pagestore.values.tiling import flaw_in
+
+Route: TypeAlias = tuple[Any, ...]
+"""The way to a part of what a rank saves. The first step names the whole, and the others are keys, or `INSIDE`."""
+INSIDE = ...  # the step from an object to the state that it is stored as
+
+
+class Block:
+    """The part of a global array that this rank holds.
+
+    Args:
+        array: The cells, as a NumPy array. It may be empty, or a view that leaves out ghost cells. It is not copied.
+        start: The index of its first cell in the global array.
+        shape: The shape of the global array.
+
+    Raises:
+        UsageError: The array does not lie inside the global one.
+    """
+
+    __slots__ = ("array", "shape", "start")
+
+    def __init__(self, array: Array, start: int | Iterable[int], shape: int | Iterable[int]) -> None:
+        self.array = array
+        self.start = _integers(start, "start")
+        self.shape = _integers(shape, "shape")
+        Piece.of(self)
+
+    def __repr__(self) -> str:
+        return f"<Block of shape {np.shape(self.array)} at {self.start} in {self.shape}>"
+
+
+class Piece(NamedTuple):
+    """A block without its cells, as the other ranks are told of it."""
+
+    start: tuple[int, ...]
+    size: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def of(cls, block: Block) -> "Piece":
+        """Its attributes can be set, so they are checked at each use."""
+        array, start, shape = block.array, _integers(block.start, "start"), _integers(block.shape, "shape")
+        if type(array) not in (np.ndarray, np.memmap):
+            raise UsageError(f"a Block holds a plain NumPy array, and not a {type(array).__name__}")
+        if array.dtype.hasobject or not array.dtype.itemsize:
+            raise UsageError(f"a Block's cells must have a fixed size, which those of the dtype {array.dtype} lack")
+        if not len(start) == len(shape) == array.ndim:
+            raise UsageError(f"a Block of {array.ndim} axes needs as many in start={start} and in shape={shape}")
+        if any(at < 0 or at + length > end for at, length, end in zip(start, array.shape, shape, strict=True)):
+            raise UsageError(f"a Block of shape {array.shape} at {start} is not inside {shape}; leave out ghost cells")
+        return cls(start, array.shape, shape, array.dtype)
+
+
+class Layout(NamedTuple):
+    """Where one rank's state has blocks."""
+
+    pieces: dict[Route, Piece]
+    bunches: set[Route]  # the collections that hold nothing but blocks, and so may be the parts of one array
+
+
+class Member(NamedTuple):
+    rank: int
+    route: Route
+    piece: Piece
+
+
+def global_arrays(layouts: Sequence[Layout]) -> dict[Route, list[Member]]:
+    """The blocks of each array, by its place in the state. Raises `UsageError` unless they make it up exactly."""
+    arrays: dict[Route, list[Member]] = defaultdict(list)
+    bunched: dict[Route, list[Member]] = defaultdict(list)
+    bunches = set.intersection(*(layout.bunches for layout in layouts))
+    for rank, layout in enumerate(layouts):
+        for route, piece in layout.pieces.items():
+            (bunched[route[:-1]] if route[:-1] in bunches else arrays[route]).append(Member(rank, route, piece))
+    for route, members in bunched.items():
+        apart: dict[Route, list[Member]] = defaultdict(list)
+        for member in members:
+            apart[member.route].append(member)
+        are_in_step = all(len(some) == len(layouts) for some in apart.values())
+        # Blocks that do not make one array together may make one for each place in the collection.
+        is_several = _flaw(members) and are_in_step and not all(map(_flaw, apart.values()))
+        arrays |= apart if is_several else {route: members}
+    for route, members in arrays.items():
+        if route not in bunches and len(members) < len(layouts):
+            lacking = min(set(range(len(layouts))) - {member.rank for member in members})
+            raise UsageError(
+                f"{show_route(route)} is a Block on rank {members[0].rank} and not on rank {lacking}; "
+                "a rank that has no cells of an array gives an empty Block"
+            )
+        if flaw := _flaw(members):
+            raise UsageError(f"the Blocks at {show_route(route)} {flaw}")
+    return dict(arrays)
+
+
+def show_route(route: Route) -> str:
+    return show_path([step for step in route[1:] if step is not INSIDE], route[0])
+
+
+def _flaw(members: list[Member]) -> str | None:
+    first = members[0]
+    for other in members:
+        for name in "shape", "dtype":
+            if (mine := getattr(first.piece, name)) != (theirs := getattr(other.piece, name)):
+                return f"have the {name} {mine} on rank {first.rank}, and {theirs} on rank {other.rank}"
+    return flaw_in(first.piece.shape, [(member.piece.start, member.piece.size) for member in members])
+
+
+def _integers(given: Any, name: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(index, given)) if isinstance(given, Iterable) else (index(given),)
+    except TypeError:
+        raise UsageError(f"a Block's {name} is an integer for each axis, not {given!r}") from None
+
+
+def _refuse(block: Block) -> NoReturn:
+    raise RefusedError(
+        "is a Block. Only Group.save stores those, and only in dicts, lists and objects of the state that no set, "
+        "long collection or class attribute refers to",
+        block,
+    )
+
+
+BLOCK = Handler("converted", "pagestore.Block", Block, _refuse)
+add_handler(BLOCK)

@@ -1,0 +1,128 @@
+"""On rank 0: finds where the ranks' states differ, and builds the one state that stands for them all."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from pagestore.engines.mpi.blocks import INSIDE, Member, Route, show_route
+from pagestore.engines.mpi.outline import Outline, Summary, Tie
+from pagestore.errors import UsageError
+from pagestore.pages.page import PageId
+from pagestore.records import pack
+from pagestore.trees.drafts import LABEL_BYTES, PageDraft
+from pagestore.values import dtypes, nodes
+from pagestore.values.handlers import DICT, LIST, TUPLE
+from pagestore.values.read.gathered import BY_RANK
+from pagestore.values.stand_ins import stand_in_handler
+from pagestore.values.write.page import PageBuilder, Place
+from pagestore.values.write.placeholders import Sealed
+
+
+def differing(summaries: Sequence[Summary], arrays: Collection[Route]) -> list[Route]:
+    """The parts that each rank stores for itself. None is inside another, or shares an object with what is not."""
+    first = summaries[0].signatures
+    apart = {
+        route
+        for summary in summaries[1:]
+        for route, signature in summary.signatures.items()
+        if first.get(route, signature) != signature
+    }
+    apart = {route for route in apart if not _is_within(route, arrays)}
+    ties = Counter(tie for summary in summaries for tie in summary.ties)
+    causes: dict[Route, Route] = {}
+    while True:
+        apart = {_outside(route) for route in apart}
+        changed = _changed([*apart, *arrays], ties)
+        more = {
+            end: other
+            for tie, count in ties.items()
+            if count < len(summaries)
+            or _is_within(tie.route, apart)
+            or _is_within(tie.other, apart)
+            or (not tie.is_alias and tie.other in changed)
+            for end, other in (tie[:2], tie[1::-1])
+            if end in first and not _is_within(end, apart)
+        }
+        if not more:
+            break
+        causes |= {_outside(route): other for route, other in more.items()}
+        apart.update(more)
+    routes = [route for route in first if route in apart and not _is_within(route[:-1], apart)]
+    for array in arrays:
+        if holder := next((route for route in routes if array[: len(route)] == route), None):
+            why = (
+                f"is held by {show_route(causes[holder])} too, which differs by rank; move the Block out of it"
+                if holder in causes
+                else "has other keys, or another length or type, on some ranks; give all the same, if only with None"
+            )
+            raise UsageError(f"{show_route(holder)} holds the Block at {show_route(array)}, but {why}")
+    return routes
+
+
+def merged(outline: Outline, ties: Collection[Tie], replacements: Mapping[Route, Any], top: Route) -> Any:
+    """The outline's part at `top` with these parts replaced. Whatever leads to one is copied, and not changed."""
+    changed, copies = _changed(replacements, ties), dict(replacements)
+
+    def copy(route: Route) -> Any:
+        part = outline.parts[route]
+        if route in copies or route not in changed:
+            return copies.get(route, part.value)
+        if part.same_as:
+            return copy(part.same_as)
+        handler, routes = part.handler, [(*route, key) for key in part.keys or ()]
+        if handler is TUPLE:
+            return tuple(map(copy, routes))
+        # Each is noted before it is filled, since its parts may lead back to it.
+        if handler is DICT:
+            copies.setdefault(route, {}).update((inner[-1], copy(inner)) for inner in routes)
+        elif handler is LIST:
+            copies.setdefault(route, []).extend(map(copy, routes))
+        else:
+            like = handler if handler.kind == "converted" else None
+            stand_in = copies[route] = stand_in_handler(handler.kind, handler.name, handler.fields, like).cls()
+            stand_in.state = copy(routes[0])
+        return copies[route]
+
+    return copy(top)
+
+
+def tiled(members: Sequence[Member], trees: Sequence[Mapping[Route, PageId]]) -> Sealed:
+    """What stands in a state for a global array. `trees` has each rank's stored blocks."""
+    page, first = PageBuilder(), members[0].piece
+    tiles = sorted((piece.start, piece.size, trees[rank][route]) for rank, route, piece in members if all(piece.size))
+    links = [page.link(tree, Place(), "tile") for _, _, tree in tiles]
+    boxes = pack([tile[:2] for tile in tiles])
+    return _on_its_own(page, nodes.Tiled(dtypes.describe(first.dtype), list(first.shape), boxes, links))
+
+
+def gathered(roots: Sequence[PageId], count: int) -> list[Sealed]:
+    """What stands in a state for each of the `count` values under every rank's own root."""
+    table = PageDraft(bytes(LABEL_BYTES * len(roots)), list(roots))
+    pages = [PageBuilder() for _ in range(count)]
+    lists = [nodes.Gathered(len(roots), page.link(table, Place(), "ranks"), at, count) for at, page in enumerate(pages)]
+    return [_on_its_own(page, nodes.Converted(BY_RANK.name, node)) for page, node in zip(pages, lists, strict=True)]
+
+
+def _on_its_own(page: PageBuilder, node: nodes.Node) -> Sealed:
+    """On a page of its own, so that the pages which every rank reads do not grow with their number."""
+    sealed = Sealed(None)
+    sealed.draft = page.finish(node)
+    return sealed
+
+
+def _changed(replaced: Collection[Route], ties: Collection[Tie]) -> set[Route]:
+    """These parts, and all that lead to them."""
+    changed: set[Route] = set()
+    while replaced:
+        changed.update(route[:length] for route in replaced for length in range(1, len(route) + 1))
+        replaced = [tie.route for tie in ties if tie.is_alias and tie.other in changed and tie.route not in changed]
+    return changed
+
+
+def _is_within(route: Route, others: Collection[Route]) -> bool:
+    return any(route[:length] in others for length in range(1, len(route) + 1))
+
+
+def _outside(route: Route) -> Route:
+    """An object's state cannot be replaced without the object."""
+    return _outside(route[:-1]) if route[-1] is INSIDE else route

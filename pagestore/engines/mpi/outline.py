@@ -1,0 +1,215 @@
+"""Takes one rank's state apart just far enough to find its blocks, and to compare the rest with the other ranks'."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from enum import Enum
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pagestore.engines.mpi.blocks import BLOCK, INSIDE, Block, Layout, Piece, Route, show_route
+from pagestore.errors import UsageError
+from pagestore.records import pack
+from pagestore.trees.drafts import Array
+from pagestore.trees.writer import draft_id
+from pagestore.values.bulk import deal, flatten
+from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.handlers import ARRAY, DICT, LIST, SCALAR, TUPLE, Table
+from pagestore.values.names import FULL_TRUST, Trust
+from pagestore.values.nodes import SCALAR_TYPES
+from pagestore.values.write.capture import capture
+
+# A value that holds no block is opened only if it is small, which is how the parts that users name tend to be.
+_MOST_PARTS, _MOST_KEYS, _MOST_ITEMS = 2048, 128, 16
+_SHORT_TEXT = 64
+
+
+class Tie(NamedTuple):
+    """Two parts that hold the same object, which they still must after a load."""
+
+    route: Route
+    other: Route
+    is_alias: bool  # whether they are that very object, and do not just lead to it
+
+
+class Summary(NamedTuple):
+    """What rank 0 is told of an outline."""
+
+    signatures: dict[Route, Any]  # equal on two ranks if the part is, apart from its own parts' signatures
+    ties: list[Tie]
+    layout: Layout
+
+
+@dataclass
+class Part:
+    value: Any
+    handler: Handler
+    keys: list[Any] | None = None  # if it has been opened
+    same_as: Route | None = None
+    arrays: list[Array] = field(default_factory=list)  # all that it holds, if it has not been opened
+
+
+class Outline:
+    def __init__(self, state: Any, beside: dict[str, Any], allow_pickle: bool) -> None:
+        """`beside` has the other values that the rank saves, by name. They are compared whole."""
+        self.parts: dict[Route, Part] = {}
+        self.blocks: dict[Route, Block] = {}
+        self._allow_pickle = allow_pickle
+        self._table = Table(allow_pickle)
+        self._ties: set[Tie] = set()
+        self._owners: dict[int, tuple[Route, Any]] = {}  # by id, each mutable object that was met, and where
+        self._closed: deque[Route] = deque()
+        try:
+            with FULL_TRUST.applied():
+                self._add(("state",), state, _MOST_PARTS)
+                while self._closed:
+                    if self._leads_to_a_block(route := self._closed.popleft()):
+                        self._open(route, 0)
+                for name, value in beside.items():
+                    self.parts[name,] = Part(value, self._table.of(value))
+                    self._leads_to_a_block((name,))
+        finally:
+            self._table.close()
+        self._tie_arrays()
+
+    def layout(self) -> Layout:
+        bunches = {
+            route
+            for route, part in self.parts.items()
+            if part.keys is not None
+            and part.handler.kind == "container"
+            and all(type(key) is not str and (*route, key) in self.blocks for key in part.keys)
+        }
+        return Layout({route: Piece.of(block) for route, block in self.blocks.items()}, bunches)
+
+    def summary(self, trust: Trust) -> Summary:
+        """Raises as a save would if a part cannot be saved."""
+        signatures = {route: self._signature(route, part, trust) for route, part in self.parts.items()}
+        return Summary(signatures, list(self._ties), self.layout())
+
+    def _add(self, route: Route, value: Any, room: int) -> None:
+        """`room` is how many parts it may be opened into. It follows from the parts above, so ranks agree on it."""
+        handler = self._table.of(value)
+        part = self.parts[route] = Part(value, handler)
+        if handler is BLOCK:
+            self.blocks[route] = value
+        elif handler.mutable and id(value) in self._owners:
+            other = self._owners[id(value)][0]
+            part.same_as = other if self.parts[other].value is value else None
+            self._ties.add(Tie(route, other, part.same_as is not None))
+        elif handler is not SCALAR:
+            if handler.mutable:
+                self._owners[id(value)] = route, value
+            if _is_small(value, handler, room):
+                self._open(route, room)
+            else:
+                self._closed.append(route)
+
+    def _open(self, route: Route, room: int) -> None:
+        part = self.parts[route]
+        if part.handler is DICT:
+            items = list(part.value.items()) if all(map(_is_portable, part.value)) else None
+        elif part.handler.kind == "container":
+            items = list(enumerate(part.value)) if part.handler in (LIST, TUPLE) else None
+        else:
+            try:
+                items = [(INSIDE, self._table.state(part.handler, part.value))]
+            except RefusedError:
+                items = None
+        if items is not None:  # Otherwise it is captured whole, which says what is wrong with it.
+            part.keys = [key for key, _ in items]
+            for key, value in items:
+                self._add((*route, key), value, room // len(items))
+
+    def _leads_to_a_block(self, route: Route) -> bool:
+        """If not, it notes all that the part holds. It goes no further than the objects that other parts hold."""
+        part = self.parts[route]
+        met: dict[int, Any] = {id(part.value): part.value}
+        others: set[Route] = set()
+        level = self._contents(part, part.handler, [part.value])
+        while level:
+            handlers, tags = self._table.number(level)
+            if BLOCK in handlers:
+                part.arrays.clear()
+                return True
+            groups, level = deal(level, tags, len(handlers)), []
+            for handler, group in zip(handlers, groups, strict=True):
+                if handler.mutable:
+                    found = dict(zip(map(id, group), group, strict=True))
+                    owned = found.keys() & self._owners.keys()
+                    others.update(self._owners[address][0] for address in owned)
+                    new = {address: found[address] for address in found.keys() - owned - met.keys()}
+                    met, group = met.__ior__(new), list(new.values())
+                level += self._contents(part, handler, group)
+        del met[id(part.value)]
+        self._owners.update((address, (route, value)) for address, value in met.items())
+        self._ties.update(Tie(route, other, False) for other in others - {route})
+        return False
+
+    def _contents(self, part: Part, handler: Handler, values: list[Any]) -> list[Any]:
+        if handler is ARRAY:
+            part.arrays += values
+        if handler is ARRAY or handler.leaf or not values:
+            return []
+        if handler.kind == "container":
+            return flatten(map(dict.values, values), flatten(values)) if handler is DICT else flatten(values)
+        try:
+            return self._table.states(handler, values)
+        except RefusedError:
+            return []
+
+    def _tie_arrays(self) -> None:
+        """Views of one array are stored as such, which they cannot be if that is a block's."""
+        blocks: dict[int, list[Route]] = {}
+        for route, block in self.blocks.items():
+            blocks.setdefault(id(_base_of(block.array)), []).append(route)
+        holders: dict[int, Route] = {}
+        for route, part in self.parts.items():
+            for array in part.arrays:
+                if (first := holders.setdefault(base := id(_base_of(array)), route)) != route:
+                    self._ties.add(Tie(route, first, False))
+                for other in blocks.get(base, ()):
+                    if np.shares_memory(array, self.blocks[other].array):
+                        raise UsageError(
+                            f"{show_route(route)} shares memory with the Block at {show_route(other)}, and would not "
+                            "after resuming. Keep it out of the state: resume fills the Block's own array in place"
+                        )
+
+    def _signature(self, route: Route, part: Part, trust: Trust) -> Any:
+        value = part.value
+        if part.handler is BLOCK or part.same_as:
+            return part.same_as
+        if part.keys is not None:
+            return part.handler.kind, part.handler.name, repr(part.keys)
+        if value is None or type(value) in (bool, float) or (type(value) is str and _is_short_text(value)):
+            return pack(value)
+        if type(value) is int:
+            return value if value.bit_length() < 64 else hex(value)
+        return draft_id(capture([value], trust=trust, allow_pickle=self._allow_pickle, name=show_route(route)).root)
+
+
+def _is_small(value: Any, handler: Handler, room: int) -> bool:
+    if handler is DICT:
+        return len(value) <= min(room, _MOST_KEYS) and all(map(_is_portable, value))
+    if handler in (LIST, TUPLE):
+        has_parts = not SCALAR_TYPES.issuperset(map(type, value[:_MOST_ITEMS]))
+        return not value or (has_parts and len(value) <= min(room, _MOST_ITEMS))
+    return room > 0 and (handler.is_attributes or handler.kind == "namedtuple" or handler.cls is SimpleNamespace)
+
+
+def _is_short_text(text: str) -> bool:
+    return len(text) < _SHORT_TEXT and text.isascii()
+
+
+def _is_portable(key: Any) -> bool:
+    """Whether another rank's copy of the key equals it."""
+    if type(key) is tuple:
+        return all(map(_is_portable, key))
+    return key is None or type(key) in (str, int, bytes, bool) or isinstance(key, np.integer | Enum)
+
+
+def _base_of(array: Any) -> Any:
+    while (base := getattr(array, "base", None)) is not None:
+        array = base
+    return array

@@ -1,0 +1,109 @@
+"""On every rank: reads its share of a checkpoint, as rank 0 has planned it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pagestore.engines.mpi.outline import Outline
+from pagestore.engines.mpi.planning import Plan, at_route
+from pagestore.pages.backend import FormSource
+from pagestore.pages.page import Octets, Page, PageId
+from pagestore.pages.reader import PageReader
+from pagestore.records import pack
+from pagestore.surroundings import generators
+from pagestore.surroundings.generators import State
+from pagestore.surroundings.reseeding import reseeded_streams
+from pagestore.surroundings.stored import Surroundings
+from pagestore.values import nodes
+from pagestore.values.handler import Handler
+from pagestore.values.names import Trust
+from pagestore.values.read.cells import Cells
+from pagestore.values.read.columns import Blanks, Column, Rows
+from pagestore.values.read.gathered import BY_RANK, Gathered
+from pagestore.values.read.gathering import fill
+from pagestore.values.read.loader import Loader
+from pagestore.values.read.root import StoredRoot
+from pagestore.values.read.spans import Blob, Blobs
+
+_NO_TILES = Page(pack(nodes.Tiled("|u1", [0], pack([]), [])))
+
+
+class Restorer:
+    def __init__(self, source: FormSource, plan: Plan, rank: int, trust: Trust) -> None:
+        self.rank = rank
+        self._reader = _WithoutTiles(source, plan.tile_lists)
+        self._plan = plan
+        self._trust = trust
+        self._own: list[Any] | None = None
+
+    def state(self, first: Outline) -> Any:
+        """The stored state, with the blocks of `first`, which are filled in place."""
+        blobs, parts = Blobs(self._reader), []
+        for read in self._plan.reads:
+            array = first.blocks[read.route].array
+            blob = Blob(root=read.tree, blobs=blobs) if read.tree else Blob(read.inline)
+            box: Any = *(slice(at, at + length) for at, length in zip(read.start, read.shape, strict=True)), ...
+            parts.append((Cells(array.dtype, read.shape, read.strides, blob, read.offset), array[box]))
+        fill(parts)  # First, since an object's hooks may look at its blocks.
+        root = StoredRoot(self._reader, self._plan.state, self._trust)
+        blocks: dict[Column, dict[int, Any]] = {}
+        for route in self._plan.arrays:
+            stored = at_route(root, route)
+            blocks.setdefault(stored.column, {})[stored.index] = first.parts[route].value
+        return _RankLoader(root, self, blocks).load_all()[0]
+
+    def surroundings(self, *, is_reseeded: bool, differ_by_rank: set[str]) -> Surroundings:
+        """`differ_by_rank` names the generators that the ranks have set up differently."""
+        if not self._plan.surroundings:
+            return Surroundings()
+        root = StoredRoot(self._reader, self._plan.surroundings, self._trust)
+        stored = _RankLoader(root, self, {}).load_all()[0]
+        own = stored.pop("by_rank", {})
+        kept, streams = Surroundings.of(stored | (own.get("classes") or {})), own.get("generators") or {}
+        if not is_reseeded:
+            return replace(kept, generators=streams or kept.generators)
+        # Reseeding has made one stream for all. Ranks that had streams of their own must not come to share it.
+        new: dict[str, State] = {}
+        for name, stream in kept.generators.items():
+            number = generators.checksum(streams[name]) if name in streams else self.rank * (name in differ_by_rank)
+            new[name] = reseeded_streams({name: stream}, number)[name]
+        return replace(kept, generators=new)
+
+    def own_value(self, node: nodes.Gathered) -> Any:
+        """All are loaded at once, since they may share objects. None if they are of another number of ranks."""
+        if self._plan.own and self._own is None:
+            self._own = StoredRoot(self._reader, self._plan.own, self._trust, node.count).load_all()
+        return self._own and self._own[node.index]
+
+
+class _WithoutTiles(PageReader):
+    def __init__(self, source: FormSource, tile_lists: list[PageId]) -> None:
+        super().__init__(source)
+        self._tile_lists = frozenset(tile_lists)
+
+    def read(self, wanted: PageId, out: Octets | None = None) -> Page:
+        return _NO_TILES if wanted in self._tile_lists else super().read(wanted, out)
+
+
+class _RankLoader(Loader):
+    """Gives a rank its blocks in place of global arrays, and its own item in place of a value by rank."""
+
+    def __init__(self, root: StoredRoot, restorer: Restorer, blocks: Mapping[Column, Mapping[int, Any]]) -> None:
+        super().__init__(root)
+        self._restorer = restorer
+        self._blocks = blocks
+
+    def column(self, column: Column, rows: Rows = None, blanks: Blanks = None) -> list[Any]:
+        if isinstance(column, Gathered):
+            return [(self._restorer.own_value(column.node),) * (self._restorer.rank + 1)]
+        if not (blocks := self._blocks.get(column)):
+            return super().column(column, rows, blanks)
+        wanted = range(column.count) if rows is None else rows
+        others = iter(super().column(column, [row for row in wanted if row not in blocks]))
+        return [blocks[row] if row in blocks else next(others) for row in wanted]
+
+    def handler(self, kind: str, cls: nodes.ClassName) -> Handler:
+        if cls.name == BY_RANK.name:
+            rank = self._restorer.rank
+            return replace(BY_RANK, from_state=lambda items: items[rank] if rank < len(items) else None)
+        return super().handler(kind, cls)

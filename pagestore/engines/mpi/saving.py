@@ -1,0 +1,164 @@
+"""A group's save: each rank adds its own pages to one commit, which rank 0 begins and lands."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, cast
+
+from pagestore.author import Snapshot
+from pagestore.commit import Commit
+from pagestore.engines.mpi.blocks import Piece, Route, global_arrays
+from pagestore.engines.mpi.merging import differing, gathered, merged, tiled
+from pagestore.engines.mpi.outline import Outline, Summary
+from pagestore.engines.mpi.ranks import Ask
+from pagestore.pages.backend import Contribution, Transaction
+from pagestore.pages.page import PageId
+from pagestore.run import Run
+from pagestore.surroundings.attributes import ABSENT
+from pagestore.surroundings.generators import State
+from pagestore.surroundings.stored import Kept
+from pagestore.trees.drafts import ArrayDraft, Draft
+from pagestore.trees.writer import DraftWriter
+from pagestore.values import dtypes
+from pagestore.values.names import Trust
+from pagestore.values.nodes import ASSEMBLED
+from pagestore.values.write.capture import Capture, capture
+from pagestore.values.write.memo import Memo
+
+STREAMS, CLASSES = "the process-wide random generators", "the class attributes"
+
+
+class Stored(NamedTuple):
+    """The pages that one rank has in a checkpoint, which its next ones are deltas on."""
+
+    trees: dict[tuple[Route, Piece], PageId]  # of its blocks
+    own: PageId | None = None  # the root of its values that differ from other ranks'
+    receipt: bytes | None = None  # of the contribution that stored them
+
+    @property
+    def roots(self) -> list[PageId]:
+        return [*self.trees.values(), *filter(None, [self.own])]
+
+
+@dataclass
+class Memory:
+    """What a rank keeps from one of a group's calls to the next."""
+
+    streams_after_init: dict[str, State] = field(default_factory=dict)
+    contribution: Contribution | None = None
+    checkpoint: PageId | None = None  # This and the next are rank 0's alone.
+    stored: list[Stored] = field(default_factory=list)
+
+
+class _Order(NamedTuple):
+    invitation: bytes
+    before: Stored
+    has_receipt: bool
+    own: list[Route]
+
+
+class _Written(NamedTuple):
+    stored: Stored
+    is_pickled: bool
+
+
+class Share:
+    """One rank's side of one save."""
+
+    def __init__(self, run: Run, rank: int, memory: Memory, state: Any, allow_pickle: bool) -> None:
+        run.store.require_writable()
+        self.trust, self.allow_pickle = Trust(run.store.trust), allow_pickle
+        kept = run._author.keeper.capture(ABSENT, self.trust, allow_pickle)
+        classes = dict(kept.value) if kept else {}
+        # What only `init` drew is set-up, since a resumed job calls that again.
+        used = classes.pop("generators", {}).items()
+        streams = {name: stream for name, stream in used if stream != memory.streams_after_init.get(name)}
+        classes = {name: part for name, part in classes.items() if part}
+        self.outline = Outline(state, {STREAMS: streams, CLASSES: classes}, allow_pickle)
+        self._run, self._memory, self._key = run, memory, f"{run.name}\0{rank}"
+
+    def write(self, order: _Order) -> _Written:
+        """It may be asked again, with a new invitation, if maintenance has got in the way of the commit."""
+        memory, cache = self._memory, self._run.store.cache
+        self.close()
+        earlier, memory.contribution = memory.contribution if order.has_receipt else None, None
+        contribution = memory.contribution = self._run.store.backend.contribute(order.invitation, earlier)
+        writer = DraftWriter(cast(Transaction, contribution), cache.check_out(self._key))
+        trees = {}
+        for route, block in self.outline.blocks.items():
+            if (array := block.array).size:
+                draft = ArrayDraft(array, dtypes.word_bytes(array.dtype), dtypes.significant_bytes(array.dtype))
+                key = route, Piece.of(block)
+                trees[key] = writer.write(draft, order.before.trees.get(key))
+        own = self.capture([self.outline.parts[route].value for route in order.own], self._key) if order.own else None
+        root = writer.write(own.draft, order.before.own) if own else None
+        receipt = contribution.hand_over()
+        cache.check_in(self._key, writer.forms.baseline)
+        return _Written(Stored(trees, root, receipt), bool(own and own.pickled))
+
+    def capture(self, values: list[Any], key: str, about: object = None) -> Capture:
+        cache = self._run.store.cache
+        memo = Memo(cache.take((Memo, key)))
+        captured = capture(values, trust=self.trust, allow_pickle=self.allow_pickle, memo=memo, about=about)
+        cache.put((Memo, key), memo, memo.nbytes)
+        return captured
+
+    def close(self) -> None:
+        if self._memory.contribution:
+            self._memory.contribution.close()
+
+
+class Assembly:
+    """Rank 0's side of one save. It sees where the ranks' values are stored, and never the values."""
+
+    def __init__(self, run: Run, memory: Memory, share: Share, summaries: list[Summary], meta: Any) -> None:
+        self._run, self._memory, self._share = run, memory, share
+        self._ranks, self._ties = len(summaries), summaries[0].ties
+        self._arrays = global_arrays([summary.layout for summary in summaries])
+        self._own = differing(summaries, self._arrays)
+        self._meta = run._author.capture_meta(meta)
+        self._stored: list[Stored] = []
+
+    def build(self, commit: Commit, ask: Ask) -> None:
+        memory, transaction, newest = self._memory, commit._transaction, self._run.view.timeline.checkpoints.newest
+        is_known = newest is not None and newest.id == memory.checkpoint
+        before = memory.stored if is_known else [Stored({})] * self._ranks
+        # A receipt is good only if its commit lands.
+        memory.stored = [stored._replace(receipt=None) for stored in memory.stored]
+        orders = [
+            _Order(
+                transaction.invite(each.roots, each.receipt), each._replace(receipt=None), bool(each.receipt), self._own
+            )
+            for each in before
+        ]
+        written: list[_Written] = ask("write", orders)
+        self._stored = [each.stored for each in written]
+        for stored in self._stored:
+            transaction.include(stored.receipt or b"")
+        commit._save_snapshot(self._snapshot(any(each.is_pickled for each in written)))
+
+    def landed(self, checkpoint: PageId) -> None:
+        self._memory.checkpoint, self._memory.stored = checkpoint, self._stored
+
+    def _snapshot(self, is_pickled: bool) -> Snapshot:
+        share, trees = self._share, [{route: tree for (route, _), tree in each.trees.items()} for each in self._stored]
+        replaced: dict[Route, Any] = {route: tiled(members, trees) for route, members in self._arrays.items()}
+        replaced |= zip(self._own, gathered([each.own or b"" for each in self._stored], len(self._own)), strict=True)
+        is_assembled = any(route[0] == "state" for route in replaced)
+        state = merged(share.outline, self._ties, replaced, ("state",))
+        captured = share.capture([state], self._run.name, ASSEMBLED if is_assembled else None)
+        captured = replace(
+            captured, pickled=captured.pickled or is_pickled, comparable=captured.comparable and not is_assembled
+        )
+        return Snapshot(captured, self._surroundings(replaced), self._meta)
+
+    def _surroundings(self, replaced: dict[Route, Any]) -> Kept | None:
+        """In the form that `Surroundings.of` reads."""
+        share = self._share
+        streams, classes = (share.outline.parts[name,].value for name in (STREAMS, CLASSES))
+        names = {"generators": (STREAMS,), "classes": (CLASSES,)}
+        by_rank = {name: replaced[route] for name, route in names.items() if route in replaced}
+        value = {"generators": {} if "generators" in by_rank else streams} | ({} if "classes" in by_rank else classes)
+        value |= {"by_rank": by_rank} if by_rank else {}
+        if not any(value.values()):
+            return None
+        draft: Draft = capture([value], trust=share.trust, allow_pickle=share.allow_pickle, name="surroundings").draft
+        return Kept(draft)
