@@ -28,12 +28,15 @@ from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
 from pagestore.surroundings.attributes import ABSENT, Place
 from pagestore.surroundings.stored import Surroundings
+from pagestore.values.copies import state_hash
 from pagestore.values.fingerprints import Fingerprint
 from pagestore.values.names import Trust
+from pagestore.values.nodes import ASSEMBLED
 from pagestore.values.paths import as_path, show_path
 from pagestore.values.read.needs import Needs, needs_of
 from pagestore.values.read.root import StoredRoot
 from pagestore.values.read.source import decoding
+from pagestore.values.stand_ins import stand_ins
 
 if TYPE_CHECKING:
     from pagestore.inspect.summary import Summary
@@ -55,16 +58,30 @@ class Checkpoint:
 
     @property
     def state_hash(self) -> str:
-        """A hash that depends on the state alone, unless it is `pickled`. See `pagestore.state_hash`."""
-        self._state_hash = self._state_hash or self.read(lambda reader: state_hash_of(reader, self._entry))
-        return self._state_hash.hex()
+        """A hash that depends on the state alone, unless it is `pickled`. See `pagestore.state_hash`.
+
+        For a state that a group of ranks saved, it is worked out by loading all of it.
+        """
+        return self._quick_hash or self._hash_of_whole
+
+    @cached_property
+    def _quick_hash(self) -> str:
+        """Empty if the pages depend on how a group of ranks divided the state."""
+        if flags_of(self._entry) & AMBIGUOUS and self.read_state(lambda root: root.record.about) == ASSEMBLED:
+            return ""
+        return (self._state_hash or self.read(lambda reader: state_hash_of(reader, self._entry))).hex()
+
+    @cached_property
+    def _hash_of_whole(self) -> str:
+        with stand_ins():
+            return state_hash(self.load())
 
     @property
     def fingerprint(self) -> Fingerprint:
-        """Internal: the hash, and what it can be compared with."""
+        """Internal: the hash, unless that takes a load, and what it can be compared with."""
         flags = flags_of(self._entry)
         form: Any = "neither" if flags & (PICKLED | AMBIGUOUS) else "format 2" if flags & FORMAT_2 else "format 1"
-        return Fingerprint(self.state_hash, form)
+        return Fingerprint(self._quick_hash, form)
 
     @property
     def step(self) -> int:

@@ -59,9 +59,10 @@ def sim_time(time: float | None) -> str | None:
 
 
 def facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    names = "step", "time", "created", "id", "state_hash", "journal_position", "pickled", "discontinuity"
+    names = "step", "time", "created", "id", "journal_position", "pickled", "discontinuity"
     meta = meta_of(checkpoint)
-    return {name: getattr(checkpoint, name) for name in names} | {"meta": meta.plain() if meta else {}}
+    facts = {name: getattr(checkpoint, name) for name in names}
+    return facts | {"state_hash": checkpoint.fingerprint.hash or None, "meta": meta.plain() if meta else {}}
 
 
 @click.command()
@@ -132,7 +133,7 @@ def log(location: str, name: str, as_json: bool, **steps: Any) -> None:
                     sim_time(checkpoint.time),
                     local_time(checkpoint.created),
                     checkpoint.id[:_ID_DIGITS],
-                    checkpoint.state_hash[:_ID_DIGITS],
+                    checkpoint.fingerprint.hash[:_ID_DIGITS] or None,
                     f"{checkpoint.journal_position:,}",
                     meta_of(checkpoint),
                 ]

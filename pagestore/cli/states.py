@@ -65,7 +65,7 @@ def show(
         ("time", sim_time(checkpoint.time)),
         ("saved", local_time(checkpoint.created)),
         ("id", checkpoint.id),
-        ("state hash", checkpoint.state_hash + " (has pickled parts)" * checkpoint.pickled),
+        ("state hash", checkpoint.fingerprint.hash + " (has pickled parts)" * checkpoint.pickled or None),
         ("needs", ", ".join(needs.classes) or None),
         ("needs trust", ", ".join(needs.packages) or None),
         ("retention", retention),
@@ -112,7 +112,7 @@ def diff(location: str, a: str, b: str, path: Path, limit: int, other_store: str
     old = find_point(store, a).checkpoint()
     new = find_point(store if other_store is None else open_store(other_store), b).checkpoint()
     found = compare(old, new, path=path, limit=limit + 1)
-    more, pickled = len(found) > limit, (old.pickled or new.pickled) and old.state_hash != new.state_hash
+    more, pickled = len(found) > limit, (old.pickled or new.pickled) and old.fingerprint != new.fingerprint
     if as_json:
         emit_json({"differences": list(map(_as_json, found[:limit])), "more": more, "pickled_parts_skipped": pickled})
         return

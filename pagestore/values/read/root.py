@@ -17,6 +17,7 @@ from pagestore.trees.reading import require_room
 from pagestore.values import nodes
 from pagestore.values.names import NO_TRUST, Trust
 from pagestore.values.paths import Path
+from pagestore.values.read import gathered  # noqa: F401  It adds its column.
 from pagestore.values.read.columns import Column, open_column, open_rows
 from pagestore.values.read.loader import Loader
 from pagestore.values.read.parts import Found, find
