@@ -28,7 +28,7 @@ def compare(a: Checkpoint, b: Checkpoint, *, path: Any = (), limit: int | None =
     if limit is not None and limit < 1:
         raise UsageError("limit must be at least 1, or None for every difference")
     keys = as_path(path)
-    if "" != a.fingerprint.hash == b.fingerprint.hash and not keys:
+    if not keys and a.fingerprint.equals(b.fingerprint):
         return []
     way = AcrossFormats if (flags_of(a._entry) ^ flags_of(b._entry)) & FORMAT_2 else Comparison
     found = a.read_state(lambda old: b.read_state(lambda new: differences(old.peek(), new.peek(), keys, limit, way())))

@@ -112,7 +112,7 @@ def diff(location: str, a: str, b: str, path: Path, limit: int, other_store: str
     old = find_point(store, a).checkpoint()
     new = find_point(store if other_store is None else open_store(other_store), b).checkpoint()
     found = compare(old, new, path=path, limit=limit + 1)
-    more, pickled = len(found) > limit, (old.pickled or new.pickled) and old.fingerprint != new.fingerprint
+    more, pickled = len(found) > limit, (old.pickled or new.pickled) and not old.fingerprint.equals(new.fingerprint)
     if as_json:
         emit_json({"differences": list(map(_as_json, found[:limit])), "more": more, "pickled_parts_skipped": pickled})
         return
