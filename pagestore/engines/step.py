@@ -14,7 +14,6 @@ from pagestore.engines.evidence import Note, ParamsHistory, as_event
 from pagestore.engines.waiting import Turns, Waiter
 from pagestore.errors import ReplayError, UsageError
 from pagestore.history.decisions import Key
-from pagestore.surroundings import generators
 from pagestore.surroundings.attributes import Place
 from pagestore.surroundings.keeper import Keeper
 
@@ -94,7 +93,7 @@ class Step:
     @cached_property
     def global_moves(self) -> Callable[[], streams.Moves]:
         """Since the step's first awaited input. Those of sources that run at once cannot be told apart."""
-        return streams.watch(dict(generators.process_wide().items()))
+        return streams.watch({})
 
     @property
     def seconds(self) -> int:

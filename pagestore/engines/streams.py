@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from pagestore.engines.evidence import Note
 from pagestore.surroundings import generators
 from pagestore.surroundings.generators import Move, State
+from pagestore.values.nodes import SCALAR_TYPES
 
 Moves: TypeAlias = list[tuple[str | int, Move]]
 """By the name of a process-wide generator, or by a generator's place among a source's owner and arguments."""
@@ -42,28 +43,36 @@ def streams_at(step: int, notes: Iterable[Note]) -> dict[str, State]:
     return {note.name: note.value[1] for note in notes if note.kind == "generator" and note.value[0] == step}
 
 
-def within_reach(source: Callable[..., Any], arguments: Iterable[Any]) -> dict[str | int, Any]:
-    """The generators that a source is known to be able to draw from."""
-    found: dict[str | int, Any] = dict(generators.process_wide().items())
+def within_reach(source: Callable[..., Any], arguments: Iterable[Any]) -> dict[int, Any]:
+    """The generators that a source is known to be able to draw from, besides the process-wide ones."""
+    found: dict[int, Any] = {}
     for place, value in enumerate((getattr(source, "__self__", None), *arguments)):
-        if value is not None and generators.is_generator(value) and value not in found.values():
+        is_a_generator = type(value) not in SCALAR_TYPES and generators.is_generator(value)
+        if is_a_generator and value not in (*found.values(), *generators.process_wide().values()):
             found[place] = value
     return found
 
 
-def watch(reach: Mapping[str | int, Any]) -> Callable[[], Moves]:
-    """The result tells how the generators have moved since this call."""
-    before = {place: generators.read(generator) for place, generator in reach.items()}
+def watch(reach: Mapping[int, Any]) -> Callable[[], Moves]:
+    """The result tells how these generators, and the process-wide ones, have moved since this call."""
+
+    def read() -> dict[Any, State]:
+        states: dict[Any, State] = generators.read_all()
+        return states | {place: generators.read(generator) for place, generator in reach.items()} if reach else states
 
     def moves() -> Moves:
-        after = ((place, generators.read(generator)) for place, generator in reach.items())
-        return [(place, generators.move_between(before[place], now)) for place, now in after if now != before[place]]
+        if (after := read()) == before:
+            return []
+        return [
+            (place, generators.move_between(was, after[place])) for place, was in before.items() if after[place] != was
+        ]
 
+    before = read()
     return moves
 
 
-def repeat_moves(reach: Mapping[str | int, Any], moves: Moves, *, overlapping: bool) -> None:
+def repeat_moves(reach: Mapping[int, Any], moves: Moves, *, overlapping: bool) -> None:
     """The moves of sources that ran at the same time overlap, so none of them starts where the last one ended."""
     for place, move in moves:
-        if place in reach:
-            generators.repeat_move(reach[place], move, only_from_its_start=not overlapping)
+        if generator := generators.process_wide().get(place) if isinstance(place, str) else reach.get(place):
+            generators.repeat_move(generator, move, only_from_its_start=not overlapping)

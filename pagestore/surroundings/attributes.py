@@ -27,6 +27,7 @@ METHOD_KINDS: dict[str, Any] = {"staticmethod": staticmethod, "classmethod": cla
 
 _CODE = type, FunctionType, staticmethod, classmethod
 _PLUMBING = {
+    "pagestore",
     "logging",
     "threading",
     "_thread",

@@ -83,6 +83,8 @@ class _Slots:
         self._held = [original.held for original in originals.values()]
 
     def are_in_place(self) -> bool:
+        if not self._names:
+            return True
         try:
             present = map(operator.getitem, self._holders, self._names)
             return all(map(operator.is_, present, map(_value_of, self._held)))
@@ -108,6 +110,8 @@ class ClassWatch:
         """Add to `changed` what has changed by now. Without `inside`, it sees only data that was replaced."""
         if len(sys.modules) != self._modules or list(map(len, self._namespaces)) != self._sizes:
             self.discover()
+        if not self.originals:
+            return
         if self._data.are_in_place() and not (
             inside and (not self._code.are_in_place() or any(o.was_changed_in_place for o in self._mutables.values()))
         ):
@@ -151,7 +155,8 @@ class ClassWatch:
     def glances(self) -> dict[Place, Any]:
         """For each attribute that has changed, or can change in place. It is quick enough to take around any call."""
         self.look(inside=False)
-        return {place: glance(self.value(place)) for place in (*self.changed, *self._mutables)}
+        places = [*self.changed, *self._mutables]
+        return {place: glance(self.value(place)) for place in places} if places else {}
 
     def put_back(self) -> None:
         self.look()

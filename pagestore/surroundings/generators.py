@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import operator
 import random
 import struct
 import sys
@@ -33,8 +34,47 @@ def process_wide() -> dict[str, Any]:
     return found
 
 
+class _Reading:
+    """The states of the process-wide generators.
+
+    Each takes 10 to 25 microseconds to give its state, so a later reading first compares the memory in which it lies.
+    """
+
+    def __init__(self) -> None:
+        self._modules, self._found = len(sys.modules), process_wide()
+        self._numpys, self._torchs = self._found.get("numpy.random"), self._found.get("torch")
+        self._bits = self._numpys and self._numpys._bit_generator
+        header = object.__basicsize__
+        places = [(id(_PYTHONS) + header, random.Random.__mro__[1].__basicsize__ - header)]
+        places += [(self._bits.ctypes.state_address, _KEY.size + 4)] if self._bits else []
+        can_be_compared = sys.implementation.name == "cpython" and type(self._bits).__name__ in ("MT19937", "NoneType")
+        self._memories = [(ctypes.c_char * size).from_address(start) for start, size in places if can_be_compared]
+        self._bytes = list(map(_bytes_of, self._memories))
+        self.states = {name: read(generator) for name, generator in self._found.items()}
+
+    def still_holds(self) -> bool:
+        """Drawing a spare normal number changes nothing in that memory, so those are looked at apart."""
+        states = self.states
+        return (
+            bool(self._memories)
+            and self._modules == len(sys.modules)
+            and self._bytes == list(map(_bytes_of, self._memories))
+            and _PYTHONS.gauss_next == states["random"][2]
+            and (not self._numpys or (self._numpys._bit_generator is self._bits and not states["numpy.random"][2][0]))
+            and (not self._torchs or read(self._torchs) == states["torch"])
+        )
+
+
+_bytes_of = operator.attrgetter("raw")
+_last_reading: _Reading | None = None
+
+
 def read_all() -> dict[str, State]:
-    return {name: read(generator) for name, generator in process_wide().items()}
+    """It runs several times for each commit, and they have mostly not moved."""
+    global _last_reading
+    if _last_reading is None or not _last_reading.still_holds():
+        _last_reading = _Reading()
+    return _last_reading.states.copy()
 
 
 def write_all(states: Mapping[str, State]) -> None:
@@ -53,41 +93,7 @@ def is_generator(value: object) -> bool:
     return isinstance(value, (*kinds, getattr(torch, "Generator", ())))
 
 
-_last_read: dict[int, tuple[Any, Any, bytes, State]] = {}  # by a generator's id: its engine, memory, bytes and state
-
-
 def read(generator: Any) -> State:
-    """The process-wide ones are read at every commit, and have mostly not moved.
-
-    They take 10 to 25 microseconds to give their states, so the memory in which they keep those is compared first.
-    """
-    if generator is _PYTHONS and sys.implementation.name == "cpython":
-        engine = generator
-    elif id(generator) == id(getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)):
-        engine = generator._bit_generator
-    else:
-        return _read(generator)
-    known = _last_read.get(id(generator))
-    if known is None or known[0] is not engine:
-        if engine is generator:
-            header = object.__basicsize__
-            start, size = id(engine) + header, random.Random.__mro__[1].__basicsize__ - header
-        elif type(engine) is np.random.MT19937:
-            start, size = engine.ctypes.state_address, _KEY.size + 4
-        else:
-            return _read(generator)
-        memory = (ctypes.c_char * size).from_address(start)
-    else:
-        _, memory, raw, state = known
-        # Drawing a spare normal number changes nothing in that memory.
-        if raw == memory.raw and (state[2] == generator.gauss_next if engine is generator else not state[2][0]):
-            return state
-    raw, state = memory.raw, _read(generator)
-    _last_read[id(generator)] = engine, memory, raw, state
-    return state
-
-
-def _read(generator: Any) -> State:
     if isinstance(generator, random.Random):
         _, words, gauss = random.Random.getstate(generator)
         return _KEY.pack(*words[:_WORDS]), words[_WORDS], gauss
@@ -104,8 +110,9 @@ def _read(generator: Any) -> State:
 
 
 def write(generator: Any, state: State) -> None:
+    global _last_reading
     key, position, spare = state
-    _last_read.pop(id(generator), None)
+    _last_reading = None
     if isinstance(generator, random.Random):
         random.Random.setstate(generator, (random.Random.VERSION, (*_KEY.unpack(key), position), spare))
     elif type(generator).__module__.startswith("torch"):

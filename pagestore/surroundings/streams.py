@@ -40,14 +40,13 @@ class KeptStreams:
         return self._turns[0] if self._turns else None
 
     def used(self) -> States:
-        used = {}
-        for name, generator in generators.process_wide().items():
-            state = generators.read(generator)
-            if name not in self._untouched and generators.is_as_imported(generator):
-                self._untouched[name] = state
-            if state != self._untouched.get(name):
-                used[name] = state
-        return used
+        now = generators.read_all()
+        if now == self._untouched:
+            return {}
+        for name in now.keys() - self._untouched.keys():
+            if generators.is_as_imported(generators.process_wide()[name]):
+                self._untouched[name] = now[name]
+        return {name: state for name, state in now.items() if state != self._untouched.get(name)}
 
     def set(self, states: Mapping[str, State]) -> None:
         generators.write_all(states)
