@@ -18,8 +18,6 @@ from pagestore.values.names import Trust
 from pagestore.values.nodes import SCALAR_TYPES
 from pagestore.values.write.capture import capture
 
-__all__ = ["Keeper", "Surroundings", "is_plain", "left_as_they_are"]
-
 _log = logging.getLogger("pagestore")
 # For each class attribute that some run has changed in this process: what it was before, and how that run left it.
 _left_by_runs: dict[Place, tuple[Original, Any]] = {}

@@ -12,7 +12,7 @@ from pagestore.engines.mesa.internals import require_model
 from pagestore.engines.mesa.state import model_of, state_of
 from pagestore.errors import EnvironmentMismatchError, FormatError, NotFoundError, UsageError
 from pagestore.run import Run
-from pagestore.surroundings.keeper import Surroundings
+from pagestore.surroundings.stored import Surroundings
 
 _LAYOUT = "2"
 
