@@ -403,6 +403,7 @@ class Commit:
             return {}
         if self._has_new_events:  # With `apply`, the job goes on from here, and must not draw again what it has drawn.
             timeline.surroundings = self._write_surroundings(keeper.capture_after_an_event())
+            timeline.moved_with_events = sorted({*timeline.moved_with_events, *keeper.names_of_what_moved()})
         streams = keeper.streams.to_record(newest.step, keeper.moved_since_the_checkpoint() if is_logged else {})
         for step, states in streams.items():
             timeline.streams = timeline.streams | {step: self._write_surroundings(Surroundings(states).kept())}

@@ -34,6 +34,8 @@ def resumed(
 
     def load_and_restore(checkpoint: Checkpoint) -> Any:
         state, kept = load(checkpoint)
+        if earlier := sharing.keeper_of(timeline.uid):
+            earlier.take_back_draws()
         keeper.restore(kept)
         return state
 
@@ -47,8 +49,10 @@ def resumed(
         state = known.read(lambda view: rebuild(view).state_at(step, None))
         if timeline.surroundings:
             keeper.catch_up(_surroundings(known, timeline.surroundings))
-        # After a rewind or a fork between checkpoints, nothing says how far the generators had got.
-        course = Course(known.name, timeline.parts_at if timeline.surroundings else step, {})
+        else:
+            needs_streams = timeline.parts_at != step
+            keeper.require_no_unknown_moves(known.name, timeline.moved_with_events, needs_streams=needs_streams)
+        course = Course(known.name, timeline.parts_at, {})
     keeper.streams.set_out(course, step, own_streams)
     if course.parts_at != step:
         sharing.note_resume(known.name, keeper, base.created, own_streams)

@@ -110,6 +110,7 @@ class Timeline(Record):
     # By step, where generators stood at its end, if a job that is resumed must know it and no checkpoint says so.
     streams: dict[int, PageId] = {}  # noqa: RUF012
     events_only_log: bool = False  # Those that follow a checkpoint within its step came from a job with no `apply`.
+    moved_with_events: list[str] = []  # noqa: RUF012  What has ever changed between a checkpoint and an event.
     sequel: Sequel | None = None
     writer_steps: dict[bytes, int | None] = {}  # noqa: RUF012  The step of each earlier token's last version.
 

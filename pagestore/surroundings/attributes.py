@@ -25,6 +25,7 @@ Frozen: TypeAlias = bytes | str | int | None
 ABSENT: Any = object()
 METHOD_KINDS: dict[str, Any] = {"staticmethod": staticmethod, "classmethod": classmethod}
 
+_FEW_ITEMS = 32
 _CODE = type, FunctionType, staticmethod, classmethod
 _PLUMBING = {
     "pagestore",
@@ -100,10 +101,11 @@ def count_from(text: str) -> Any:
 
 
 def glance(value: Any) -> Any:
-    """Quicker than `frozen`, whatever the size. It changes when the value is replaced, grows, shrinks or advances."""
+    """Quicker than `frozen`, whatever the size. It sees a value replaced, resized or advanced, and into a small one."""
     cls = type(value)
     if cls in (list, dict, set):
-        return id(value), len(value)
+        items = () if len(value) > _FEW_ITEMS else value.values() if cls is dict else value
+        return id(value), len(value), [item if type(item) in SCALAR_TYPES else id(item) for item in items]
     if is_counter(value):
         return repr(value)
     if generators.is_generator(value):

@@ -34,6 +34,7 @@ class Keeper:
         self._watch = ClassWatch() if watching and is_new_run else None  # Its first save may come with no `resume`.
         self._unsaved: set[Place] = set()
         self._checkpointed: States = {}
+        self._checkpointed_values: dict[Place, Any] = {}  # a glance at each
         self._last: tuple[States, Kept | None] = {}, None
 
     @property
@@ -66,8 +67,12 @@ class Keeper:
             deleted=[place for place in kept.deleted if place in awaited],
         )
         self.streams.set(kept.generators)
-        self._checkpointed = kept.generators
+        self._checkpointed, self._checkpointed_values = kept.generators, self._glances_at_changes()
         self.note_how_it_leaves_classes()
+
+    def take_back_draws(self) -> None:
+        """Before its run is resumed once more in this process, perhaps at a step before it first used a generator."""
+        self.streams.take_back(self._checkpointed)
 
     def catch_up(self, later: Surroundings) -> None:
         """After `restore`, and after events were applied to the state: as the last of them was appended."""
@@ -81,6 +86,24 @@ class Keeper:
 
     def moved_since_the_checkpoint(self) -> States:
         return {name: state for name, state in self.streams.used().items() if state != self._checkpointed.get(name)}
+
+    def names_of_what_moved(self) -> set[str]:
+        """The generators and the class attributes that are no longer as at the last checkpoint."""
+        changed = (
+            place for place, now in self._glances_at_changes().items() if now != self._checkpointed_values.get(place)
+        )
+        return {*self.moved_since_the_checkpoint(), *map(".".join, changed)}
+
+    def require_no_unknown_moves(self, run_name: str, moved_with_events: list[str], *, needs_streams: bool) -> None:
+        """After `apply` has led to a step at which the run was cut, and of which no surroundings are kept."""
+        self.watch.look()
+        unknown = set(moved_with_events) - self.names_of_what_moved()
+        if lost := sorted(name for name in unknown if needs_streams or ":" in name):
+            raise ReplayError(
+                f"run {run_name!r} was forked or rewound between two checkpoints, so it is not known where {lost[0]} "
+                "stood at that step. Resume without apply= to take the steps since the checkpoint again, or go on "
+                "without it by saving run.load(apply=...) at that step"
+            )
 
     def glances(self) -> dict[Place, Any]:
         return self._watch.glances() if self._watch else {}
@@ -99,6 +122,7 @@ class Keeper:
         """For a checkpoint. None if nothing has changed. With `ABSENT` for the state, attributes are stored apart."""
         self._look(state)
         streams = self._checkpointed = self.kept_generators()
+        self._checkpointed_values = self._glances_at_changes()
         self.streams.note_kept(streams)
         if not (self.watch.changed or self._carried.attributes or self._carried.deleted):
             return self._streams_alone(streams)
@@ -131,6 +155,9 @@ class Keeper:
                 f"the run had changed attributes of {late[0]}, which was not yet defined when the run was resumed, so "
                 "they were not put back. Define the class before resuming"
             )
+
+    def _glances_at_changes(self) -> dict[Place, Any]:
+        return {place: glance(self.watch.value(place)) for place in self.watch.changed}
 
     def _streams_alone(self, streams: States) -> Kept | None:
         if streams != self._last[0]:

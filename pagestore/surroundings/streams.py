@@ -31,6 +31,7 @@ class KeptStreams:
     def __init__(self, *, watching: bool) -> None:
         self._untouched = generators.read_all() if watching else {}
         self._course = Course("", None, {})
+        self._first: States = {}  # where they stood when this process started or resumed the run
         self._own: States = {}  # the process's streams, before it was set for this run
         self._turns: list[int] = []  # the steps ahead at whose ends the streams are set
         self._unrecorded: dict[str, tuple[int | None, State]] = {}  # None stands for the newest checkpoint's step
@@ -59,7 +60,13 @@ class KeptStreams:
         if "numpy.random" not in self._untouched:  # Or a step could import it, and draw before it was seen.
             importlib.import_module("numpy.random")
         self._course, self._turns = Course("", None, {}), []
-        self._unrecorded = {name: (None, state) for name, state in generators.read_all().items()}
+        self._first = generators.read_all()
+        self._unrecorded = {name: (None, state) for name, state in self._first.items()}
+
+    def take_back(self, names: Iterable[str]) -> None:
+        """Set these as they stood at first, unless the program has just seeded them."""
+        found = generators.process_wide()
+        self.set({name: self._first[name] for name in self._first.keys() & names if not generators.is_just_seeded(found[name])})
 
     def set_out(self, course: Course, step: int, own: States) -> None:
         """Go on from the end of `step`. `own` are the streams that the process had before it was set for that step."""

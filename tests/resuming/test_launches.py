@@ -218,6 +218,23 @@ def test_events_that_follow_a_checkpoint_within_its_step(launch, crash_after):
     assert launch(job, "crashed", 11) == launch(job, "straight", 11)
 
 
+def test_a_packed_checkpoint_goes_on_exactly_once(launch, tmp_path):
+    def draw(step):
+        return random.random()
+
+    def unpack(store):
+        store.pack(store.run("r").checkpoint(2), tmp_path / "packed")
+        store.delete_run("r")
+        for name in "abc":
+            store.unpack(tmp_path / "packed", name)
+
+    straight = launch(saving, draw, 3)
+    launch(unpack)
+    a, b, c = (launch(saving, draw, 3, name) for name in "abc")
+    assert a == straight
+    assert len({a[2], b[2], c[2]}) == 3
+
+
 @pytest.mark.parametrize("cut", ["fork", "rewind"])
 def test_steps_that_the_driver_never_committed_are_checked_at_a_cut(local_store, cut):
     def driver(late_gain):
@@ -261,3 +278,30 @@ def test_a_policy_waits_for_the_handles_first_commit(local_store):
         run.refresh()
     run.save(2)
     assert [checkpoint.step for checkpoint in local_store.run("r").checkpoints()] == [2]
+
+
+@pytest.mark.parametrize("moved", ["random", "Shop.sold"])
+def test_events_do_not_lead_past_a_cut_to_what_moved_outside_them(launch, moved):
+    def job(store, apply=lambda seen, event: [*seen, event]):
+        run = store.run("r")
+        seen, done = run.resume(list, apply=apply)
+        for step in range(done + 1, 6):
+            Shop.sold += moved == "Shop.sold"
+            seen.append(random.random() if moved == "random" else Shop.sold)
+            run.append(seen[-1], step)
+        return seen
+
+    straight = launch(job)
+    launch(lambda store: store.run("r").rewind(3))
+    with pytest.raises(ReplayError, match=f"not known where .*{moved} stood"):
+        launch(job)
+    assert launch(job, None) == straight
+
+
+def test_a_rewind_to_before_a_generator_was_first_used(launch):
+    def job(store):
+        first = saving(store, lambda _: random.random(), 2)
+        store.run("r").rewind(0)
+        return first == saving(store, lambda _: random.random(), 2)
+
+    assert launch(job)
