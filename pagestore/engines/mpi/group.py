@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from pagestore.checkpoint import Checkpoint
 from pagestore.commit import Commit
 from pagestore.engines.mpi.agreement import note_group
@@ -17,6 +19,7 @@ from pagestore.errors import DamageError, UsageError
 from pagestore.history.params import capture_params
 from pagestore.names import checked_step, checked_time
 from pagestore.pages.backend import FormSource, Head
+from pagestore.resuming import resumed
 from pagestore.run import Run
 from pagestore.surroundings import generators
 from pagestore.surroundings.stored import Surroundings
@@ -200,8 +203,13 @@ class Group:
         for route, block in first.blocks.items():
             if block.array.size and not block.array.flags.writeable:
                 raise UsageError(f"the Block at {show_route(route)} is read-only, so resume cannot fill it")
+        if self._ranks.rank == 0:
+            return self.run._resumed(load, None)[0]
+        # Whatever the run has after its last checkpoint is rank 0's, and so are the streams that go with it.
         self._follow(order.head)
-        return self.run._resumed(load, None)[0]
+        view = self.run.view
+        alone = view.at(view.head, replace(view.timeline, streams={}))
+        return resumed(alone, self.run._author.keeper, load, None, None)[0]
 
     def _follow(self, head: Head) -> None:
         """Rank 0 alone reads the head, and the others' handles take it from there."""

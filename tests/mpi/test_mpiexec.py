@@ -1,0 +1,179 @@
+"""Jobs under a real `mpiexec`, and the manual's scripts."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import pagestore
+from tools.stress.groups import run_groups
+from tools.stress.sites import Site
+
+DOCS = Path(__file__).parents[2] / "docs"
+PRELUDE = """
+import os, random, signal, sys
+import numpy as np, pagestore, pytest
+from mpi4py import MPI
+from pagestore.engines import CheckpointPolicy
+from pagestore.engines.mpi import Block, Group, agreement
+comm, store = MPI.COMM_WORLD, pagestore.open("s.pages")
+"""
+
+
+@contextmanager
+def started(command, **options):
+    with psutil.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for each in [*process.children(recursive=True), process]:
+                    each.kill()
+
+
+def job(folder, ranks, program):
+    (folder / "job.py").write_text(PRELUDE + program)
+    with started(["mpiexec", "-n", str(ranks), sys.executable, "-m", "mpi4py", "job.py"], cwd=folder) as process:
+        assert process.wait(60) == 0
+
+
+def test_the_guide_shows_the_scripts_that_are_tested():
+    shown = re.findall(r"^```\w+\n(.*?)^```", (DOCS / "clusters.md").read_text(), re.DOTALL | re.MULTILINE)
+    for name in "heat.py", "heat.sbatch", "scratch.py":
+        assert (DOCS / "examples" / name).read_text() in shown
+
+
+def test_the_batch_script_survives_pre_emption_and_goes_on_with_fewer_ranks(tmp_path, new_location):
+    for name in "heat.py", "heat.sbatch":
+        shutil.copy(DOCS / "examples" / name, tmp_path)
+    for name, body in ("srun", 'exec mpiexec -n "$RANKS" "$@"'), ("scontrol", 'echo "$@" >> requests'):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+    settings = os.environ | {"PATH": path, "STORE": new_location("folder"), "SLURM_JOB_ID": "17"}
+    with pagestore.open(settings["STORE"]) as store:
+        with started(["bash", "heat.sbatch"], cwd=tmp_path, env=settings | {"RANKS": "3"}) as script:
+            deadline = time.monotonic() + 60
+            while store.run("heat").step is None:
+                assert script.poll() is None and time.monotonic() < deadline
+                time.sleep(0.02)
+            script.terminate()
+            [child for child in script.children(recursive=True) if child.cmdline()[0] == "python"][-1].terminate()
+            assert script.wait(60) == 0
+        last = store.run("heat").step + 20
+        with started(["bash", "heat.sbatch"], cwd=tmp_path, env=settings | {"RANKS": "2", "STEPS": str(last)}) as script:
+            assert script.wait(60) == 0
+        u = np.zeros((98, 64))
+        u[1:-1, 0] = np.arange(96)
+        for _ in range(last):
+            u[1:-1, 1:-1] += 0.2 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] - 4 * u[1:-1, 1:-1])
+        np.testing.assert_array_equal(store.run("heat").load(last, path="u"), u[1:-1])
+    assert (tmp_path / "requests").read_text() == "requeue 17\n"
+
+
+def test_the_scratch_recipe_works_at_the_first_launch_and_after_a_kill(tmp_path, new_location):
+    archive, settings = new_location("folder"), os.environ | {"TMPDIR": str(tmp_path)}
+    command = [sys.executable, DOCS / "examples/scratch.py", archive]
+    with pagestore.open(archive) as store:
+        with started([*command, "1000000"], env=settings) as first:
+            while store.run("job-17").step is None:
+                assert first.poll() is None
+                time.sleep(0.02)
+            first.send_signal(signal.SIGKILL)  # It leaves its folder behind, with steps that were not copied.
+            first.wait()
+        last = store.run("job-17").step + 5
+        subprocess.run([*command, str(last)], env=settings, check=True)
+        assert store.run("job-17").load(last) == last * (last + 1) // 2
+
+
+@pytest.mark.parametrize("backend", ["lmdb", "folder", "minio"])
+def test_a_killed_rank_leaves_the_last_whole_step(new_location, backend):
+    counts = run_groups(lambda: Site(new_location(backend), shared=backend == "folder"), 1, 1)
+    assert counts["kills"] == 1
+    assert counts["saves"] and counts["collections"]
+
+
+SURROUNDED = """
+class Particle:
+    made = 0
+
+def init():
+    random.seed(comm.rank)
+    np.random.seed(5)
+    return {"draws": [], "u": Block(np.zeros(1), comm.rank, comm.size)}
+
+def go(name, last):
+    Particle.made = 0
+    group = Group(store.run(name))
+    state, step = group.resume(init)
+    for step in range(step + 1, last + 1):
+        Particle.made += 1 + comm.rank
+        state["draws"].append((random.random(), np.random.random(), Particle.made))
+        if comm.rank == 0:
+            group.run.append("logged", step)
+        if step != 3:
+            group.save(state, step)
+    return state["draws"]
+"""
+
+
+def test_each_ranks_generators_and_class_attributes_resume_and_fork(tmp_path):
+    job(tmp_path, 2, SURROUNDED + 'go("straight", 5); go("cut", 3)')
+    with pagestore.open(tmp_path / "s.pages") as store:
+        for name, seed in ("luck", 1), ("same luck", 1):
+            store.run("straight").fork(name, 2, reseed=seed)
+        job(tmp_path, 2, SURROUNDED + 'go("cut", 5); go("luck", 5); go("same luck", 5)')
+        straight, cut, luck, same = (store.run(name).load(path="draws") for name in ("straight", "cut", "luck", "same luck"))
+    assert cut == straight
+    assert luck == same
+    (own, common, made), (other, also_common, _) = luck[0][-1], luck[1][-1]
+    assert len({own, other, straight[0][-1][0], straight[1][-1][0]}) == 4
+    assert (made, also_common) == (5, common)
+    assert common != straight[0][-1][1]
+
+
+def test_policies_agree_with_or_without_a_group(tmp_path):
+    program = """
+def loop(last, first=0, signalled=None, **options):
+    saves, step = [], first
+    with CheckpointPolicy(**options) as policy:
+        while step < last and not policy.stopping:
+            step += 1
+            if (comm.rank, step) in (signalled or {}):
+                signal.raise_signal(signalled[comm.rank, step])
+            if policy.due(step):
+                saves.append(step)
+                policy.saved(step)
+    return saves, step, policy.stop_signal
+
+signals = {(0, 2): signal.SIGUSR1, (1, 6): signal.SIGTERM}
+assert loop(9, signalled=signals, every_steps=4) == ([2, 4, 6], 6, signal.SIGTERM)
+assert loop(3, every_seconds=1e-9 if comm.rank else 1e9)[0] == [1, 2, 3]
+assert loop(9, signalled=signals, comm=False)[:2] == [([2], 9), ([6], 6)][comm.rank]
+with pytest.raises(pagestore.UsageError, match="different steps, from 1 to 2"):
+    loop(9, first=comm.rank)
+assert loop(2 + 2 * comm.rank, every_steps=1)[0] == [1, 2, 3, 4][: 2 + 2 * comm.rank]
+Group(store.run("r"), comm.Dup())
+assert loop(9, signalled=signals)[:2] == ([2, 6], 6)
+with pytest.raises(ZeroDivisionError) as raised:
+    Group(store.run("r")).resume(lambda: 1 / (comm.rank - 1))
+assert comm.rank or raised.value.__notes__ == ["It was raised on rank 1."]
+
+agreement.PATIENCE_SECONDS, agreement._have_parted, agreement._group_comm = 0.05, False, None
+if comm.rank == 0:
+    with pytest.raises(pagestore.UsageError, match="not all have asked"):
+        loop(3)
+comm.Barrier()
+if comm.rank:
+    CheckpointPolicy().due(1)
+"""
+    job(tmp_path, 2, program)
