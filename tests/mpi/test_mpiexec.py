@@ -70,7 +70,9 @@ def test_the_batch_script_survives_pre_emption_and_goes_on_with_fewer_ranks(tmp_
             [child for child in script.children(recursive=True) if child.cmdline()[0] == "python"][-1].terminate()
             assert script.wait(60) == 0
         last = store.run("heat").step + 20
-        with started(["bash", "heat.sbatch"], cwd=tmp_path, env=settings | {"RANKS": "2", "STEPS": str(last)}) as script:
+        with started(
+            ["bash", "heat.sbatch"], cwd=tmp_path, env=settings | {"RANKS": "2", "STEPS": str(last)}
+        ) as script:
             assert script.wait(60) == 0
         u = np.zeros((98, 64))
         u[1:-1, 0] = np.arange(96)
@@ -132,7 +134,9 @@ def test_each_ranks_generators_and_class_attributes_resume_and_fork(tmp_path):
         for name, seed in ("luck", 1), ("same luck", 1):
             store.run("straight").fork(name, 2, reseed=seed)
         job(tmp_path, 2, SURROUNDED + 'go("cut", 5); go("luck", 5); go("same luck", 5)')
-        straight, cut, luck, same = (store.run(name).load(path="draws") for name in ("straight", "cut", "luck", "same luck"))
+        straight, cut, luck, same = (
+            store.run(name).load(path="draws") for name in ("straight", "cut", "luck", "same luck")
+        )
     assert cut == straight
     assert luck == same
     (own, common, made), (other, also_common, _) = luck[0][-1], luck[1][-1]

@@ -54,7 +54,7 @@ def _job(location: str) -> None:
 def _collect(report: Report, site: Site) -> None:
     with site.open() as store:
         while True:
-            store.gc(compact=True)
+            store.gc(compact=site.has_packs)
             report(None)
             time.sleep(0.05)
 

@@ -18,9 +18,17 @@ from pagestore.values.write.page import PageBuilder, Place
 from pagestore.values.write.placeholders import Sealed
 
 
-def differing(summaries: Sequence[Summary], arrays: Collection[Route]) -> list[Route]:
+def differing(outline: Outline, summaries: Sequence[Summary], arrays: Collection[Route]) -> list[Route]:
     """The parts that each rank stores for itself. None is inside another, or shares an object with what is not."""
-    first = summaries[0].signatures
+    first, holders = summaries[0].signatures, _changed(arrays, ())
+
+    def whole(route: Route) -> Route:
+        """A list goes by rank whatever its length, so that paths into it stay the same. So does an object's state."""
+        for above in (route[:length] for length in range(1, len(route))):
+            if outline.parts[above].handler in (LIST, TUPLE) and above[-1] is not INSIDE and above not in holders:
+                return above
+        return whole(route[:-1]) if route[-1] is INSIDE else route
+
     apart = {
         route
         for summary in summaries[1:]
@@ -31,7 +39,7 @@ def differing(summaries: Sequence[Summary], arrays: Collection[Route]) -> list[R
     ties = Counter(tie for summary in summaries for tie in summary.ties)
     causes: dict[Route, Route] = {}
     while True:
-        apart = {_outside(route) for route in apart}
+        apart = set(map(whole, apart))
         changed = _changed([*apart, *arrays], ties)
         more = {
             end: other
@@ -45,7 +53,7 @@ def differing(summaries: Sequence[Summary], arrays: Collection[Route]) -> list[R
         }
         if not more:
             break
-        causes |= {_outside(route): other for route, other in more.items()}
+        causes |= {whole(route): other for route, other in more.items()}
         apart.update(more)
     routes = [route for route in first if route in apart and not _is_within(route[:-1], apart)]
     for array in arrays:
@@ -121,8 +129,3 @@ def _changed(replaced: Collection[Route], ties: Collection[Tie]) -> set[Route]:
 
 def _is_within(route: Route, others: Collection[Route]) -> bool:
     return any(route[:length] in others for length in range(1, len(route) + 1))
-
-
-def _outside(route: Route) -> Route:
-    """An object's state cannot be replaced without the object."""
-    return _outside(route[:-1]) if route[-1] is INSIDE else route

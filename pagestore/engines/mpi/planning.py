@@ -72,7 +72,7 @@ class Planner:
         self._stored = {route: self._stored_array(route, members[0].piece) for route, members in self._arrays.items()}
         self._columns = list(_columns_of(self._root))
         self._require_blocks_for_all_tiles()
-        self._require_same_count(self._root, self._columns, ("state",))
+        self._require_same_count()
         if self._manifest.surroundings:
             kept = StoredRoot(view.reader, self._manifest.surroundings, FULL_TRUST)
             for name, key in [(CLASSES, "classes"), (STREAMS, "generators")][: 1 + has_own_streams]:
@@ -134,11 +134,11 @@ class Planner:
                 "its Blocks say which part of each this rank reads"
             )
 
-    def _require_same_count(self, root: StoredRoot, columns: list[Column], top: Route) -> None:
-        for column in columns:
+    def _require_same_count(self) -> None:
+        for column in self._columns:
             if isinstance(column, States) and column.cls.name == BY_RANK.name:
                 for ranks in {_ranks_of(column.peek(row)) for row in range(column.count)} - {self._ranks}:
-                    paths = _paths(root, lambda node: isinstance(node, Boxed) and node.name == BY_RANK.name)
+                    paths = _paths(self._root, lambda node: isinstance(node, Boxed) and node.name == BY_RANK.name)
                     raise self._other_count(paths, ranks, _ADVICE["state"])
 
     def _other_count(self, what: str, ranks: int, advice: str) -> EnvironmentMismatchError:

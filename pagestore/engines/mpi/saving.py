@@ -113,7 +113,7 @@ class Assembly:
         self._run, self._memory, self._share = run, memory, share
         self._ranks, self._ties = len(summaries), summaries[0].ties
         self._arrays = global_arrays([summary.layout for summary in summaries])
-        self._own = differing(summaries, self._arrays)
+        self._own = differing(share.outline, summaries, self._arrays)
         self._meta = run._author.capture_meta(meta)
         self._stored: list[Stored] = []
 
