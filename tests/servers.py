@@ -42,14 +42,17 @@ def s3_client(endpoint, **options):
 
 
 @contextmanager
-def moto_server():
-    """Yield the endpoint of a moto server that has `BUCKET`."""
+def moto_server(refusal=lambda environ: None):
+    """Yield the endpoint of a moto server that has `BUCKET`. `refusal` may give an error code for a request."""
     from moto.server import create_backend_app
     from werkzeug.serving import make_server
 
     application, lock = create_backend_app("s3"), threading.Lock()
 
     def one_at_a_time(environ, start_response):
+        if code := refusal(environ):
+            start_response("400 Bad Request", [("Content-Type", "application/xml")])
+            return [f"<Error><Code>{code}</Code></Error>".encode()]
         # moto's conditional PUT is not atomic across threads.
         with lock:
             return list(application(environ, start_response))

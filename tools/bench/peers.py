@@ -48,10 +48,11 @@ class Peer:
 class Pagestore(Peer):
     name = "pagestore"
     allow_pickle = False
+    shared: bool | None = None
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self._store = pagestore.open(folder)
+        self._store = pagestore.open(folder, shared=self.shared)
         self._run = self._store.run("bench")
 
     def save(self, step: int, state: Any) -> None:
@@ -63,6 +64,11 @@ class Pagestore(Peer):
 
     def close(self) -> None:
         self._store.close()
+
+
+class SharedPagestore(Pagestore):
+    name = "pagestore, shared folder"
+    shared = True
 
 
 class TrustingPagestore(Pagestore):

@@ -43,7 +43,7 @@ class ObjectBackend:
         self._damage = DamageRecorder(self._heads, self._packs)
         self._pacer = Pacer(self._blobs)
         self.location = blobs.location
-        self.address = blobs.location if blobs.lagging else blobs.store
+        self.address = blobs.address
         self._heads.open_store(create=create)
         self._all_pages = self.source()
 

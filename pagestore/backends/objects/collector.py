@@ -12,6 +12,7 @@ from typing import NamedTuple
 from pagestore.backends.objects import layout
 from pagestore.backends.objects.catalog import Catalog
 from pagestore.backends.objects.compaction import (
+    FRUGAL,
     THOROUGH,
     Compaction,
     Effort,
@@ -26,7 +27,7 @@ from pagestore.backends.objects.pacing import collection_cost
 from pagestore.backends.objects.packs import Listing, PackError, Packs, pack_sizes
 from pagestore.backends.objects.requests import in_parallel
 from pagestore.errors import BackendError, DamageError
-from pagestore.pages.backend import GcReport, Progress
+from pagestore.pages.backend import GcReport, NoRoomError, Progress
 from pagestore.pages.page import PageId
 
 _ATTEMPTS = 8
@@ -52,6 +53,16 @@ class Collector:
         self.cost = 0  # of the last collection, in small commits
 
     def collect(self, effort: Effort, *, dry_run: bool, ignoring: str | None = None) -> GcReport:
+        try:
+            return self._collect(effort, dry_run=dry_run, ignoring=ignoring)
+        except NoRoomError:
+            if dry_run:
+                raise
+        # A sweep takes back what the compaction had written, and may make room for a smaller one.
+        self._sweep(self._heads.epoch())
+        return self._collect(FRUGAL, dry_run=False, ignoring=None)
+
+    def _collect(self, effort: Effort, *, dry_run: bool, ignoring: str | None) -> GcReport:
         if not dry_run:
             self._heads.check_writable()
         attempt = 0
@@ -76,13 +87,17 @@ class Collector:
                 attempt += 1
                 if attempt == _ATTEMPTS or self._heads.epoch(newest=True) == min([epoch, *stamps]):
                     raise
-        dead = self._dead_packs(self._heads.raise_epoch(epoch))
-        stayed = self._delete(dead)
-        freed = sum(size for pack, size in dead.items() if pack not in stayed)
+        freed, stayed = self._sweep(epoch)
         report = _report(survey, compaction.compacted, stayed)
         self.cost = collection_cost(len(versions), report.live_pages)
         returned = max(freed - compaction.written_bytes, 0)
         return replace(report, returned_bytes=returned, reencoded_pages=compaction.reencoded_pages)
+
+    def _sweep(self, epoch: int) -> tuple[int, set[str]]:
+        """Return the bytes that were freed, and the dead packs that could not be deleted."""
+        dead = self._dead_packs(self._heads.raise_epoch(epoch))
+        stayed = self._delete(dead)
+        return sum(size for pack, size in dead.items() if pack not in stayed), stayed
 
     def _stamp(self, versions: Sequence[Version], epoch: int, *, only_live: bool = False) -> list[Version]:
         def stamp(version: Version) -> Version:

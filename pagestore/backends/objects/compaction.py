@@ -34,6 +34,7 @@ class Effort(NamedTuple):
 
 # An automatic collection holds up a save, so it moves at most a byte for every three that it frees.
 AUTOMATIC, PLAIN, THOROUGH = Effort(0.25, False), Effort(0.75, True), Effort(0.95, True)
+FRUGAL = Effort(0, False)  # For a full disk: it moves nothing, and frees only the packs that are wholly dead.
 
 _ROUNDS = 128
 _ROUNDS_BEFORE_ASKING = 2

@@ -13,12 +13,14 @@ from pagestore.backends.objects.folder_files import (
     NOT_ALLOWED,
     Files,
     Staleness,
+    discard,
     discard_draft,
     draft_of,
     drafted,
     names_in,
     parent_of,
     prove_absent,
+    require_in_place,
 )
 from pagestore.backends.objects.folder_records import Records
 from pagestore.backends.objects.folder_roster import DOORS, Roster
@@ -40,17 +42,16 @@ class FolderBlobs:
         self._files = files
         self._records = Records(files)
         self._roster = Roster(files, self._records, SHARED)
-        self._identity: str | None = None  # a file whose name no other store has
         with self._explained():
             if create:
                 self._create()
-            self._identity = self._find_identity()
+            files.identity = self._find_identity()
 
     def get(self, key: str) -> Stored | None:
         with self._explained():
             stored = self._records.get(_path(key))
             if stored is None or not stored.body:
-                self._require_in_place()
+                require_in_place(self._files)
             return stored
 
     def get_newest(self, key: str) -> Stored | None:
@@ -65,7 +66,7 @@ class FolderBlobs:
 
     def put_if(self, key: str, body: bytes, etag: str | None) -> Swap:
         with self._explained():
-            self._require_in_place()
+            require_in_place(self._files)
             try:
                 return self._records.put_if(_path(key), body, etag)
             except FileNotFoundError:
@@ -89,20 +90,24 @@ class FolderBlobs:
         """Under another name first, so that no host ever caches the size of half a pack."""
         staleness = Staleness(self._files, path := _path(key))
         with self._explained():
-            self._require_in_place()
+            require_in_place(self._files)
             while True:
                 draft = draft_of(path)
                 try:
                     self._files.write(draft, body)
                     self._files.rename(draft, path)
                     return self._files.sync(parent_of(path))
-                except FileNotFoundError:  # The rename was sent twice, or a collector took the draft for garbage.
-                    self._restore_folders()
-                    staleness.wait()
+                except OSError as error:
+                    discard(self._files, draft)
+                    if not isinstance(error, FileNotFoundError):
+                        raise
+                # The rename was sent twice, or a collector took the draft for garbage, or there is no directory.
+                self._restore_folders()
+                staleness.wait()
 
     def delete(self, keys: Sequence[str]) -> dict[str, str]:
         with self._explained():
-            self._require_in_place()
+            require_in_place(self._files)
             key_of = {_path(key): key for key in keys}
             for folder in {parent_of(path) for path in key_of}:
                 for path in (f"{folder}/{name}" for name in names_in(self._files, folder)):
@@ -115,7 +120,7 @@ class FolderBlobs:
         """A pack that is still a draft is listed as empty, so that one that a killed writer left can be deleted."""
         folder = start[: start.rfind("/") + 1]
         with self._explained():
-            self._require_in_place()
+            require_in_place(self._files)
             keys = {folder + name for name in names_in(self._files, _path(folder))} - set(_FOLDERS)
             keys = {key for key in keys if key.startswith(start) and not key.startswith(_IDENTITY)}
             drafts = {final for key in keys if folder == PACKS and (final := drafted(key))} - keys
@@ -126,7 +131,7 @@ class FolderBlobs:
 
     def head_keys(self, start: str) -> list[str]:
         with self._explained():
-            self._require_in_place()
+            require_in_place(self._files)
             listed = [HEADS + name for name in names_in(self._files, _path(HEADS))]
             with suppress(FormatError):  # Only a collector cannot do without the roster.
                 listed += self._roster.members()
@@ -175,26 +180,16 @@ class FolderBlobs:
             f"empty file {_path(_IDENTITY)}0 in it, and run `pagestore verify`"
         )
 
-    def _require_in_place(self) -> None:
-        try:
-            if self._identity:
-                self._files.size(self._identity)
-        except FileNotFoundError:
-            raise BackendError(
-                f"the store {self.location!r} was moved, deleted or replaced while it was open, so nothing was "
-                "changed; open it where it is now"
-            ) from None
-
     def _restore_folders(self) -> None:
         """Some tools leave empty directories out of a copy."""
-        self._require_in_place()
+        require_in_place(self._files)
         for folder in _FOLDERS:
             self._files.mkdir(_path(folder))
         self._files.sync(SHARED)
 
     def _is_absent(self, path: str) -> bool:
         """`salvage` drops what a lost pack held, so a handle that can write wants the server's word."""
-        self._require_in_place()
+        require_in_place(self._files)
         if not self._files.readonly:
             with suppress(FileNotFoundError), _unless_forbidden():
                 return prove_absent(self._files, path)

@@ -27,6 +27,7 @@ class Files:
     def __init__(self, root: str, *, readonly: bool) -> None:
         self.root = root
         self.readonly = readonly
+        self.identity: str | None = None  # once the store is open, a file whose name no other store has
         status = os.stat(root)
         self._group = status.st_gid
         self._mode = stat.S_IMODE(status.st_mode) & ~stat.S_ISVTX  # Members must be able to swap each other's heads.
@@ -126,6 +127,7 @@ class Staleness:
         return self._patience.seconds >= seconds
 
     def wait(self) -> None:
+        require_in_place(self._files)
         if self.has_lasted():
             raise BackendError(
                 f"for {STALE_SECONDS} seconds this host has not seen {self._files.root}/{self._name} as it must be on "
@@ -138,6 +140,16 @@ class Staleness:
                     prove_absent(self._files, draft_of(beside))
         self._files.look_again(self._name)
         self._patience.pause()
+
+
+def require_in_place(files: Files) -> None:
+    try:
+        if files.identity:
+            files.size(files.identity)
+    except FileNotFoundError:
+        raise BackendError(
+            f"the store {files.root!r} was moved, deleted or replaced while it was open; open it where it is now"
+        ) from None
 
 
 def draft_of(name: str) -> str:

@@ -28,7 +28,10 @@ class Blobs:
     def __init__(self, store: BlobStore, *, foreign: bool = False, on_close: Callable[[], None] = lambda: None) -> None:
         self.store = store
         self.location = store.location
-        self.lagging = store if not foreign and isinstance(store, LaggingBlobStore) else None
+        self.lagging = store if isinstance(store, LaggingBlobStore) else None
+        self.address = (
+            store.location if self.lagging and not foreign else store
+        )  # A shared folder is found by its path.
         self._foreign = foreign
         self._on_close = on_close
         self._closed = False

@@ -86,7 +86,7 @@ class FakeFolder:
 class FakeFiles:
     """`hook(request, send)` stands for the network: it may call `send` late, twice or never."""
 
-    root, readonly = "/shared", False
+    root, readonly, identity = "/shared", False, None
 
     def __init__(self, folder, chance):
         self.hook = None

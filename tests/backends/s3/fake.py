@@ -22,9 +22,9 @@ class Request(NamedTuple):
         return self.verb == verb and self.key.startswith(start)
 
 
-def refusal(status, code, retries=0):
+def refusal(status, code, retries=0, message=None):
     metadata = {"HTTPStatusCode": status, "RetryAttempts": retries}
-    return ClientError({"Error": {"Code": code, "Message": code}, "ResponseMetadata": metadata}, "request")
+    return ClientError({"Error": {"Code": code, "Message": message or code}, "ResponseMetadata": metadata}, "request")
 
 
 class FakeBucket:
@@ -36,7 +36,7 @@ class FakeBucket:
     def open(self, hook=None, *, create=True, readonly=False):
         """A handle with a client of its own, as another host would have. The client is its `client`."""
         client = FakeClient(self, hook)
-        backend = open_backend(LOCATION, create=create, readonly=readonly, single_host=False, client=client)
+        backend = open_backend(LOCATION, create=create, readonly=readonly, client=client)
         backend.client = client
         return backend
 

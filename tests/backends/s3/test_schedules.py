@@ -159,8 +159,7 @@ def compact_under_a_newer_stamp(patch):
 
 def stamp_and_sweep(host):
     """The second half of a collection."""
-    collector = Collector(host.backend._heads, lambda *progress: None)
-    collector._delete(collector._dead_packs(host.backend._heads.raise_epoch(host.backend._heads.epoch())))
+    Collector(host.backend._heads, lambda *progress: None)._sweep(host.backend._heads.epoch())
 
 
 FORK_BESIDE_DELETE = {"scripts": [gc, fork("a", "b"), delete("a")]}

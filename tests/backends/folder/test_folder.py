@@ -1,0 +1,260 @@
+"""A shared folder on a real disk, as its users meet it."""
+
+import errno
+import fcntl
+import mmap
+import os
+import pickle
+import shutil
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import pagestore
+from pagestore.backends import mounts
+from pagestore.backends.mounts import DATA, SHARED
+from pagestore.cli import main
+from pagestore.errors import BackendError, CommitUnknownError, ConflictError, FormatError, NotFoundError, UsageError
+
+
+def cells(seed):
+    return np.random.default_rng(seed).random(10_000)
+
+
+@pytest.fixture
+def shared(tmp_path):
+    with pagestore.open(tmp_path / "s", shared=True) as store:
+        store.run("a").save(cells(0))
+        yield store
+
+
+def mount_as(monkeypatch, kind):
+    monkeypatch.setattr(mounts, "filesystem_type", lambda folder: kind)
+
+
+def everything(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def fail_with(code):
+    def fail(*arguments, **options):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    "kind", ["nfs4", "lustre", "gpfs", "fuse", "fuse.sshfs", "virtiofs", "vboxsf", "fakeowner", "new"]
+)
+def test_a_filesystem_that_others_may_share_gets_a_shared_folder_and_no_locks(tmp_path, monkeypatch, kind):
+    pagestore.open(tmp_path / "local").close()
+    mount_as(monkeypatch, kind)
+    for path, options in (("local", {}), ("local", {"shared": True}), ("new", {"shared": False})):
+        with pytest.raises(BackendError, match=f"{kind}.*--shared.*single_host"):
+            pagestore.open(tmp_path / path, **options)
+    assert os.listdir(tmp_path) == ["local"]
+    pagestore.open(tmp_path / "alone", single_host=True).close()
+    pagestore.open(tmp_path / "s").close()
+    assert (tmp_path / "alone" / DATA).exists() and os.listdir(tmp_path / "s") == [SHARED]
+
+
+def test_a_mounted_bucket_is_only_read(shared, monkeypatch):
+    mount_as(monkeypatch, "fuse.s3fs")
+    with pytest.raises(BackendError, match="s3://"):
+        pagestore.open(shared.location)
+    assert pagestore.open(shared.location, readonly=True).runs() == ["a"]
+
+
+def test_a_store_is_known_by_its_contents(shared, tmp_path):
+    assert mounts.filesystem_type(str(tmp_path / "not" / "yet"))
+    pagestore.open(tmp_path / "local").run("b").save(1)
+    for wanted in (None, False, True):
+        assert pagestore.open(shared.location, shared=wanted).runs() == ["a"]
+        assert pagestore.open(tmp_path / "local", shared=wanted).runs() == ["b"]
+    assert pickle.loads(pickle.dumps(shared)).runs() == ["a"]
+    with pytest.raises(FormatError, match="other files"):
+        pagestore.open(tmp_path, shared=True)
+    with pytest.raises(NotFoundError):
+        pagestore.open(tmp_path / "absent", shared=True, create=False)
+    with pytest.raises(UsageError, match="memory"):
+        pagestore.open("memory://", shared=True)
+    shutil.copy(tmp_path / "local" / DATA, shared.location)
+    with pytest.raises(FormatError, match="two stores"):
+        pagestore.open(shared.location)
+
+
+def test_the_command_makes_one(local_store, tmp_path):
+    local_store.run("a").save(1)
+    for arguments in (["copy", local_store.location, f"{tmp_path}/s", "--shared"], ["verify", f"{tmp_path}/s"]):
+        assert CliRunner().invoke(main, arguments).exit_code == 0
+    assert os.listdir(tmp_path / "s") == [SHARED]
+
+
+def test_many_make_the_store_and_their_runs_at_once(tmp_path):
+    def work(number):
+        with pagestore.open(tmp_path / "s", shared=True) as store:
+            store.run(str(number)).save(number)
+            store.gc()
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(6)))
+    store = pagestore.open(tmp_path / "s")
+    assert [store.run(name).load() for name in store.runs()] == list(range(6))
+    assert not list(tmp_path.rglob("*.draft"))
+
+
+def test_it_needs_no_locks_or_maps_and_a_small_commit_leaves_one_file(tmp_path, monkeypatch):
+    for module, name in ((fcntl, "flock"), (fcntl, "lockf"), (mmap, "mmap"), (os, "link")):
+        monkeypatch.setattr(module, name, fail_with(errno.ENOSYS))
+    store = pagestore.open(tmp_path, shared=True)
+    run, stale = store.run("a"), store.run("a")
+    run.save(0)
+    stale.refresh()
+    before = len(everything(tmp_path))
+    for step in range(40):
+        run.save(step)
+    assert len(everything(tmp_path)) == before + 40
+    with pytest.raises(ConflictError):
+        stale.save(1)
+    store.gc()
+    assert len(everything(tmp_path)) <= before + 5
+
+
+def test_every_file_is_flushed_before_it_is_renamed(tmp_path, monkeypatch):
+    flushed, rename = set(), os.rename
+
+    def checked_rename(old, new):
+        assert os.stat(old).st_ino in flushed
+        rename(old, new)
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
+    monkeypatch.setattr(os, "rename", checked_rename)
+    pagestore.open(tmp_path / "s", shared=True).run("a").save(cells(0))
+    assert {path.stat().st_ino for path in tmp_path.rglob("*") if path.is_file()} <= flushed
+
+
+def test_all_is_as_open_as_the_folder_whatever_the_umask(tmp_path):
+    tmp_path.chmod(0o3770)
+    umask = os.umask(0o077)
+    try:
+        with pagestore.open(tmp_path, shared=True) as store:
+            store.run("a").save(cells(0))
+            store.gc()
+    finally:
+        os.umask(umask)
+    assert {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in tmp_path.rglob("*")} == {
+        (True, 0o2770),
+        (False, 0o660),
+    }
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can act as several users")
+def test_a_group_shares_it_and_a_stranger_reads():
+    code = """if True:
+        import os, tempfile, pagestore, pagestore.maintenance.verify
+        def as_user(user, groups, work):
+            if not (child := os.fork()):
+                os.setgroups(groups), os.setgid(user), os.setuid(user), os.umask(0o077)
+                work()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        def write():
+            with pagestore.open(folder, shared=True) as store:
+                store.run("a").save(os.getuid())
+                store.run("a").fork(str(os.getuid()))
+                store.gc(compact=True)
+        def read():
+            store = pagestore.open(folder, readonly=True)
+            assert store.run("a").load() == 61002 and store.verify().ok
+            try:
+                pagestore.open(folder).run("a").save(0)
+            except pagestore.BackendError as error:
+                print(error, flush=True)
+        with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+            write()  # so that all is imported
+        with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+            os.chown(folder, 0, 61000), os.chmod(folder, 0o775)
+            as_user(61001, [61000], write), as_user(61002, [61000], write), as_user(61003, [], read)
+    """
+    assert "permission is denied" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_reading_changes_nothing_even_beside_damage(shared, tmp_path, monkeypatch):
+    shared.run("b").save(cells(1))
+    max((tmp_path / "s").rglob("*.pack"), key=os.path.getmtime).unlink()
+    times = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    store = pagestore.open(shared.location, readonly=True)
+    assert not store.verify().ok
+    assert store.runs() == ["a", "b"]
+    assert times == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
+@pytest.mark.parametrize("call", ["fsync", "rename"])
+def test_a_full_disk_is_named_and_leaves_nothing(shared, tmp_path, monkeypatch, call, code):
+    run, before = shared.run("a"), everything(tmp_path)
+    with monkeypatch.context() as full:
+        full.setattr(os, call, fail_with(code))
+        with pytest.raises(BackendError, match="full, or a quota"):
+            run.save(cells(1))
+    assert everything(tmp_path) == before
+    run.save(cells(2))
+
+
+def test_a_commit_that_cannot_be_flushed_is_not_acknowledged(shared, monkeypatch):
+    rename = os.rename
+
+    def last_that_works(old, new):
+        rename(old, new)
+        if new.endswith(".current"):
+            monkeypatch.setattr(os, "fsync", fail_with(errno.EIO))
+
+    monkeypatch.setattr(os, "rename", last_that_works)
+    with pytest.raises(CommitUnknownError):
+        shared.run("a").save(1)
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_store_that_was_moved_is_left_alone(shared, tmp_path, replaced):
+    run = shared.run("a")
+    os.rename(shared.location, tmp_path / "moved")
+    if replaced:
+        pagestore.open(shared.location, shared=True).run("a").save(1)
+    before = everything(tmp_path)
+    for change in (lambda: run.save(2), lambda: run.fork("b"), shared.gc):
+        with pytest.raises(BackendError, match="moved, deleted or replaced"):
+            change()
+    assert everything(tmp_path) == before
+
+
+def test_a_copy_without_the_empty_directories_works(shared, tmp_path):
+    shared.gc()
+    pagestore.open(tmp_path / "empty", shared=True)
+    for path in sorted(tmp_path.rglob("*"), reverse=True):
+        if path.is_dir() and not os.listdir(path):
+            path.rmdir()
+    for name in ("s", "empty"):
+        store = pagestore.open(tmp_path / name)
+        store.run("b").save(1)
+        store.gc()
+        assert store.run("b").load() == 1
+
+
+@pytest.mark.parametrize("lost", ["directory", "*", "*.record"])
+def test_a_lost_head_stops_gc_until_salvage_drops_it(shared, tmp_path, lost):
+    shared.run("b").save(cells(1))
+    shared.gc()
+    (head,) = tmp_path.rglob("run=2Fa.*")
+    shutil.rmtree(head) if lost == "directory" else [path.unlink() for path in head.glob(lost)]
+    store, packs = pagestore.open(shared.location), sorted(tmp_path.rglob("*.pack"))
+    with pytest.raises(FormatError, match="'run/a' is lost"):
+        store.gc()
+    assert sorted(tmp_path.rglob("*.pack")) == packs and not store.verify().ok
+    store.salvage()
+    store.gc()
+    assert shared.runs() == store.runs() == ["b"]
