@@ -40,6 +40,11 @@ def form_without_bases(page_id: PageId, page: Page, width: int, codec: int, payl
     return pack_form(page_id, page, Recipe(codec, width, budget=budget), payload)
 
 
+def first_size(header: Header) -> int:
+    """The payload of the form that began a chain of predicted forms, which pass its budget on unspent."""
+    return header.budget // _BUDGET_IN_WHOLE_PAGES
+
+
 def next_age(previous: Header, position: int) -> int | None:
     """The age of the version after `previous`, or None if it should be whole."""
     if previous.age == 0:

@@ -9,7 +9,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from pagestore.pages.chains import Base, encode_whole, form_without_bases, whole_form
+from pagestore.pages.chains import Base, encode_whole, first_size, form_without_bases, whole_form
 from pagestore.pages.codecs import PCO, PREDICTED, pco, predicted
 from pagestore.pages.codecs.patch import words
 from pagestore.pages.codecs.planning import choose_plan
@@ -43,7 +43,8 @@ def smallest_form(page_id: PageId, page: Page, width: int, strides: tuple[int, i
     choices = []
     if bases or any(plan.orders):
         choices.append((PREDICTED, predicted.encode(numbers, past[: plan.bases], plan)))
-    if len(bases) < 2:  # A longer chain has beaten the others at its start.
+    # A chain has beaten the other codecs at its start, and they get no other try while it does far better than then.
+    if len(bases) < 2 or _size(choices[0]) * _CLEAR_LEAD > first_size(bases[0].header):
         choices += _unpredicted(page.body, width, _size(choices[0]) if choices else size)
     codec, payload = min(choices, key=_size)
     if codec != PREDICTED or not bases:

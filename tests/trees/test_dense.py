@@ -121,9 +121,9 @@ def test_all_kinds_of_array_gain_and_keep_their_hash(layout, small_pages):
 
 
 def test_rows_that_recur_far_apart_are_stored_once():
-    rows = np.random.default_rng(0).random((7, 999))
+    rows = np.random.default_rng(0).random((41, 999))
     with small_store() as store:
-        assert np.array_equal(saved(store, [rows[np.arange(22) % 7]]).load()[15], rows[1])
+        assert np.array_equal(saved(store, [rows[np.arange(130) % 41]]).load()[42], rows[1])
         assert stored_bytes(store) < 1.1 * rows.nbytes
 
 
@@ -183,6 +183,17 @@ def test_a_restart_costs_no_disk_and_a_warm_save_reads_nothing(new_location, sma
         with pagestore.open(location) as store:
             assert stored_bytes(store) == stored_bytes(unbroken)
             assert_swings(store.run("a"), range(12))
+
+
+def test_steps_read_in_order_decode_each_form_once_in_little_memory(small_pages, decoded):
+    with small_store() as store:
+        saved(store, map(swing, range(30)))
+        forms = sum(header.codec == PREDICTED for header in numbers(store))
+        for step in range(30):
+            assert_swings(store.run("a"), [step])
+            assert store.cache.recent.nbytes < 11 * swing(0).nbytes
+        assert forms > 80
+        assert len(decoded) <= forms + 6
 
 
 def test_a_loaded_array_is_the_callers_to_change(small_pages):

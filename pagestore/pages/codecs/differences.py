@@ -16,7 +16,7 @@ import numpy as np
 
 Words: TypeAlias = np.ndarray[Any, Any]  # unsigned integers
 
-_LONG_ROW = 32  # NumPy's running sum goes down one column at a time, which is slow if the rows are longer.
+_LONG_ROW = 64  # NumPy's running sum goes down one column at a time, which is slow if the rows are longer.
 
 
 def shift_limit(width: int) -> int:
