@@ -120,11 +120,12 @@ def test_all_kinds_of_array_gain_and_keep_their_hash(layout, small_pages):
         assert run.checkpoint().state_hash == usual.checkpoint().state_hash
 
 
-def test_rows_that_recur_far_apart_are_stored_once():
-    rows = np.random.default_rng(0).random((41, 999))
+def test_rows_that_recur_far_apart_are_not_stored_again():
+    rng = np.random.default_rng(0)
+    field = rng.standard_normal((64, 2048)).cumsum(1)[rng.integers(12, size=64)]
     with small_store() as store:
-        assert np.array_equal(saved(store, [rows[np.arange(130) % 41]]).load()[42], rows[1])
-        assert stored_bytes(store) < 1.1 * rows.nbytes
+        assert np.array_equal(saved(store, [field]).load(), field)
+        assert stored_bytes(store) < field.nbytes / 3
 
 
 def test_background_saves_gain_as_much():
