@@ -18,6 +18,7 @@ SUITES = [
     "scale",
     "commands",
     "s3",
+    "folder",
     "mesa",
     "reading",
     "mpi",
