@@ -40,7 +40,7 @@ from pagestore.trees.tree import read_leaves
 from tools.stress import specimen
 from tools.stress.children import Report, children
 from tools.stress.mutations import mutated_bytes, mutated_record
-from tools.stress.sites import NewSite, Site, fake_site, reached_headers
+from tools.stress.sites import NewSite, fake_site, reached_headers
 from tools.stress.states import apply
 
 MEMORY_CAP_BYTES = 2 << 30
@@ -82,7 +82,7 @@ class Decoders:
     """One method for each kind of input. Each runs one case."""
 
     def __init__(self, folder: Path) -> None:
-        self.store, self.bucket, self.file = Site("memory://").open(), fake_site(), folder / "run.packed"
+        self.store, self.bucket, self.file = pagestore.open("memory://"), fake_site(), folder / "run.packed"
         specimen.fill(self.store)
         with self.bucket.open() as store:
             specimen.fill(store)

@@ -14,13 +14,17 @@ Reads = dict[str, Callable[[Store], Any]]
 _CHANGES = [("poke", "flip"), ("shift", "pay"), ("grow", "flip"), ("write", "poke"), ("count",), ("poke",), ("count",)]
 _ENVIRONMENT = pagestore.Environment("specimen", "1")
 _SAVED = (1, 2, 3, 4, 5)
-_FORMS = {f"{kind} forms" for kind in ("raw", "zstd", "pco", "patch", "dictionary", "predicted", "two-base")}
+_FORMS = {f"{kind} forms" for kind in ("raw", "zstd", "lanes", "pco", "patch", "dictionary", "predicted", "two-base")}
 
 
 def fill(store: Store) -> None:
+    """Most steps are saved with `compression="small"`, and the last without, whatever the handle has."""
+    given, store.cache.compression = store.cache.compression, "small"
     run = store.run("main", environment=_ENVIRONMENT)
     state, _ = run.resume(first_state, params={"rate": 0.5})
     for step, changes in enumerate(_CHANGES, 1):
+        if step == _SAVED[-1]:
+            store.cache.compression = "fast"
         with run.commit(step, time=step / 2) as commit:
             for change in changes:
                 commit.append((change, step))
@@ -34,6 +38,7 @@ def fill(store: Store) -> None:
                 commit.retain("engine", pagestore.PageRoot(commit.pages.put("engine", b"root", [leaf])))
             if step in _SAVED:
                 commit.save(state, meta={"step": step} if step == 2 else None)
+    store.cache.compression = given
     run.tag("pinned", 2)
     run.fork("branch", 3).save(apply(run.load(3), ("poke", 99)))
     run.prune(keep_last=3)  # Step 1 is then kept only as its deltas' base.
