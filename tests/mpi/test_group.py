@@ -138,6 +138,24 @@ def test_the_result_is_an_ordinary_run(store, tmp_path):
     assert (store.runs(), store.gc().live_pages) == ([], 0)
 
 
+def test_a_resumed_group_saves_deltas_and_can_resume_from_a_read_only_store(new_location):
+    whole, location = np.random.default_rng(1).random((100, 200)), new_location("folder")
+
+    def program(comm):
+        with pagestore.open(location) as store:
+            group = Group(store.run("r"), comm)
+            state, _ = group.resume(lambda: {"u": rows(whole, comm), "own": whole + comm.rank})
+            state["u"].array[0, 0] += 1
+            state["own"][0, 0] += 1
+            group.save(state)
+            return store.usage().stored_bytes
+
+    first, second = on_ranks(2, program)[0], on_ranks(2, program)[0]
+    assert second - first < 5000 < whole.nbytes < first
+    with pagestore.open(location, readonly=True) as store:
+        assert resume(store, 2, lambda comm: {"u": rows(whole, comm)})[1]["u"].array[0, 0] == whole[50, 0] + 1 + 1
+
+
 def test_equal_arrays_are_equal_in_any_decomposition(memory):
     plain = memory.run("plain").save({"t": 1, "u": WHOLE})
     changed = WHOLE.copy()

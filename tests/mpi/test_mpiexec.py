@@ -124,19 +124,21 @@ def go(name, last):
             group.run.append("logged", step)
         if step != 3:
             group.save(state, step)
-    return state["draws"]
+    if comm.rank == 0 and name == "edited":
+        group.run.update({"note": 1})
 """
 
 
 def test_each_ranks_generators_and_class_attributes_resume_and_fork(tmp_path):
-    job(tmp_path, 2, SURROUNDED + 'go("straight", 5); go("cut", 3)')
+    job(tmp_path, 2, SURROUNDED + 'go("straight", 5); go("cut", 3); go("edited", 2)')
     with pagestore.open(tmp_path / "s.pages") as store:
         for name, seed in ("luck", 1), ("same luck", 1):
             store.run("straight").fork(name, 2, reseed=seed)
-        job(tmp_path, 2, SURROUNDED + 'go("cut", 5); go("luck", 5); go("same luck", 5)')
+        job(tmp_path, 2, SURROUNDED + 'go("cut", 5); go("edited", 5); go("luck", 5); go("same luck", 5)')
         straight, cut, luck, same = (
             store.run(name).load(path="draws") for name in ("straight", "cut", "luck", "same luck")
         )
+        assert store.run("edited").load(path="draws") == [draws[:4] for draws in straight]
     assert cut == straight
     assert luck == same
     (own, common, made), (other, also_common, _) = luck[0][-1], luck[1][-1]

@@ -57,7 +57,6 @@ class Group:
         self.run = run
         self._ranks = Ranks(comm)
         self._memory = Memory()
-        self._params: PageDraft | None = None
         note_group(comm)
 
     def resume(self, init: Callable[[], Any], params: Any = None, *, allow_pickle: bool = False) -> tuple[Any, int]:
@@ -78,6 +77,7 @@ class Group:
         run, memory = self.run, self._memory
         state: Any = None
         outline: Outline | None = None
+        params_draft: PageDraft | None = None  # on rank 0
 
         def build(_: None) -> Any:
             nonlocal state, outline
@@ -95,10 +95,11 @@ class Group:
             state = self._read(order, outline, Trust(run.store.trust, allow_pickle))
 
         def lead(ask: Ask) -> tuple[bool, int]:
+            nonlocal params_draft
             run.refresh()
             if is_new := run.view.timeline.step is None:
                 run.store.require_writable()
-                self._params = capture_params(run.view, params)
+                params_draft = capture_params(run.view, params)
             else:
                 run._require_same_setting(params)
             names, layouts, checksums = zip(*ask("build", None), strict=True)
@@ -118,8 +119,10 @@ class Group:
             return False, checkpoint.step
 
         is_new, step = self._ranks.together(lead, {"build": build, "read": read})
+        # A change through one rank's handle, such as `update`, must not store that rank's surroundings as everyone's.
+        run._author.keeper.is_following = False
         if is_new:
-            self._save(state, 0, None, None, allow_pickle, self._params if self._ranks.rank == 0 else None)
+            self._save(state, 0, None, None, allow_pickle, params_draft)
         return state, step
 
     def save(
