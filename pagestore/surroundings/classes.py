@@ -25,6 +25,7 @@ from pagestore.values.handlers import omitted_from
 from pagestore.values.names import is_own, module_of
 
 _CONTAINERS = MutableMapping, MutableSequence, MutableSet, np.ndarray
+_SECONDS_FOR_THE_LOCK = 2
 _value_of = operator.attrgetter("value")
 
 awaited: dict[Place, Any] = {}
@@ -218,9 +219,13 @@ _watches = _Watches()
 
 
 def _after_import() -> None:
-    with _watches.lock:
-        for watch in list(_watches.all):
-            watch.discover()
+    # A thread that has the lock may be waiting for this very import, since pickling imports the modules that it names.
+    if _watches.lock.acquire(timeout=_SECONDS_FOR_THE_LOCK):
+        try:
+            for watch in list(_watches.all):
+                watch.discover()
+        finally:
+            _watches.lock.release()
     set_awaited()
 
 

@@ -66,7 +66,13 @@ class KeptStreams:
     def take_back(self, names: Iterable[str]) -> None:
         """Set these as they stood at first, unless the program has just seeded them."""
         found = generators.process_wide()
-        self.set({name: self._first[name] for name in self._first.keys() & names if not generators.is_just_seeded(found[name])})
+        self.set(
+            {
+                name: self._first[name]
+                for name in self._first.keys() & names
+                if not generators.is_just_seeded(found[name])
+            }
+        )
 
     def set_out(self, course: Course, step: int, own: States) -> None:
         """Go on from the end of `step`. `own` are the streams that the process had before it was set for that step."""
