@@ -16,6 +16,9 @@ from pagestore.pages.page import PageId
 from pagestore.records import pack
 from pagestore.trees.writer import DraftWriter
 
+# The oldest records of streams say where generators began, which a later fork or rewind between checkpoints needs.
+_MOST_STREAMS = 8
+
 
 class Saved(NamedTuple):
     """A state that has been stored, and what its checkpoint will say of it."""
@@ -114,8 +117,8 @@ class Place:
         timeline.checkpoints = log.appended(checkpoint, write)
         if checkpoint.start == timeline.journal.end.size:
             timeline.surroundings = b""
-        if not self.is_before_the_end:
-            timeline.streams = {}
+        if len(timeline.streams) > _MOST_STREAMS and not self.is_before_the_end:
+            timeline.streams = dict(sorted(timeline.streams.items())[:_MOST_STREAMS])
         # A change of context is kept for as long as the checkpoint before it, which for the later ones is now this.
         timeline.contexts, later = split_after(timeline.contexts, reader, self.step)
         for change in later:

@@ -279,6 +279,8 @@ class Timeline(Record):
         if len(rewinds) > _REMEMBERED:
             rewinds[:2] = [(rewinds[1][0], rewinds[0][1])]
         cut.rewinds = rewinds
+        if cut.parts_at != self.parts_at:  # A fork has gone back into its parent's steps, and parts from it here.
+            cut.streams.pop(step, None)
         return cut
 
     def branched(self, reader: PageReader, origin: Origin) -> Self:

@@ -78,7 +78,8 @@ class KeptStreams:
         """Go on from the end of `step`. `own` are the streams that the process had before it was set for that step."""
         self._course, self._own = course, own
         for at in sorted(course.recorded, reverse=True):
-            if at < step:
+            is_left_behind = course.parts_at is not None and at < course.parts_at <= step  # It is the parent's.
+            if at < step and not is_left_behind:
                 self.set({name: state for name, state in course.recorded[at].items() if name in self._unrecorded})
         self._turns = sorted(at for at in {course.parts_at, *course.recorded} if at is not None and at >= step)
         self.reach(step)

@@ -305,3 +305,12 @@ def test_a_rewind_to_before_a_generator_was_first_used(launch):
         return first == saving(store, lambda _: random.random(), 2)
 
     assert launch(job)
+
+
+def test_a_fork_inherits_unseeded_draws_that_no_checkpoint_before_it_kept(launch):
+    parents = launch(journalling, "r", 6)[0]
+    launch(lambda store: store.run("r").fork("f", 3).step)
+    seen = launch(journalling, "f", 6)[0]
+    assert [a == b for a, b in zip(seen, parents, strict=True)] == [True] * 3 + [False] * 3
+    launch(lambda store: store.run("f").rewind(0))
+    assert launch(journalling, "f", 1)[0] != parents[:1]
