@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 
+from pagestore.errors import ConflictError
 from pagestore.history.tags import note_tags_changed
 from pagestore.history.undo import undoable
 from pagestore.history.view import OUTBOX, RUN, TAG
@@ -35,6 +36,10 @@ def _delete(backend: Backend, name: str, action: str | None = None) -> bool:
 
     try:
         return retrying(attempt)
+    except ConflictError:
+        if backend.head(name).value is not None:
+            raise
+        return True  # Another process was quicker, as one is when all the ranks of a job overwrite a run.
     except DamagedHeadError as fault:
         if fault.name != name:
             raise

@@ -56,7 +56,9 @@ def undoable(backend: Backend, run: Head, action: str, after: Timeline | None) -
     try:
         yield
     except (ConflictError, RetryError):
-        _edit(backend, name, lambda known: [other for other in known if other != change])
+        # If another process has made the same deletion, as the ranks of a job do, the record is that one's too.
+        if after is not None or backend.head(run.name).value is not None:
+            _edit(backend, name, lambda known: [other for other in known if other != change])
         raise
     with suppress(BackendError):  # The change has landed. The one before it would only be kept for longer.
         _edit(backend, name, lambda known: known[known.index(change) :] if change in known else known)

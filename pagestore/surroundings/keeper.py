@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from pagestore.errors import ReplayError, UnsupportedValueError
-from pagestore.surroundings import generators
+from pagestore.surroundings import generators, lockstep
 from pagestore.surroundings.attributes import ABSENT, Place, glance, holds_data, is_code, is_counter, is_plumbing
 from pagestore.surroundings.classes import ClassWatch, Original, assign, awaited, owner_named, set_awaited
 from pagestore.surroundings.stored import Kept, Surroundings, savable
@@ -35,7 +35,7 @@ class Keeper:
         self._unsaved: set[Place] = set()
         self._checkpointed: States = {}
         self._checkpointed_values: dict[Place, Any] = {}  # a glance at each
-        self._last: tuple[States, Kept | None] = {}, None
+        self._last: tuple[States, int, Kept | None] = {}, 0, None
 
     @property
     def watch(self) -> ClassWatch:
@@ -51,6 +51,7 @@ class Keeper:
         self._carried, self.is_following = earlier, True
 
     def restore(self, kept: Surroundings) -> None:
+        lockstep.ranks_when_saved = kept.ranks
         values = dict.fromkeys(kept.deleted, ABSENT) | kept.attributes
         # What a sibling, or steps that were rewound, have changed is taken back, unless the program has set it since.
         for place, (original, left) in list(_left_by_runs.items()):
@@ -160,9 +161,9 @@ class Keeper:
         return {place: glance(self.watch.value(place)) for place in self.watch.changed}
 
     def _streams_alone(self, streams: States) -> Kept | None:
-        if streams != self._last[0]:
-            self._last = streams, Surroundings(streams).kept()
-        return self._last[1]
+        if (streams, lockstep.ranks) != self._last[:2]:
+            self._last = streams, lockstep.ranks, Surroundings(streams, ranks=lockstep.ranks).kept()
+        return self._last[2]
 
     def _surroundings(self, streams: States, state: Any) -> Surroundings:
         watch, carried = self.watch, self._carried
@@ -177,7 +178,7 @@ class Keeper:
         joined = ABSENT if all(_stands_alone(values, place) for place in values) else state
         firsts = {place: value for place, value in sorted(carried.first_values.items()) if value is not ABSENT}
         deleted = sorted({*carried.deleted, *watch.deleted()} - values.keys())
-        return Surroundings(streams, values, firsts, joined, deleted)
+        return Surroundings(streams, values, firsts, joined, deleted, ranks=lockstep.ranks)
 
     def _leave_out_unsavable(self, trust: Trust, allow_pickle: bool) -> None:
         """Such as a connection or an open file, which a program that is run again opens again. Anything else raises."""

@@ -31,6 +31,7 @@ class Surroundings:
     state: Any = ABSENT
     deleted: list[Place] = field(default_factory=list)  # attributes
     by_rank: Any = ABSENT  # in a group's checkpoint, the parts that differ between its ranks
+    ranks: int = 0  # see `lockstep`
 
     @classmethod
     def of(cls, stored: Any) -> Self:
@@ -44,7 +45,7 @@ class Surroundings:
 
     def kept(self, trust: Trust = FULL_TRUST, allow_pickle: bool = False) -> Kept | None:
         """None if there is nothing to keep."""
-        if not (self.generators or self.attributes or self.deleted):
+        if not (self.generators or self.attributes or self.deleted or self.ranks):
             return None
         value = {name: part for name, part in vars(self).items() if part is not ABSENT}
         if kinds := {place: type(v).__name__ for place, v in self.attributes.items() if savable(v) is not v}:
