@@ -35,9 +35,11 @@ SCENARIOS = {
     "solver": Scenario(
         run_solver, ("lmdb", "folder", "minio"), 20_000, "saves under a standing policy, with kills", True
     ),
-    "kills": Scenario(run_kills, ("lmdb", "folder", "minio"), 200, "kill -9s of writers, copiers and collectors"),
+    "kills": Scenario(
+        run_kills, ("lmdb", "folder", "mounts", "minio"), 200, "kill -9s of writers, copiers and collectors"
+    ),
     "crowd": Scenario(
-        run_crowd, ("lmdb", "folder", "minio"), 30, "seconds of writers, readers, copiers and collectors"
+        run_crowd, ("lmdb", "folder", "mounts", "minio"), 30, "seconds of writers, readers, copiers and collectors"
     ),
     "threads": Scenario(run_threads, ("lmdb", "folder", "fake-s3", "minio"), 30, "seconds of the same, as threads"),
     "pages": Scenario(run_pages, ("lmdb", "memory", "fake-s3"), None, "pages or packs, deleted and corrupted"),
@@ -51,7 +53,11 @@ _LISTING = "\n".join(f"{name:8} {it.count or 'all'} {it.about}" for name, it in 
 
 @click.command(epilog=f"\b\nThe scenarios, each with its default count:\n{_LISTING}")
 @click.argument("name", metavar="SCENARIO", type=click.Choice(list(SCENARIOS)))
-@click.option("--backend", type=click.Choice(BACKENDS), help="fake-s3 is a bucket in memory.")
+@click.option(
+    "--backend",
+    type=click.Choice(BACKENDS),
+    help="fake-s3 is a bucket in memory; mounts, two caching views of a folder.",
+)
 @click.option("--seed", default=0, show_default=True)
 @click.option("--count", "--seconds", "count", type=click.IntRange(1), help="How much of the scenario to run.")
 @click.option("--real-limits", is_flag=True, help="Keep the real sizes of pages, nodes and packs, with larger states.")

@@ -1,5 +1,7 @@
 """Throwaway stores on each backend, and the low limits that make a small store behave like a large one."""
 
+import secrets
+import subprocess
 import tempfile
 import uuid
 from collections import Counter
@@ -19,7 +21,7 @@ from tests import damage, servers
 from tests.backends.s3 import fake
 from tools.stress.ranks import require_ranked
 
-BACKENDS = ("memory", "lmdb", "folder", "fake-s3", "moto", "minio")
+BACKENDS = ("memory", "lmdb", "folder", "mounts", "fake-s3", "moto", "minio")
 
 _DEEP_RANK = 48
 _LOCAL_BATCH = "backends.local.transaction._BATCH_BYTES"
@@ -65,6 +67,7 @@ class Site:
     location: str
     bucket: fake.FakeBucket | None = None
     shared: bool = False
+    mounts: tuple[str, ...] = ()  # other paths to a shared folder, of which each handle takes one by lot
 
     @property
     def is_s3(self) -> bool:
@@ -77,6 +80,8 @@ class Site:
     def open(self, **options: Any) -> pagestore.Store:
         if self.bucket:
             options.setdefault("client", fake.FakeClient(self.bucket))
+        if self.mounts:
+            return pagestore.open(secrets.choice(self.mounts), **options)
         return pagestore.open(self.location, shared=self.shared or None, **options)
 
     def copied(self) -> "Site":
@@ -138,10 +143,31 @@ def sites(backend: str) -> Iterator[NewSite]:
             endpoint = stack.enter_context(servers.moto_server() if backend == "moto" else servers.minio_server(folder))
             stack.enter_context(mock.patch.dict("os.environ", AWS_ENDPOINT_URL=endpoint))
             yield lambda: Site(f"s3://{servers.BUCKET}/{uuid.uuid4().hex}")
+        elif backend == "mounts":
+            paths = [stack.enter_context(_caching_mount(f"{folder}/server", f"{folder}/{host}")) for host in "ab"]
+
+            def on_both() -> Site:
+                name = f"{uuid.uuid4().hex}.pages"
+                return Site(f"{folder}/server/{name}", shared=True, mounts=tuple(f"{path}/{name}" for path in paths))
+
+            yield on_both
         elif backend in ("lmdb", "folder"):
             yield lambda: Site(f"{folder}/{uuid.uuid4().hex}.pages", shared=backend == "folder")
         else:
             yield fake_site if backend == "fake-s3" else lambda: Site("memory://")
+
+
+@contextmanager
+def _caching_mount(source: str, target: str) -> Iterator[str]:
+    """A view of `source` that keeps names, their absence, attributes and bytes for 30 seconds, as NFS clients do."""
+    for folder in (source, target):
+        Path(folder).mkdir(exist_ok=True)
+    caching = "entry_timeout=30,negative_timeout=30,attr_timeout=30,kernel_cache"
+    subprocess.run(["bindfs", "--no-allow-other", "-o", caching, source, target], check=True)
+    try:
+        yield target
+    finally:
+        subprocess.run(["fusermount", "-u", "-z", target], check=True)
 
 
 def reached_headers(store: pagestore.Store) -> dict[bytes, Header]:
