@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 
 from pagestore.errors import BackendError, FormatError
 
@@ -22,6 +23,8 @@ def is_shared_folder(folder: str, wanted: bool | None, *, single_host: bool, rea
     """Whether the store there is a shared folder or, if there is none, should be. Raises if its filesystem is unfit."""
     kind = filesystem_type(folder)
     is_trusted = single_host or bool(_LOCAL.fullmatch(kind))
+    if not is_trusted:
+        look_again(f"{folder}/{SHARED}")
     shared = found_kind(folder)
     if shared is None:
         shared = not is_trusted if wanted is None else wanted
@@ -44,10 +47,18 @@ def found_kind(folder: str) -> bool | None:
     is_local, is_shared = os.path.isfile(f"{folder}/{DATA}"), os.path.isdir(f"{folder}/{SHARED}")
     if is_local and is_shared:
         raise FormatError(f"{folder!r} holds two stores, {DATA} and {SHARED}; move one to a folder of its own")
-    if not is_local and not is_shared:
-        # This host may have cached that the name is absent, where a listing shows it.
-        return (os.path.isdir(folder) and SHARED in os.listdir(folder)) or None
-    return is_shared
+    return is_shared if is_local or is_shared else None
+
+
+def look_again(path: str) -> None:
+    """Prompt this host to ask the server about a name that it has cached. It changes nothing, and may not help."""
+    parent = os.path.dirname(path)
+    if not os.path.exists(parent):
+        look_again(parent)
+    with suppress(OSError):
+        os.close(os.open(parent, os.O_RDONLY))  # NFS checks a directory whenever it is opened.
+    with suppress(OSError):
+        os.link(parent, path)  # Never allowed for a directory, but FUSE looks the name up anew first.
 
 
 def filesystem_type(folder: str) -> str:

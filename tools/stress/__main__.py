@@ -10,6 +10,7 @@ import click
 from tools.stress.crowd import run_crowd, run_threads
 from tools.stress.disk import run_disk, run_tmpfs
 from tools.stress.fuzz import run_fuzz
+from tools.stress.groups import run_groups
 from tools.stress.kills import run_kills
 from tools.stress.machine import run_machine
 from tools.stress.outages import run_outages
@@ -38,6 +39,7 @@ SCENARIOS = {
     "kills": Scenario(
         run_kills, ("lmdb", "folder", "mounts", "minio"), 200, "kill -9s of writers, copiers and collectors"
     ),
+    "groups": Scenario(run_groups, ("lmdb", "folder", "minio"), 40, "kill -9s of one rank of an MPI job", True),
     "crowd": Scenario(
         run_crowd, ("lmdb", "folder", "mounts", "minio"), 30, "seconds of writers, readers, copiers and collectors"
     ),

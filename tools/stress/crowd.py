@@ -32,7 +32,7 @@ def _turns(until: float) -> Iterator[None]:
 
 def _write(report: Report, site: Site, seed: int, until: float, name: str) -> None:
     chance, counts, acknowledged = random.Random(seed), Counter[str](), []
-    with site.open() as store:
+    with site.open(compression=["small", "fast"][seed % 2]) as store:
         run, places = store.run(name), (crossings if name in _CROSSING else itinerary)(seed)
         tidiness = 0.1 if name in _WITH_LONG_HISTORIES else 1
         if name in _UNDER_A_POLICY:

@@ -31,7 +31,7 @@ _S3_CACHE_MIB = 64  # the least that is allowed
 def _solve(report: Report, site: Site, seed: int, last_step: int) -> None:
     os.environ["PAGESTORE_S3_CACHE_MIB"] = str(_S3_CACHE_MIB)
     process = psutil.Process()
-    with site.open() as store:
+    with site.open(compression=["small", "fast"][seed % 2]) as store:
         run = store.run("solver")
         if run.step is None:
             run.set_retention(keep_last=_KEEP_LAST, thin=_THIN)

@@ -143,7 +143,7 @@ class FolderBlobs:
 
     def roll_call(self, epoch: int) -> list[str]:
         with self._explained():
-            return self._expected([*self._roster.roll_call(epoch), *self.head_keys(HEADS)])
+            return self._expected(self._roster.roll_call(epoch, self.head_keys(HEADS)))
 
     def _expected(self, keys: Iterable[str]) -> list[str]:
         """These heads exist, so from now on one that cannot be found is not taken for a run that was never made."""

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from pagestore.backends.durability import flush, sync
+from pagestore.backends.mounts import look_again
 from pagestore.backends.objects import layout
 from pagestore.backends.objects.requests import Patience
 from pagestore.errors import BackendError
@@ -87,12 +88,7 @@ class Files:
             sync(path)
 
     def look_again(self, name: str) -> None:
-        """Prompt this host to ask the server about a name that it has cached. It changes nothing, and may not help."""
-        path = f"{self.root}/{name}"
-        with suppress(OSError):
-            os.close(os.open(os.path.dirname(path), os.O_RDONLY))  # NFS checks a directory whenever it is opened.
-        with suppress(OSError):
-            os.link(self.root, path)  # Never allowed for a directory, but FUSE looks the name up anew first.
+        look_again(f"{self.root}/{name}")
 
     @contextmanager
     def _path(self, name: str) -> Iterator[str]:

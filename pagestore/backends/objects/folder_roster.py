@@ -5,7 +5,7 @@ the old one to the roster, and removes it. The server removes only an empty dire
 gone. So each head is either on the roster, or came through a later door and knows the collector's epoch.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ from pagestore.backends.objects import layout
 from pagestore.backends.objects.folder_files import Files, Staleness, discard, names_in, prove_absent
 from pagestore.backends.objects.folder_records import Records
 from pagestore.backends.objects.layout import HEADS, ROSTER_KEY, RosterRecord
+from pagestore.errors import FormatError
 
 DOORS = "doors"
 
@@ -47,15 +48,15 @@ class Roster:
                 shut = roster.door
                 staleness.wait()
 
-    def roll_call(self, epoch: int) -> tuple[str, ...]:
+    def roll_call(self, epoch: int, listed: Iterable[str]) -> tuple[str, ...]:
+        """All members. Those that are `listed` join them, in case the roster was once lost."""
         while not (opened := self._open_door(*self._read(), epoch)):
             pass
         for door in opened.closing:
             self._close(f"{self._doors}/{door}")
         self._files.sync(self._doors)
         # Another collector may have emptied a door. Only a swap is sure to see the names that it added.
-        closed = set(opened.closing)
-        return self._change(lambda now: replace(now, closing=tuple(sorted({*now.closing} - closed)))).members
+        return self._add(listed, closed=opened.closing)
 
     def _open_door(self, roster: RosterRecord, version: str | None, epoch: int) -> RosterRecord | None:
         """The new roster, or None if `version` is not the current one."""
@@ -80,19 +81,22 @@ class Roster:
                 return
             staleness.wait()
 
-    def _add(self, keys: Iterable[str]) -> None:
-        new = set(keys)
-        self._change(lambda now: replace(now, members=tuple(sorted(new.union(now.members)))))
-
-    def _change(self, edit: Callable[[RosterRecord], RosterRecord]) -> RosterRecord:
+    def _add(self, keys: Iterable[str], closed: Iterable[str] = ()) -> tuple[str, ...]:
+        new, gone = set(keys), set(closed)
         while True:
             roster, version = self._read()
-            edited = edit(roster)
-            if self._records.put_if(self._record, layout.seal(ROSTER_KEY, edited), version).etag:
-                return edited
+            members = tuple(sorted(new.union(roster.members)))
+            roster = replace(roster, members=members, closing=tuple(sorted({*roster.closing} - gone)))
+            if self._records.put_if(self._record, layout.seal(ROSTER_KEY, roster), version).etag:
+                return members
 
     def _read(self) -> tuple[RosterRecord, str | None]:
         stored = self._records.get(self._record)
         if stored is None:
             return _NO_ROSTER, None
+        if not layout.is_sealed(ROSTER_KEY, stored.body):
+            raise FormatError(
+                f"{self._files.root}/{self._record} fails its checksum; delete it while nothing uses the store, and "
+                "run `pagestore gc`, which makes it anew"
+            )
         return layout.unseal(self._files.root, ROSTER_KEY, stored.body, RosterRecord), stored.etag

@@ -124,6 +124,7 @@ class S3Blobs:
         return refused
 
     def close(self) -> None:
+        self._has_worked = False  # Requests under way stop waiting for the server.
         if self._owns_client and self._client is not None:
             self._client.close()
 
@@ -155,7 +156,8 @@ class S3Blobs:
 
     def _forget_credentials(self) -> None:
         """The next request looks for them again."""
-        self._client, self._anonymous = None, False
+        if self._owns_client:
+            self._client, self._anonymous = None, False
 
     def _get(self, key: str) -> Stored | None:
         if (reply := self._get_object(key)) is None:
@@ -224,10 +226,12 @@ class S3Blobs:
                 if not self._is_worth_another(error, patience):
                     failure = f"cannot {verb} {self.location}/{key}"
                     explained = failures.explain(error, failure, self._name, patience, anonymous=self._anonymous)
-                    if self._anonymous:
+                    if failures.may_pass(error):
+                        self._has_worked = False  # So that tidying up after this failure does not wait all over again.
+                    if self._anonymous or failures.is_about_credentials(error):
                         self._forget_credentials()
                     raise explained from None
-                if failures.is_about_credentials(error) and self._owns_client:
+                if failures.is_about_credentials(error):
                     self._forget_credentials()
             else:
                 self._has_worked = True

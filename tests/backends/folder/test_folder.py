@@ -258,3 +258,14 @@ def test_a_lost_head_stops_gc_until_salvage_drops_it(shared, tmp_path, lost):
     store.salvage()
     store.gc()
     assert shared.runs() == store.runs() == ["b"]
+
+
+def test_a_damaged_roster_stops_only_gc_and_new_runs_and_can_be_made_anew(shared, tmp_path):
+    roster = tmp_path / "s" / SHARED / "roster"
+    next(roster.glob("*.record")).write_bytes(b"noise")
+    assert shared.runs() == ["a"] and shared.run("a").save(1)
+    with pytest.raises(FormatError, match="delete it"):
+        shared.gc()
+    shutil.rmtree(roster)
+    pagestore.open(shared.location).gc()
+    assert b"run=2Fa" in next(roster.glob("*.record")).read_bytes()

@@ -106,6 +106,10 @@ def test_a_store_that_has_worked_waits_for_its_server(bucket, monkeypatch, setti
     else:
         with pytest.raises(BackendError, match="PAGESTORE_S3_WAIT_SECONDS"):
             commit(backend, head, whole(b"second"))
+        waited.clear()
+        with pytest.raises(BackendError):
+            backend.head("run/a")
+        assert sum(waited) < 1
     waited.clear()
     with pytest.raises(BackendError, match="check the endpoint"):
         bucket.open(hook)
