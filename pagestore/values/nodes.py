@@ -178,7 +178,7 @@ class Tiled(Record, tag=23):
 
 
 class Gathered(Record, tag=30):
-    """A tuple with an item for each rank of a group, which that rank wrote.
+    """A list with an item for each rank of a group, which that rank wrote.
 
     The page `table` links to the ranks' own root pages. Each holds `count` values, and the item is number `index`.
     """

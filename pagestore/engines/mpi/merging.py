@@ -106,9 +106,13 @@ def tiled(members: Sequence[Member], trees: Sequence[Mapping[Route, PageId]]) ->
 def gathered(roots: Sequence[PageId], count: int) -> list[Sealed]:
     """What stands in a state for each of the `count` values under every rank's own root."""
     table = PageDraft(bytes(LABEL_BYTES * len(roots)), list(roots))
-    pages = [PageBuilder() for _ in range(count)]
-    lists = [nodes.Gathered(len(roots), page.link(table, Place(), "ranks"), at, count) for at, page in enumerate(pages)]
-    return [_on_its_own(page, nodes.Converted(BY_RANK.name, node)) for page, node in zip(pages, lists, strict=True)]
+
+    def value(index: int) -> Sealed:
+        page = PageBuilder()
+        items = nodes.Gathered(len(roots), page.link(table, Place(), "ranks"), index, count)
+        return _on_its_own(page, nodes.Converted(BY_RANK.name, nodes.Table(None, [items])))
+
+    return list(map(value, range(count)))
 
 
 def _on_its_own(page: PageBuilder, node: nodes.Node) -> Sealed:

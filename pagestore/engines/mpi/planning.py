@@ -198,7 +198,7 @@ def _is_c_order(read: Read, piece: Piece) -> bool:
 
 
 def _ranks_of(by_rank: Boxed) -> int:
-    length: int = resolve(by_rank.state).length
+    length: int = resolve(resolve(by_rank.state).item(0)).length
     return length
 
 

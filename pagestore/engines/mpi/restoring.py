@@ -95,7 +95,7 @@ class _RankLoader(Loader):
 
     def column(self, column: Column, rows: Rows = None, blanks: Blanks = None) -> list[Any]:
         if isinstance(column, Gathered):
-            return [(self._restorer.own_value(column.node),) * (self._restorer.rank + 1)]
+            return [[self._restorer.own_value(column.node)] * (self._restorer.rank + 1)]
         if not (blocks := self._blocks.get(column)):
             return super().column(column, rows, blanks)
         wanted = range(column.count) if rows is None else rows
@@ -105,5 +105,5 @@ class _RankLoader(Loader):
     def handler(self, kind: str, cls: nodes.ClassName) -> Handler:
         if cls.name == BY_RANK.name:
             rank = self._restorer.rank
-            return replace(BY_RANK, from_state=lambda items: items[rank] if rank < len(items) else None)
+            return replace(BY_RANK, from_state=lambda state: state[0][rank] if rank < len(state[0]) else None)
         return super().handler(kind, cls)

@@ -24,7 +24,14 @@ class ByRank(list[Any]):
     """Each rank's value, in the order of the ranks. It is saved as such, so a group can resume an edited state."""
 
 
-BY_RANK = Handler("converted", "python.ByRank", ByRank, tuple, lambda items: ByRank(expect(items, tuple)), contents=())
+BY_RANK = Handler(
+    "converted",
+    "python.ByRank",
+    ByRank,
+    lambda values: (list(values),),
+    lambda state: ByRank(expect(state[0], list)),
+    contents=(0,),
+)
 
 # A rank's values may share objects with each other, so then one load builds all of them, once.
 _built: "WeakKeyDictionary[Loader, dict[tuple[int, PageId], list[Any]]]" = WeakKeyDictionary()
@@ -46,7 +53,7 @@ class Gathered(Column):
         return _Items(self.node, self.root_ids, self)
 
     def peek(self, index: int) -> Any:
-        return Collection(self, index, tuple, self.node.ranks)
+        return Collection(self, index, list, self.node.ranks)
 
     def chunks_of(self, index: int, *, keys: bool) -> list[Chunk]:
         return self._items.chunks(0, self.node.ranks)
@@ -55,7 +62,7 @@ class Gathered(Column):
         return self._items.peek(position)
 
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
-        return counted([tuple(loader.column(self._items))], self.count)
+        return counted([loader.column(self._items)], self.count)
 
     def parts(self) -> Iterator[Column]:
         for root in map(self._items.root, range(self.node.ranks)):
