@@ -3,6 +3,7 @@
 import copy
 import enum
 import gc
+import importlib
 import os
 import re
 import signal
@@ -457,3 +458,9 @@ def test_steps_taken_one_event_at_a_time_are_saved(run):
     assert run.step == 1
     attach(run.fork("again", 0), Ticking, allow_pickle=True).simulator.run_next_event()
     assert run.store.run("again").step == 1
+
+
+def test_mesa_4_is_refused_with_what_to_do(monkeypatch):
+    monkeypatch.setattr(mesa, "__version__", "4.0.0a0")
+    with pytest.raises(ImportError, match=r'this is Mesa 4\.0\.0a0.*"mesa>=3\.3,<4"'):
+        importlib.reload(importlib.import_module("pagestore.engines.mesa"))

@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
+import threading
 from collections import OrderedDict, namedtuple
+from contextlib import closing
 from random import Random
 
 import numpy as np
@@ -11,7 +13,12 @@ import pytest
 import pagestore
 from pagestore import ConflictError, EnvironmentMismatchError, UnsupportedValueError, UsageError
 from pagestore.engines.mpi import Block, Group
+from pagestore.engines.mpi.planning import Planner
 from pagestore.engines.mpi.saving import Assembly
+from pagestore.history import deletion
+from pagestore.pages.backend import RetryError
+from pagestore.pages.page import Page
+from pagestore.trees.writer import DraftWriter
 from tests.values.test_slices import random_key
 from tools.bench.mpi import costs
 from tools.stress.simulated_ranks import on_ranks
@@ -123,7 +130,7 @@ def test_the_result_is_an_ordinary_run(store, tmp_path):
     assert (run.checkpoint().time, run.checkpoint().meta) == (2, {"by": 0})
     assert run.series(("u", 200, 2)) == {step: whole[200, 2] if step < 2 else -1 for step in range(5)}
     assert run.load(path="mine") == [[0], [1], [2]]
-    assert run.load(path=("mine", 2, 0)) == 2
+    assert [run.load(path=("mine", rank)) for rank in range(3)] == [[0], [1], [2]]
     run.fork("branch", 2)
     run.prune(keep_last=1)
     store.gc(compact=True)
@@ -216,6 +223,9 @@ def test_values_by_rank_keep_what_they_share(memory):
     assert check("r") == [(3, draw) for draw in draws]
     assert run.checkpoint().needs().classes == [f"{__name__}:Solver"]
     assert not pagestore.compare(run.checkpoint(), save(memory, 2, state_of, name="again")[0])
+    changed = save(memory, 2, lambda comm: state_of(comm) | {"view": [comm.rank] * 2}, name="lists")[0]
+    other = save(memory, 2, lambda comm: state_of(comm) | {"view": [comm.rank, 0]}, name="lists")[0]
+    assert [difference.path for difference in pagestore.compare(changed, other)] == [("view", 1, 1)]
     run.fork("luck", reseed=1)
     assert len({draw for _, draw in check("luck")} | set(draws)) == 4
     run.update({"t": 4})
@@ -373,3 +383,47 @@ def test_a_ranks_cost_does_not_grow_with_their_number():
         assert many[what].message_bytes <= 1.2 * few[what].message_bytes
     assert few["save"].requests == 1
     assert few["save"].stored_bytes < 2000  # It is a delta.
+
+
+def test_all_ranks_can_overwrite_the_run_at_once(store, monkeypatch):
+    store.run("r").save("old")
+    barrier, real = threading.Barrier(2, timeout=30), deletion.swap
+
+    def swap(*arguments):
+        barrier.wait()
+        return real(*arguments)
+
+    monkeypatch.setattr(deletion, "swap", swap)
+    on_ranks(2, lambda comm: Group(store.run("r", overwrite=True), comm).resume(lambda: "new"))
+    assert (store.run("r").load(), store.undo("r").load()) == ("new", "old")
+
+
+def test_a_commit_never_names_the_pages_of_a_rank_that_died_and_was_collected(local_store):
+    backend, page = local_store.backend, Page(b"a rank's own")
+    with closing(backend.begin(backend.head("run/r"))) as transaction:
+        contribution = backend.contribute(transaction.invite([], None), None)
+        root = DraftWriter(contribution).write_page(page)
+        transaction.include(contribution.hand_over())
+        assert local_store.gc().deleted_pages == 0
+        contribution.close()
+        assert local_store.gc().deleted_pages == 1
+        with pytest.raises(RetryError):
+            transaction.commit(b"", [root])
+
+
+def test_a_resume_outlives_a_compaction_after_its_plan_was_made(new_location, monkeypatch):
+    whole, location, real = np.random.default_rng(1).random((100, 200)), new_location("folder"), Planner.plans
+
+    def plans(self):
+        made = real(self)
+        assert store.gc(compact=True).live_pages
+        return made
+
+    def program(comm):
+        with pagestore.open(location) as own:
+            return Group(own.run("r"), comm).resume(lambda: rows(whole, comm, blank=True))[0].array
+
+    with pagestore.open(location) as store:
+        save(store, 2, lambda comm: rows(whole, comm))
+        monkeypatch.setattr(Planner, "plans", plans)
+        np.testing.assert_array_equal(np.vstack(on_ranks(3, program)), whole)

@@ -183,3 +183,22 @@ if comm.rank:
     CheckpointPolicy().due(1)
 """
     job(tmp_path, 2, program)
+
+
+def test_a_run_for_each_rank_stops_at_one_step_and_is_refused_on_fewer(tmp_path):
+    loop = """
+def loop():
+    run = store.run(f"part-{comm.rank}")
+    total, step = run.resume(lambda: comm.rank)
+    with CheckpointPolicy(every_seconds=600) as policy:
+        while step < 9 and not policy.stopping:
+            total, step = comm.allreduce(total), step + 1
+            if (comm.rank, step) == (2, 4):
+                signal.raise_signal(signal.SIGTERM)
+            if policy.due(step):
+                run.save(total, step)
+                policy.saved(step)
+    return run.step
+"""
+    job(tmp_path, 3, loop + "assert loop() == 4")
+    job(tmp_path, 1, loop + "with pytest.raises(pagestore.UsageError, match='one of 3 MPI ranks'): loop()")

@@ -7,6 +7,7 @@ import numpy as np
 
 from pagestore.engines.mpi.ranks import wait_for
 from pagestore.errors import UsageError
+from pagestore.surroundings import lockstep
 
 PATIENCE_SECONDS = 60.0
 
@@ -33,7 +34,7 @@ class Vote(NamedTuple):
 
 def note_group(comm: Any) -> None:
     global _group_comm
-    _group_comm = comm
+    _group_comm, lockstep.ranks = comm, 0
 
 
 class Agreement:
@@ -54,6 +55,11 @@ class Agreement:
         if not given and (_have_parted or threading.current_thread() is not threading.main_thread()):
             return None
         chosen = given or MPI.COMM_WORLD
+        if not given and lockstep.ranks_when_saved not in (0, chosen.Get_size()):
+            raise UsageError(
+                f"the run that was resumed was saved by one of {lockstep.ranks_when_saved} MPI ranks which stepped "
+                f"together, so it may be the wrong part for a job of {chosen.Get_size()}. {_WHAT_TO_DO}"
+            )
         return cls(chosen, is_presumed=not given) if chosen.Get_size() > 1 else None
 
     def vote(self, step: int, save: bool, stop_signal: int) -> Vote | None:
@@ -88,4 +94,5 @@ class Agreement:
             return None
         result = Vote(*votes.tolist())
         _have_parted |= bool(result.has_left and result.goes_on)
+        lockstep.ranks = self._comm.Get_size() if self._is_presumed and not _have_parted else 0
         return result
