@@ -244,6 +244,20 @@ def test_values_by_rank_are_an_error_on_another_count_until_they_are_put_right(m
     np.testing.assert_array_equal(np.vstack([state["solver"].u.array for state in states]), WHOLE)
 
 
+def test_long_values_that_differ_in_one_item_go_by_rank(memory):
+    def state_of(comm):
+        array = np.zeros(50_000)
+        array[1] = comm.rank
+        return {"array": array, "list": [*range(600), comm.rank], "same": list(range(600))}
+
+    state = save(memory, 2, state_of)[0].load()
+    assert [(array[1], items[600]) for array, items in zip(state["array"], state["list"], strict=True)] == [
+        (0, 0),
+        (1, 1),
+    ]
+    assert state["same"] == list(range(600))
+
+
 def in_ghosts(rank):
     padded = np.zeros(4)
     return {"u": Block(padded[1:3], 2 * rank, 4), "padded": padded}
@@ -270,6 +284,7 @@ def behind_agents(rank):
         (lambda rank: {"uv"[rank]: Block(np.zeros(2), 2 * rank, 4)}, UsageError, "on rank 0 and not on rank 1"),
         (lambda rank: {"u": Block(np.zeros(2), 2 * rank, 4), f"{rank}": 1}, UsageError, "has other keys"),
         (in_ghosts, UsageError, r"state\['padded'\] shares memory with the Block at state\['u'\]"),
+        (lambda rank: {"l": [*[rank] * 600, (x for x in [])]}, UnsupportedValueError, r"^state\['l'\]\[600\] is a"),
         (behind_agents, UnsupportedValueError, "is a Block"),
         (lambda rank: {"f": (x for x in []) if rank else None}, UnsupportedValueError, r"state\['f'\] is a generator"),
     ],

@@ -10,6 +10,7 @@ from pagestore.checkpoint import Checkpoint
 from pagestore.commit import Commit
 from pagestore.engines.mpi.agreement import note_group
 from pagestore.engines.mpi.blocks import show_route
+from pagestore.engines.mpi.merging import look_closer
 from pagestore.engines.mpi.outline import Outline
 from pagestore.engines.mpi.planning import Plan, Planner
 from pagestore.engines.mpi.ranks import Ask, Ranks
@@ -169,6 +170,7 @@ class Group:
             names, steps, times, summaries = zip(*ask("describe", None), strict=True)
             for what, given in ("the run", names), ("the step", steps), ("the time", times):
                 _require_same(what, given)
+            look_closer(summaries, ask)
             assembly = Assembly(run, self._memory, shares[0], list(summaries), meta)
 
             def build(commit: Commit) -> None:
@@ -181,10 +183,13 @@ class Group:
                 assembly.landed(run._checkpoint(steps[0], times[0], build)._entry.id)
             return run.view.head
 
+        tasks: dict[str, Callable[[Any], Any]] = {
+            "describe": describe,
+            "digest": lambda routes: shares[0].digests(routes),
+            "write": lambda order: shares[0].write(order),
+        }
         try:
-            self._follow(
-                self._ranks.together(lead, {"describe": describe, "write": lambda order: shares[0].write(order)})
-            )
+            self._follow(self._ranks.together(lead, tasks))
         finally:
             for share in shares:
                 share.close()

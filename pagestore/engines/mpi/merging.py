@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from pagestore.engines.mpi.blocks import INSIDE, Member, Route, show_route
-from pagestore.engines.mpi.outline import Outline, Summary, Tie
+from pagestore.engines.mpi.outline import Outline, Sample, Summary, Tie
+from pagestore.engines.mpi.ranks import Ask
 from pagestore.errors import UsageError
 from pagestore.pages.page import PageId
 from pagestore.records import pack
@@ -16,6 +17,15 @@ from pagestore.values.read.gathered import BY_RANK
 from pagestore.values.stand_ins import stand_in_handler
 from pagestore.values.write.page import PageBuilder, Place
 from pagestore.values.write.placeholders import Sealed
+
+
+def look_closer(summaries: Sequence[Summary], ask: Ask) -> None:
+    """Replace each sample on which all ranks agree with the digest of the whole value."""
+    samples = [(route, each) for route, each in summaries[0].signatures.items() if isinstance(each, Sample)]
+    routes = [route for route, sample in samples if all(other.signatures.get(route) == sample for other in summaries)]
+    if routes and len(summaries) > 1:
+        for summary, digests in zip(summaries, ask("digest", [routes] * len(summaries)), strict=True):
+            summary.signatures.update(digests)
 
 
 def differing(outline: Outline, summaries: Sequence[Summary], arrays: Collection[Route]) -> list[Route]:

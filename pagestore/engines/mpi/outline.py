@@ -1,28 +1,31 @@
 """Takes one rank's state apart just far enough to find its blocks, and to compare the rest with the other ranks'."""
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pagestore.engines.mpi.blocks import BLOCK, INSIDE, Block, Layout, Piece, Route, show_route
-from pagestore.errors import UsageError
+from pagestore.errors import UnsupportedValueError, UsageError
 from pagestore.records import pack
 from pagestore.trees.drafts import Array
 from pagestore.trees.writer import draft_id
-from pagestore.values.bulk import deal, flatten
+from pagestore.values.bulk import deal, flatten, types_in
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import ARRAY, DICT, LIST, SCALAR, TUPLE, Table
 from pagestore.values.names import FULL_TRUST, Trust
-from pagestore.values.nodes import SCALAR_TYPES
+from pagestore.values.nodes import LONG_BYTES, LONG_ITEMS, SCALAR_TYPES
 from pagestore.values.write.capture import capture
 
 # A value that holds no block is opened only if it is small, which is how the parts that users name tend to be.
 _MOST_PARTS, _MOST_KEYS, _MOST_ITEMS = 2048, 128, 16
 _SHORT_TEXT = 64
+_SAMPLE_ITEMS, _SAMPLE_CELLS = 8, 1024
 
 
 class Tie(NamedTuple):
@@ -31,6 +34,13 @@ class Tie(NamedTuple):
     route: Route
     other: Route
     is_alias: bool  # whether they are that very object, and do not just lead to it
+
+
+class Sample(NamedTuple):
+    """The signature of a long value, at first. Most that differ between ranks need no closer look than this."""
+
+    length: int
+    digest: bytes
 
 
 class Summary(NamedTuple):
@@ -58,7 +68,8 @@ class Outline:
         self._allow_pickle = allow_pickle
         self._table = Table(allow_pickle)
         self._ties: set[Tie] = set()
-        self._owners: dict[int, tuple[Route, Any]] = {}  # by id, each mutable object that was met, and where
+        self._owners: dict[int, Route] = {}  # by its id, where each mutable object was met
+        self._held: list[object] = []  # so that those ids stay their own
         self._closed: deque[Route] = deque()
         try:
             with FULL_TRUST.applied():
@@ -84,9 +95,12 @@ class Outline:
         return Layout({route: Piece.of(block) for route, block in self.blocks.items()}, bunches)
 
     def summary(self, trust: Trust) -> Summary:
-        """Raises as a save would if a part cannot be saved."""
         signatures = {route: self._signature(route, part, trust) for route, part in self.parts.items()}
         return Summary(signatures, list(self._ties), self.layout())
+
+    def digests(self, routes: list[Route], trust: Trust) -> dict[Route, bytes]:
+        """Of all that is in each of these parts. Raises as a save would, with the path, if one cannot be saved."""
+        return {route: self._digest(self.parts[route].value, route, trust) for route in routes}
 
     def _add(self, route: Route, value: Any, room: int) -> None:
         """`room` is how many parts it may be opened into. It follows from the parts above, so ranks agree on it."""
@@ -95,12 +109,12 @@ class Outline:
         if handler is BLOCK:
             self.blocks[route] = value
         elif handler.mutable and id(value) in self._owners:
-            other = self._owners[id(value)][0]
+            other = self._owners[id(value)]
             part.same_as = other if self.parts[other].value is value else None
             self._ties.add(Tie(route, other, part.same_as is not None))
         elif handler is not SCALAR:
             if handler.mutable:
-                self._owners[id(value)] = route, value
+                self._owners[id(value)] = route
             if _is_small(value, handler, room):
                 self._open(route, room)
             else:
@@ -128,7 +142,7 @@ class Outline:
         met: dict[int, Any] = {id(part.value): part.value}
         others: set[Route] = set()
         level = self._contents(part, part.handler, [part.value])
-        while level:
+        while not SCALAR_TYPES.issuperset(types_in(level)):
             handlers, tags = self._table.number(level)
             if BLOCK in handlers:
                 part.arrays.clear()
@@ -138,12 +152,15 @@ class Outline:
                 if handler.mutable:
                     found = dict(zip(map(id, group), group, strict=True))
                     owned = found.keys() & self._owners.keys()
-                    others.update(self._owners[address][0] for address in owned)
-                    new = {address: found[address] for address in found.keys() - owned - met.keys()}
-                    met, group = met.__ior__(new), list(new.values())
+                    others.update(self._owners[address] for address in owned)
+                    for address in owned | (found.keys() & met.keys()):
+                        del found[address]
+                    met |= found
+                    group = list(found.values())
                 level += self._contents(part, handler, group)
         del met[id(part.value)]
-        self._owners.update((address, (route, value)) for address, value in met.items())
+        self._owners |= dict.fromkeys(met, route)
+        self._held.append(met)
         self._ties.update(Tie(route, other, False) for other in others - {route})
         return False
 
@@ -186,7 +203,21 @@ class Outline:
             return pack(value)
         if type(value) is int:
             return value if value.bit_length() < 64 else hex(value)
+        if (sample := _sample_of(value)) is not None:
+            with suppress(UnsupportedValueError):  # Its path is right only in the whole value.
+                return Sample(len(value), self._digest(sample, route, trust))
+        return self._digest(value, route, trust)
+
+    def _digest(self, value: Any, route: Route, trust: Trust) -> bytes:
         return draft_id(capture([value], trust=trust, allow_pickle=self._allow_pickle, name=show_route(route)).root)
+
+
+def _sample_of(value: Any) -> Any:
+    if type(value) is np.ndarray and value.nbytes > LONG_BYTES:
+        return value.flat[:: value.size // _SAMPLE_CELLS + 1]
+    if type(value) in (list, tuple, dict) and len(value) > LONG_ITEMS:
+        return list(islice(value.items() if type(value) is dict else value, _SAMPLE_ITEMS))
+    return None
 
 
 def _is_small(value: Any, handler: Handler, room: int) -> bool:

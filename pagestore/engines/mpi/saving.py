@@ -9,6 +9,7 @@ from pagestore.engines.mpi.blocks import Piece, Route, global_arrays
 from pagestore.engines.mpi.merging import differing, gathered, merged, tiled
 from pagestore.engines.mpi.outline import Outline, Summary
 from pagestore.engines.mpi.ranks import Ask
+from pagestore.errors import UnsupportedValueError
 from pagestore.pages.backend import Contribution, Transaction
 from pagestore.pages.page import PageId
 from pagestore.run import Run
@@ -88,11 +89,14 @@ class Share:
                 draft = ArrayDraft(array, dtypes.word_bytes(array.dtype), dtypes.significant_bytes(array.dtype))
                 key = route, Piece.of(block)
                 trees[key] = writer.write(draft, order.before.trees.get(key))
-        own = self.capture([self.outline.parts[route].value for route in order.own], self._key) if order.own else None
+        own = self._capture_own(order.own) if order.own else None
         root = writer.write(own.draft, order.before.own) if own else None
         receipt = contribution.hand_over()
         cache.check_in(self._key, writer.forms.baseline)
         return _Written(Stored(trees, root, receipt), bool(own and own.pickled))
+
+    def digests(self, routes: list[Route]) -> dict[Route, bytes]:
+        return self.outline.digests(routes, self.trust)
 
     def capture(self, values: list[Any], key: str, about: object = None) -> Capture:
         cache = self._run.store.cache
@@ -104,6 +108,13 @@ class Share:
     def close(self) -> None:
         if self._memory.contribution:
             self._memory.contribution.close()
+
+    def _capture_own(self, routes: list[Route]) -> Capture:
+        try:
+            return self.capture([self.outline.parts[route].value for route in routes], self._key)
+        except UnsupportedValueError:
+            self.digests(routes)  # This raises with the path in the state.
+            raise
 
 
 class Assembly:
