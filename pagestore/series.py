@@ -1,8 +1,9 @@
 """Reads parts of many checkpoints of one run, in time and memory that follow what is asked for."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ from pagestore.errors import MissingPageError, NotFoundError, UsageError
 from pagestore.history.timeline import state_of
 from pagestore.pages.bulk import BulkReader
 from pagestore.values.names import Trust
+from pagestore.values.paths import UnevenItemsError
 from pagestore.values.read.parts import Found, load_together
 from pagestore.values.read.root import StoredRoot
 
@@ -49,23 +51,38 @@ def read_series(
     while batch := checkpoints[done : done + _STEPS_AT_ONCE]:
         try:
             reader.source.prefetch([state_of(checkpoint._entry) for checkpoint in batch])
-            rows = _read((StoredRoot(reader, state_of(checkpoint._entry), trust) for checkpoint in batch), looks)
+            rows = _read(((each, StoredRoot(reader, state_of(each._entry), trust)) for each in batch), looks)
         except MissingPageError:  # Only a checkpoint's own `read` can tell damage from a prune.
             for checkpoint in batch:
-                with suppress(NotFoundError):
-                    yield checkpoint, checkpoint.read_state(lambda root: _read(iter([root]), looks)[0], allow_pickle)
+                with unless_absent():
+                    yield checkpoint, checkpoint.read_state(partial(_read_one, checkpoint, looks), allow_pickle)
             done += len(batch)
         else:
             yield from zip(batch, rows, strict=False)
             done += len(rows)
 
 
-def _read(roots: Iterator[StoredRoot], looks: Sequence[Look]) -> list[list[Any]]:
+@contextmanager
+def unless_absent() -> Iterator[None]:
+    """Ends the block if what it reads is not there. A part that only some items have is not simply absent."""
+    try:
+        yield
+    except UnevenItemsError:
+        raise
+    except NotFoundError:
+        pass
+
+
+def _read_one(checkpoint: Checkpoint, looks: Sequence[Look], root: StoredRoot) -> list[Any]:
+    return _read([(checkpoint, root)], looks)[0]
+
+
+def _read(roots: Iterable[tuple[Checkpoint, StoredRoot]], looks: Sequence[Look]) -> list[list[Any]]:
     """The values of the first few roots. Their arrays are read together, so a page that they share is read once."""
     values: list[Any] = []
     arrays: dict[int, Found] = {}
     size = count = 0
-    for root in roots:
+    for checkpoint, root in roots:
         count += 1
         for look in looks:
             try:
@@ -75,6 +92,8 @@ def _read(roots: Iterator[StoredRoot], looks: Sequence[Look]) -> list[list[Any]]
                     arrays[len(values)], value = value._replace(node=replace(array, column=None, view=None)), None
                     size += array.cells.nbytes
                 values.append(value.load() if isinstance(value, Found) else value)
+            except UnevenItemsError as error:
+                raise UnevenItemsError(f"at step {checkpoint.step}, {error}") from None
             except NotFoundError:
                 values.append(MISSING)
         if size >= _BYTES_AT_ONCE:

@@ -1,5 +1,6 @@
 """Finds the arrays and numbers of a state, whichever library they belong to, without that library."""
 
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -8,21 +9,22 @@ import numpy as np
 
 from pagestore.inspect.summary import is_atom
 from pagestore.values.dtypes import name_of_bits
-from pagestore.values.handlers import converter_named
+from pagestore.values.handlers import ARRAY_LIKE, converter_named
 from pagestore.values.nodes import LONG_ITEMS
-from pagestore.values.paths import Path
-from pagestore.values.read.parts import Found, PartOfValue, find
+from pagestore.values.paths import Path, show_path
+from pagestore.values.read.parts import Found, PartOfSubclass, PartOfValue, find
 from pagestore.values.read.root import StoredRoot
 from pagestore.values.read.source import decoding
 from pagestore.values.read.stored import Boxed, Collection, Reference, StoredArray, resolve, step_for
 
 _MOST_ITEMS_TO_ENTER = 16  # of a list, or a dict whose keys are not names. One with more is taken for a population.
-_MOST_DEPTH, _MOST_VALUES = 8, 5000
+_MOST_NAMES_TO_ENTER = 4096
+_MOST_DEPTH, _MOST_VALUES = 8, 20_000
+_WITH_NULLS = "cells", "IntegerArray", "FloatingArray", "BooleanArray"  # how columns of numbers with nulls are stored
 
 
-def find_numbers(root: StoredRoot, path: Path) -> Found:
-    """Like `root.find`, but a tensor or another array of some library's is found as its NumPy array."""
-    found = root.find(path)
+def as_stored_array(found: Found) -> Found:
+    """The same, or for a tensor or another array of some library's, its NumPy array."""
     with decoding():
         array = _array_of(resolve(found.node)) if found.is_whole else None
     return found._replace(node=array) if array else found
@@ -40,22 +42,22 @@ def numeric_paths(root: StoredRoot) -> list[Path]:
             value = resolve(stored)
             if array := _array_of(value):
                 paths += [(*path, *field) for field in _fields(array.cells.dtype)]
-            elif data_under_mask(value):
-                paths.append(path)
             elif isinstance(value, Boxed) and value.name == "pandas.DataFrame":
                 paths += [(*path, label) for label in _array_columns(value)]
-            elif _is_number(value) or _is_list_of_numbers(value):
+            elif _is_number(value) or _is_list_of_numbers(value) or data_under_mask(value) or _has_nulls(value):
                 paths.append(path)
             elif len(path) < _MOST_DEPTH and not (isinstance(stored, Reference) and stored.entry in seen):
                 seen.add(stored.entry if isinstance(stored, Reference) else None)
-                waiting.extend(((*path, key), part) for key, part in _parts(value))
+                waiting.extend(((*path, key), part) for key, part in _parts(value, path))
+    if waiting:
+        _warn(f"the state has over {_MOST_VALUES:,} parts, so those from {show_path(waiting[0][0])} on are")
     return paths
 
 
 def _array_of(value: Any) -> StoredArray | None:
     if isinstance(value, Boxed) and value.kind == "subclass":  # A subclass of ndarray is stored with a plain copy.
         value = resolve(value.holders().get((0,)))
-    elif isinstance(value, Boxed | PartOfValue):
+    elif isinstance(value, Boxed | PartOfValue | PartOfSubclass):
         value = value.array
     return value if isinstance(value, StoredArray) and not value.cells.dtype.hasobject else None
 
@@ -67,11 +69,28 @@ def data_under_mask(value: Any) -> StoredArray | None:
     return data if data and data.cells.dtype.kind in "biufc" else None
 
 
+def dimensions_of(value: Any) -> tuple[Any, ...]:
+    """If the node is one of xarray's arrays, the names of its dimensions."""
+    is_named = isinstance(value, Boxed) and value.name in ("xarray.DataArray", "xarray.Variable")
+    return tuple(find(value.state, (1, "dims")).load()) if is_named else ()
+
+
+def _has_nulls(value: Any) -> bool:
+    """Whether it is a column of pandas', polars' or Arrow's, of numbers that may be missing."""
+    if not (isinstance(value, Boxed | PartOfValue) and value.name in ARRAY_LIKE):
+        return False
+    stored = resolve(value.values)
+    if not (isinstance(stored, Collection) and stored.length > 1):
+        return False
+    inner = resolve(stored.item(1))
+    return stored.item(0) in _WITH_NULLS or (stored.item(0) == "arrow" and bool(_array_of(inner) or _has_nulls(inner)))
+
+
 def _array_columns(frame: Boxed) -> list[Any]:
-    """The labels of a pandas frame's columns that are NumPy arrays. xarray, which asks for these, needs pandas too."""
+    """The labels of a pandas frame's columns of numbers. xarray, which asks for these, needs pandas too."""
     labels = PartOfValue(frame.column, 0, converter_named("pandas.Index"), resolve(frame.state).item(2)).load()
-    columns = (find(frame, (label,)) for label in labels[:LONG_ITEMS].tolist())
-    return [column.path[0] for column in columns if column.is_whole and _array_of(column.node)]
+    columns = [column for label in labels.tolist() if (column := find(frame, (label,))).is_whole]
+    return [column.path[0] for column in columns if _array_of(column.node) or _has_nulls(column.node)]
 
 
 def _fields(dtype: np.dtype[Any]) -> Iterator[Path]:
@@ -92,13 +111,19 @@ def _is_list_of_numbers(value: Any) -> bool:
     return is_short_list and all(_is_number(item) for _, item in value.items())
 
 
-def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
+def _parts(value: Any, path: Path) -> Iterator[tuple[Any, Any]]:
     is_opened = isinstance(value, Boxed) and not is_atom(value)
     for holder in map(resolve, value.contents().values() if is_opened else [value]):
-        if not isinstance(holder, Collection) or holder.cls in (set, frozenset) or holder.length > LONG_ITEMS:
+        if not isinstance(holder, Collection) or holder.cls in (set, frozenset) or not holder.length:
             continue
-        items = list(holder.items())
+        has_names = type(next(holder.items())[0]) is str
         if is_opened and value.kind == "namedtuple":
-            yield from zip(value.fields, (item for _, item in items), strict=False)
-        elif len(items) <= _MOST_ITEMS_TO_ENTER or all(type(key) is str for key, _ in items):
-            yield from ((step_for(key, position), item) for position, (key, item) in enumerate(items))
+            yield from zip(value.fields, (item for _, item in holder.items()), strict=False)
+        elif holder.length <= (_MOST_NAMES_TO_ENTER if has_names else _MOST_ITEMS_TO_ENTER):
+            yield from ((step_for(key, position), item) for position, (key, item) in enumerate(holder.items()))
+        elif has_names:
+            _warn(f"{show_path(path)} has over {_MOST_NAMES_TO_ENTER:,} keys, so its parts are")
+
+
+def _warn(what_is: str) -> None:
+    warnings.warn(f"{what_is} left out of the dataset; name those that you want in paths=", stacklevel=2)

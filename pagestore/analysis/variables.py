@@ -4,16 +4,19 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagestore.analysis.numbers import data_under_mask, find_numbers, numeric_paths
+from pagestore.analysis.numbers import as_stored_array, data_under_mask, dimensions_of, numeric_paths
+from pagestore.analysis.plain import as_array
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import NotFoundError, UnsupportedValueError
-from pagestore.series import read_series
+from pagestore.series import read_series, unless_absent
 from pagestore.trees.drafts import Array
 from pagestore.values.dtypes import as_numbers
+from pagestore.values.handler import hashes_by_identity
 from pagestore.values.paths import Path, no_such_path, show_path
 from pagestore.values.read.cells import Grid
 from pagestore.values.read.parts import Found, find
@@ -32,6 +35,7 @@ class Outline(NamedTuple):
     dtype: np.dtype[Any] | None = None
     shape: tuple[int, ...] = ()
     is_masked: bool = False
+    dimensions: tuple[Any, ...] = ()  # their names, if it has any
 
 
 class Value(NamedTuple):
@@ -39,9 +43,10 @@ class Value(NamedTuple):
 
     outline: Outline
     take: Callable[[tuple[Any, ...]], Found | Array] = np.empty
+    keys: Sequence[Any] = ()  # of its rows, if it was taken across a dict
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variable:
     """The value at a path over a run. Where it is smaller than `shape`, masked or absent, the rest is `filler`."""
 
@@ -49,6 +54,8 @@ class Variable:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     is_padded: bool
+    dimensions: tuple[Any, ...]
+    rows: dict[Any, int]  # if it is taken across a dict, the row of each key that the dict ever has
 
     @property
     def filler(self) -> Any:
@@ -61,6 +68,8 @@ class Variable:
             return self.filler is not None
         if len(outline.shape) != len(self.shape) or any(np.greater(outline.shape, self.shape)):
             return False
+        if outline.dimensions != self.dimensions:
+            return False
         is_like = any({outline.dtype.kind, self.dtype.kind} <= set(family) for family in _FAMILIES)
         fits = (outline.shape == self.shape and not outline.is_masked) or self.filler is not None
         # Whether floats hold integers exactly is checked as those are read.
@@ -68,12 +77,19 @@ class Variable:
         return fits and is_like and (is_integer_as_float or np.can_cast(outline.dtype, self.dtype))
 
 
+class _Seen(NamedTuple):
+    """What a path has had over some checkpoints."""
+
+    steps: dict[Outline, int]  # the first with each outline
+    rows: dict[Any, int]
+
+
 def all_variables(checkpoints: Sequence[Checkpoint]) -> list[Variable]:
     """Those that a few evenly spaced checkpoints have. Only one that changes among a sample is looked up in all."""
     found = read_series(_spread(checkpoints, _SEARCHED_STEPS), [numeric_paths])
     paths = list(dict.fromkeys(path for _, (paths,) in reversed(list(found)) for path in paths))
     outlines = _outlines(sample := _spread(checkpoints, _SAMPLED_STEPS), paths)
-    if len(sample) < len(checkpoints) and (changing := [at for at, seen in enumerate(outlines) if len(seen) > 1]):
+    if len(sample) < len(checkpoints) and (changing := [at for at, seen in enumerate(outlines) if len(seen.steps) > 1]):
         for at, seen in zip(changing, _outlines(checkpoints, [paths[at] for at in changing]), strict=True):
             outlines[at] = seen
     variables = []
@@ -90,40 +106,35 @@ def named_variables(checkpoints: Sequence[Checkpoint], paths: Sequence[Path]) ->
     return list(map(_variable, paths, _outlines(checkpoints, paths)))
 
 
-def value_at(root: StoredRoot, path: Path) -> Value:
-    """It is read only if it is not stored as an array. None counts as absent."""
-    try:
-        found = find_numbers(root, path)
-        if array := found.array:
-            return Value(_outline(array.cells), lambda key: Found(array.index_by(key), (), 0))
+def value_at(root: StoredRoot, path: Path, rows: dict[Any, int] | None = None) -> Value:
+    """It is read only if it is not stored as an array. None counts as absent. `rows` is as in `Variable`."""
+    live = None
+    with unless_absent():
+        found = root.find(path)
         with decoding():
-            data = found.is_whole and data_under_mask(resolve(found.node))
+            node = resolve(found.node) if found.is_whole else None
+            dimensions, data = dimensions_of(node), data_under_mask(node)
+        if array := as_stored_array(found).array:
+            return Value(_outline(array.cells, dimensions), lambda key: Found(array.index_by(key), (), 0))
         if data:
-            return Value(_outline(data.cells, is_masked=True), lambda key: find(found.node, (key,)))
+            return Value(_outline(data.cells)._replace(is_masked=True), lambda key: find(found.node, (key,)))
         live = found.load()
-    except NotFoundError:
-        live = None
     if live is None or live is np.ma.masked:
         return Value(Outline())
-    loaded = _as_array(list(live.values()) if type(live) is dict and found.is_selection else live)
-    return Value(_outline(loaded, is_masked=np.ma.isMaskedArray(loaded)), loaded.__getitem__)
+    is_by_key = type(live) is dict and found.is_selection
+    keys = list(live) if is_by_key else []
+    if any(key is not None and (hashes_by_identity(type(key)) or key != key) for key in keys):
+        raise UnsupportedValueError(f"{show_path(path)} has keys that cannot be matched from one step to the next")
+    loaded = as_array(list(live.values()) if is_by_key else live)
+    if rows and keys and len(loaded.shape):
+        by_key = np.ma.MaskedArray(np.zeros((len(rows), *loaded.shape[1:]), loaded.dtype), True)
+        by_key[list(map(rows.__getitem__, keys))] = loaded
+        loaded = by_key if np.ma.is_masked(by_key) else by_key.data
+    return Value(_outline(loaded, dimensions), loaded.__getitem__, keys)
 
 
-def _as_array(value: Any) -> Array:
-    """An array of objects, if the value makes no other without being changed."""
-    try:
-        array: Array = np.asanyarray(value.detach() if hasattr(value, "detach") else value)
-    except (ValueError, TypeError):  # Such as lists of unequal lengths.
-        return np.empty((), object)
-    if isinstance(value, list | tuple) and array.dtype.kind in "USf":
-        # NumPy turns numbers beside text into text, and rounds large integers beside floats.
-        given = np.array(value, object)
-        return array if ((given == array.astype(object)) | (given != given)).all() else given
-    return array
-
-
-def _outline(cells: Grid | Array, *, is_masked: bool = False) -> Outline:
-    return Outline(_dtype_for(cells.dtype), cells.shape, is_masked)
+def _outline(cells: Grid | Array, dimensions: tuple[Any, ...] = ()) -> Outline:
+    return Outline(_dtype_for(cells.dtype), cells.shape, np.ma.isMaskedArray(cells), dimensions)
 
 
 @cache
@@ -138,41 +149,49 @@ def _spread(checkpoints: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
     return [checkpoints[at] for at in sorted({*places, min(1, len(checkpoints) - 1)})]
 
 
-def _outlines(checkpoints: Sequence[Checkpoint], paths: Sequence[Path]) -> list[dict[Outline, int]]:
-    """For each path, the outlines that it has, each with the first step that has it."""
+def _outlines(checkpoints: Sequence[Checkpoint], paths: Sequence[Path]) -> list[_Seen]:
+    def look(path: Path, seen: _Seen, root: StoredRoot) -> Outline:
+        value = value_at(root, path)
+        for key in value.keys:
+            seen.rows.setdefault(key, len(seen.rows))
+        return value.outline
 
-    def look(path: Path, root: StoredRoot) -> Outline:
-        return value_at(root, path).outline
-
-    outlines: list[dict[Outline, int]] = [{} for _ in paths]
-    for checkpoint, row in read_series(checkpoints, [partial(look, path) for path in paths]):
-        for seen, outline in zip(outlines, row, strict=True):
-            seen.setdefault(outline, checkpoint.step)
-    return outlines
+    found = [_Seen({}, {}) for _ in paths]
+    for checkpoint, row in read_series(checkpoints, list(map(partial, repeat(look), paths, found))):
+        for seen, outline in zip(found, row, strict=True):
+            seen.steps.setdefault(outline, checkpoint.step)
+    return found
 
 
-def _variable(path: Path, seen: dict[Outline, int]) -> Variable:
-    present = {outline: step for outline, step in seen.items() if outline.dtype is not None}
+def _variable(path: Path, seen: _Seen) -> Variable:
+    present = {outline: step for outline, step in seen.steps.items() if outline.dtype is not None}
     if not present:
         raise NotFoundError(f"{no_such_path(path)} in any of these checkpoints")
     # An empty list has no dtype of its own, nor the axes that its items will add.
     telling = {outline: step for outline, step in present.items() if 0 not in outline.shape} or present
     dtypes = [outline.dtype for outline in telling if outline.dtype is not None]
     is_one_family = any(all(dtype.kind in family for dtype in dtypes) for family in _FAMILIES)
-    if not is_one_family or len({len(outline.shape) for outline in telling}) > 1:
+    if not is_one_family or len({(len(outline.shape), outline.dimensions) for outline in telling}) > 1:
         raise UnsupportedValueError(f"{show_path(path)} makes no array over the run: it is {_listed(telling)}")
     shape = tuple(map(max, zip(*(outline.shape for outline in telling), strict=True)))
-    is_padded = any(outline.dtype is None or outline.is_masked or outline.shape != shape for outline in seen)
+    shape = (len(seen.rows), *shape[1:]) if seen.rows else shape
+    is_padded = any(outline.dtype is None or outline.is_masked or outline.shape != shape for outline in seen.steps)
     dtype = np.result_type(*dtypes)
-    return Variable(path, np.dtype(float) if is_padded and dtype.kind in "biu" else dtype, shape, is_padded)
+    dtype = np.dtype(float) if is_padded and dtype.kind in "biu" else dtype
+    return Variable(path, dtype, shape, is_padded, next(iter(telling)).dimensions, seen.rows)
 
 
 def _listed(outlines: dict[Outline, int]) -> str:
-    kinds = {(outline.dtype, len(outline.shape)): (outline, step) for outline, step in reversed(outlines.items())}
-    return ", and ".join(f"{described(outline)} at step {step}" for outline, step in list(kinds.values())[::-1][:3])
+    """The first few that differ in more than their size."""
+    kinds: dict[Any, str] = {}
+    for outline, step in outlines.items():
+        kinds.setdefault(
+            (outline.dtype, len(outline.shape), outline.dimensions), f"{described(outline)} at step {step}"
+        )
+    return ", and ".join(list(kinds.values())[:3])
 
 
 def described(outline: Outline) -> str:
-    if outline.dtype is None:
-        return "absent"
-    return "not numbers" if outline.dtype.hasobject else f"{outline.dtype} of the shape {outline.shape}"
+    if outline.dtype is None or outline.dtype.hasobject:
+        return "absent" if outline.dtype is None else "not numbers"
+    return f"{outline.dtype} of the shape {outline.shape}" + f" along {outline.dimensions}" * bool(outline.dimensions)

@@ -36,7 +36,7 @@ def read_window(checkpoints: Sequence[Checkpoint], variable: Variable, key: tupl
 
     def look(root: StoredRoot) -> Found | Array | Outline:
         """An outline if there is nothing to read."""
-        outline, take = value_at(root, variable.path)
+        outline, take, _ = value_at(root, variable.path, variable.rows)
         has_cells = outline.dtype is not None and 0 not in outline.shape
         return take((*spans, ...)) if has_cells and holds(outline) else outline
 
@@ -57,15 +57,19 @@ def _padded(value: Array | Outline, variable: Variable, shape: tuple[int, ...], 
         if not variable.holds(value):
             raise UnsupportedValueError(
                 f"{show_path(variable.path)} is {described(value)} at step {step}, and the dataset took it for "
-                f"{described(Outline(variable.dtype, variable.shape))} from a sample of the steps; open the run with "
+                f"{described(Outline(variable.dtype, variable.shape, False, variable.dimensions))} from a sample of the steps; open the run with "
                 f"paths=[{path_text(variable.path)!r}], which looks at every step"
             )
         return np.full(shape, variable.filler, variable.dtype) if 0 not in shape else np.empty(shape, variable.dtype)
     mask, value = np.ma.getmask(value), as_numbers(np.ma.getdata(value))
     cast = value.astype(variable.dtype, copy=False)
-    if value.dtype.kind in "iu" and cast.dtype.kind in "fc" and not _is_exact(value, cast.real):
+    if (
+        value.dtype != cast.dtype
+        and value.dtype.kind in "iuMm"
+        and not _is_exact(np.where(mask, np.zeros((), value.dtype), value), cast.dtype)
+    ):
         raise UnsupportedValueError(
-            f"{show_path(variable.path)} has integers at step {step} that {variable.dtype} cannot hold exactly, and "
+            f"{show_path(variable.path)} has values at step {step} that {variable.dtype} cannot hold exactly, and "
             "other steps need that dtype; read it with run.series"
         )
     if mask is not np.ma.nomask:
@@ -77,6 +81,7 @@ def _padded(value: Array | Outline, variable: Variable, shape: tuple[int, ...], 
     return padded
 
 
-def _is_exact(integers: Array, floats: Array) -> bool:
+def _is_exact(values: Array, dtype: np.dtype[Any]) -> bool:
+    """Floats round large integers, and dates in a finer unit wrap around."""
     with np.errstate(invalid="ignore"):
-        return np.array_equal(floats.astype(integers.dtype), integers)
+        return np.array_equal(values.astype(dtype).real.astype(values.dtype), values, equal_nan=True)

@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from pagestore.store import Store
 from pagestore.store import open as open_store
 from pagestore.trees.drafts import Array
 from pagestore.values.path_text import parse_path, path_text
-from pagestore.values.paths import Path, as_path
+from pagestore.values.paths import Path, as_path, show_key, show_path
 
 _MOST_BYTES_IN_ONE_CHUNK = 128 << 20
 _COORDINATES = "step", "time"
@@ -151,6 +152,37 @@ class _Variable(xarray.Variable):
         return xarray.Variable(chunked.dims, chunked.data, chunked.attrs, chunked.encoding)
 
 
+class _Dimensions:
+    """Names the axes, so that arithmetic lines up the arrays that belong together."""
+
+    def __init__(self, taken: set[str]) -> None:
+        self.coordinates: dict[Any, Any] = {}
+        self._taken = taken
+        self._names: dict[Any, Any] = {}
+        self._lengths: dict[Any, int] = {}  # of the axes that came with names
+
+    def of(self, variable: Variable) -> Iterator[Any]:
+        """An axis keeps a name of its own where it can. Others share one if they have the same keys, or length."""
+        repeats: Counter[int] = Counter()
+        for axis, (length, own) in enumerate(zip_longest(variable.shape, variable.dimensions)):
+            if (
+                own is not None
+                and own not in self._taken
+                and not str(own).startswith("dim_")
+                and self._lengths.setdefault(own, length) == length
+            ):
+                yield own
+            elif axis == 0 and variable.rows:
+                name = self._names.setdefault(("keys", *variable.rows), f"key_{len(self.coordinates)}")
+                is_plain = set(map(type, variable.rows)) in ({int}, {str})
+                self.coordinates[name] = list(variable.rows if is_plain else map(show_key, variable.rows))
+                yield name
+            else:
+                repeats[length] += 1
+                number = len(self._names) - len(self.coordinates)
+                yield self._names.setdefault((length, repeats[length]), f"dim_{number}")
+
+
 def _dataset(
     opened: "CachingFileManager[_OpenRun]",
     paths: dict[str, Path] | None,
@@ -163,32 +195,26 @@ def _dataset(
     if not checkpoints:
         raise NotFoundError(f"run {run.name!r} has no checkpoint{' in that range' * ((start, stop) != (None, None))}")
     if paths is None:
-        variables = {_name(variable.path): variable for variable in all_variables(checkpoints)}
+        found = all_variables(checkpoints)
+        variables = dict(zip(_names([variable.path for variable in found]), found, strict=True))
     else:
         variables = dict(zip(paths, named_variables(checkpoints, list(paths.values())), strict=True))
     steps = _Steps(opened, checkpoints)
     history = blake3(steps.ids.tobytes()).hexdigest(16)
-    dimensions: dict[tuple[int, int], str] = {}
+    dimensions = _Dimensions({*variables, *_COORDINATES})
     data = {}
     for name, variable in variables.items():
         array = _LazyArray(steps, variable)
         is_large = np.prod(array.shape, dtype=float) * variable.dtype.itemsize > _MOST_BYTES_IN_ONE_CHUNK
         data[name] = _Variable(
-            ("step", *_dimensions(variable.shape, dimensions)),
+            ("step", *dimensions.of(variable)),
             indexing.LazilyIndexedArray(array),
             {"padded": "where it is smaller, masked or absent"} if variable.is_padded else {},
             {_HISTORY: history} | ({"preferred_chunks": {"step": 1}} if is_large else {}),
         )
     times = np.array([checkpoint.time for checkpoint in checkpoints], float)
-    return xarray.Dataset(data, {"step": steps.numbers, "time": ("step", times)}, {"run": run.name})
-
-
-def _dimensions(shape: tuple[int, ...], known: dict[tuple[int, int], str]) -> Iterable[str]:
-    """Axes of one length get one name, so that arithmetic lines up the arrays that belong together."""
-    repeats: Counter[int] = Counter()
-    for length in shape:
-        repeats[length] += 1
-        yield known.setdefault((length, repeats[length]), f"dim_{len(known)}")
+    coordinates = {"step": steps.numbers, "time": ("step", times)} | dimensions.coordinates
+    return xarray.Dataset(data, coordinates, {"run": run.name})
 
 
 def _named(paths: Any) -> dict[str, Path] | None:
@@ -200,12 +226,14 @@ def _named(paths: Any) -> dict[str, Path] | None:
     parsed = [parse_path(path) if isinstance(path, str) else as_path(path) for path in given]
     if isinstance(paths, Mapping) and (taken := set(_COORDINATES) & set(paths)):
         raise UsageError(f"{taken.pop()!r} is the name of a coordinate; give that path another")
-    return dict(zip(paths if isinstance(paths, Mapping) else map(_name, parsed), parsed, strict=True))
+    return dict(zip(paths if isinstance(paths, Mapping) else _names(parsed), parsed, strict=True))
 
 
-def _name(path: Path) -> str:
-    text = path_text(path)
-    return f"state.{text}" if text in _COORDINATES else text or "state"
+def _names(paths: list[Path]) -> list[str]:
+    texts = [path_text(path) or "state" for path in paths]
+    # A state's own step or time must not take a coordinate's name, or another variable's.
+    others = {text: show_path([text]) if f"state.{text}" in texts else f"state.{text}" for text in _COORDINATES}
+    return [others.get(text, text) for text in texts]
 
 
 def _absolute(location: str) -> str:

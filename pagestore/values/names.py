@@ -14,6 +14,7 @@ from types import MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import numpy.rec  # `recarray` claims this module, which NumPy imports only when it is first used.
 
 from pagestore.errors import UnsupportedValueError
 

@@ -19,6 +19,9 @@ class Piece(Protocol):
     def __len__(self) -> int:
         """The number of items of a collection, or of rows of an array."""
 
+    def keys(self) -> list[Any] | None:
+        """None unless it is a dict."""
+
     @property
     def shape(self) -> tuple[int, ...] | None:
         """None unless it is a NumPy array without objects."""

@@ -44,6 +44,10 @@ class NeedsLiveValueError(UnsupportedValueError):
         return "the path leads into a value that cannot be built here; replace that value whole"
 
 
+class UnevenItemsError(NotFoundError):
+    """Of the items that a slice takes, some have the rest of the path and others do not."""
+
+
 @dataclass(frozen=True, repr=False)
 class Described:
     """In a path, a key that is given by how it is shown, because it cannot be built again.
@@ -268,7 +272,8 @@ def _step(value: Any, key: Any) -> Any:
     for place, holder in holders.items():
         if not (isinstance(key, slice) and type(holder) is dict) or holds_items(handler.kind, handler.name, place):
             with suppress(*_NO_SUCH_KEY):
-                return _step(holder, key)
+                # A subclass of ndarray is stored with a plain copy, but a part of it is of its own class.
+                return _index(value, key) if isinstance(value, np.ndarray) and place == (0,) else _step(holder, key)
     for place, holder in holders.items() if type(key) is str and key == ATTRIBUTES else ():
         if type(holder) is dict and holds_attributes(handler.kind, place):
             return holder

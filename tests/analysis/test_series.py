@@ -5,9 +5,11 @@ import io
 import json
 import tracemalloc
 from dataclasses import dataclass
+from datetime import date
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from click.testing import CliRunner
 
@@ -141,6 +143,19 @@ def test_stored_text_stays_text_in_csv(series):
     assert [row[3] for row in rows] == [0, -0.25, -0.5, -0.75]
     assert [row[5] for row in rows] == ["", "'+1", "'+2", "'+3"]
     assert [row[7] for row in rows] == ["", "", 2, 3]
+
+
+def test_a_column_keeps_its_place_in_csv_when_it_gains_a_null(local_store):
+    for last in 2.5, None:
+        columns = {"a": [1.5, last]}
+        state = {"pl": pl.DataFrame(columns), "pd": pd.DataFrame(columns, dtype="Float64"), "day": date(2020, 1, 2)}
+        local_store.run("r").save(state | {"m": np.ma.masked_equal([1.5, last or -999], -999)})
+    printed = CliRunner().invoke(main, ["series", local_store.location, "r", "pl.a", "pd", "m", "day", "--csv"]).output
+    assert list(csv.reader(io.StringIO(printed))) == [
+        ["step", "time", "pl.a[0]", "pl.a[1]", "pd.a[0]", "pd.a[1]", "m[0]", "m[1]", "day"],
+        ["0", "", *["1.5", "2.5"] * 3, "2020-01-02"],
+        ["1", "", *["1.5", ""] * 3, "2020-01-02"],
+    ]
 
 
 def test_the_verb_names_what_is_wrong(series):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import xarray as xr
 from distributed import Client
@@ -125,6 +127,65 @@ def test_a_list_that_numpy_would_change_makes_no_variable(local_store):
         with pytest.raises(UnsupportedValueError, match="not numbers"):
             opened(local_store, paths=[path])
     np.testing.assert_array_equal(opened(local_store, paths={"x": "['by id'][:].x"}).x, [[np.nan, 2]])
+
+
+def run_of(store, *states):
+    run = store.run("r", overwrite=True)
+    for state in states:
+        run.save(state)
+    return store
+
+
+def test_the_items_of_a_dict_keep_their_place_when_others_go(local_store):
+    run_of(local_store, {1: {"w": 10}, 2: {"w": 20}, 3: {"w": 30}}, {4: {"w": 40}, 3: {"w": 31}, 2: {"w": 20}})
+    w = opened(local_store, paths={"w": "[:].w"}).w
+    assert w.key_0.values.tolist() == [1, 2, 3, 4]
+    np.testing.assert_array_equal(w, [[10, 20, 30, np.nan], [np.nan, 20, 31, 40]])
+    assert w.sel(key_0=3).values.tolist() == [30, 31]
+
+
+def test_an_attribute_that_only_some_items_have_is_an_error(local_store):
+    run_of(local_store, [{"v": 0}], [{"w": 1}, {"w": 2}], [{"w": 1}, {"v": 2}])
+    assert local_store.run("r").series((np.s_[:], "w"), stop=2) == {1: [1, 2]}
+    for read in lambda: opened(local_store, paths=["[:].w"]), lambda: local_store.run("r").series((np.s_[:], "w")):
+        with pytest.raises(NotFoundError, match=r"at step 2, there is no state\[1\]\['w'\]"):
+            read()
+
+
+def test_nulls_and_masks_are_nan(local_store):
+    columns = {"a": [1, None], "text": ["x", "y"]}
+    state = {
+        "pandas": pd.DataFrame(columns).convert_dtypes(),
+        "polars": pl.DataFrame(columns),
+        "arrow": pa.table(columns),
+    }
+    state["backed"] = pd.DataFrame(columns).convert_dtypes(dtype_backend="pyarrow")
+    ds = opened(run_of(local_store, state)).fillna(-1)
+    assert {name: value.values.tolist() for name, value in ds.items()} == {f"{name}.a": [[1, -1]] for name in state}
+    ds = opened(run_of(local_store, [{"m": np.ma.masked_equal([1, -999], -999)}]), paths={"m": "[:].m"})
+    np.testing.assert_array_equal(ds.m, [[[1, np.nan]]])
+
+
+@pytest.mark.parametrize(
+    "states",
+    [
+        [pl.Series([2**53 + 1, None])],
+        [np.array(["3020-01-01"], "M8[D]"), np.array(["2020-01-01"], "M8[ns]")],
+        [xr.DataArray(np.eye(2), dims=("x", "y")), xr.DataArray(np.eye(2), dims=("y", "x"))],
+    ],
+)
+def test_values_that_one_array_would_change_are_an_error(local_store, states):
+    with pytest.raises(UnsupportedValueError, match=r"cannot hold exactly|makes no array"):
+        opened(run_of(local_store, *states), paths=[()]).load()
+
+
+def test_names_are_kept_and_what_is_left_out_is_said(local_store):
+    state = {"step": 7, "state": {"step": 9}, "h": xr.DataArray(np.eye(2), dims=("lat", "time"))}
+    state |= {"weights": dict.fromkeys(map(str, range(600)), 1.5), "crowd": dict.fromkeys(map(str, range(5000)), 1)}
+    with pytest.warns(UserWarning, match=r"state\['crowd'\] has over 4,096 keys"):
+        ds = opened(run_of(local_store, state))
+    assert (len(ds), ds["state['step']"].item(), ds["state.step"].item()) == (603, 7, 9)
+    assert ds.h.dims == ("step", "lat", "dim_0")
 
 
 def test_what_changes_its_shape_is_padded_and_what_makes_no_array_is_left_out(local_store):

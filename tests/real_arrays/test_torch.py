@@ -409,3 +409,19 @@ def test_export(run, tmp_path):
     assert pagestore.state_hash(files.read_state(tmp_path / "all.json")) == checkpoint.state_hash
     files.export(run.save(model.state_dict()), tmp_path / "weights.npz")
     assert np.array_equal(np.load(tmp_path / "weights.npz")["0.weight"], model[0].weight.detach())
+
+
+def double(module, inputs, output):
+    return output * 2
+
+
+def test_a_new_hook_does_not_replace_one_that_was_loaded(monkeypatch):
+    monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)
+    module = torch.nn.Identity()
+    module.register_forward_hook(double)
+    with pagestore.open("memory://") as store:
+        checkpoint = store.run("r").save(module)
+        torch.utils.hooks.RemovableHandle.next_id = 0  # as in a new process
+        loaded = checkpoint.load()
+    loaded.register_forward_hook(print).remove()
+    assert loaded(torch.ones(1)) == 2

@@ -1,12 +1,16 @@
 """Paths into arrays and across collections give what Python's own indexing gives, from few pages."""
 
 import random
+import subprocess
+import sys
 import tracemalloc
 from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
+import pyarrow as pa
 import pytest
 
 import pagestore
@@ -132,6 +136,56 @@ def test_a_view_loads_without_the_rest_of_its_host(run):
     assert peak < u.nbytes / 4
 
 
+class Measured(np.ndarray):
+    def __array_finalize__(self, other):
+        self.unit = getattr(other, "unit", None)
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+def test_a_slice_of_a_subclass_is_of_that_class(reads):
+    lengths = numbered((1000, 1000), "f8").view(Measured)
+    lengths.unit = "km"
+    state = {"lengths": lengths, "records": numbered((5,), RECORD).view(np.recarray), "matrix": np.matrix(np.eye(3))}
+    with pagestore.open("memory://", trust=["numpy", __name__]) as store:
+        checkpoint = store.run("r").save(state | {"record": state["records"][2]})
+        reads.clear()
+        row = checkpoint.load(("lengths", np.s_[5:], 0))
+        assert (type(row), row.unit, row[1], checkpoint.load(("lengths", "unit"))) == (Measured, "km", 5001, "km")
+        assert sum(reads.values()) < 1.1 * 2**20
+        assert checkpoint.load(("records", np.s_[3:])).id.tolist() == [3, 4]
+        assert checkpoint.load(("records", 3)).id == checkpoint.load("record").id + 1 == 3
+        assert checkpoint.load(("matrix", np.s_[:, 0])).shape == follow(state, ("matrix", np.s_[:, 0])).shape == (3, 1)
+
+
+def test_a_recarray_loads_in_a_process_that_has_not_used_one(tmp_path):
+    program = "import numpy as np, pagestore; run = pagestore.open('s').run('r'); "
+    program += "print(run.resume(lambda: [r := np.ones(1, [('a', 'i4')]).view(np.recarray), r[0]])[0][0].a)"
+    for _ in range(2):
+        assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path) == b"[1]\n"
+
+
+@pytest.mark.parametrize("make", [pl.DataFrame, pa.table, pa.record_batch])
+def test_rows_of_a_table_keep_none_of_the_rest(run, reads, make):
+    table = make({"a": np.arange(3e5), "lists": [[n] for n in range(10)] * 30_000})
+    checkpoint = run.save({"table": table, "numbers": make({"a": np.arange(1e6)})})
+    reads.clear()
+    assert checkpoint.load(("numbers", np.s_[5:8])).equals(make({"a": [5.0, 6, 7]}))
+    assert sum(reads.values()) < 1.1 * 2**20
+    tracemalloc.start()
+    rows = checkpoint.load(("table", np.s_[5:8]))
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert rows.equals(table[5:8])
+    assert held < 2**20
+
+
+def test_polars_takes_no_name_for_a_pattern(run):
+    frame = pl.DataFrame({"": [1, None], "^a$": [[2], None], "*": [{"^a$": 1, "a": 2, "*": 3, "": None}, None]})
+    loaded = run.save(frame).load()
+    assert loaded.columns == frame.columns
+    assert loaded.rows() == frame.rows()
+
+
 class Person:
     def __init__(self, number):
         self.wealth, self.position, self.home = number * 1.5, np.array([number, -number]), None
@@ -202,7 +256,7 @@ def test_slices_nest_and_go_through_sets_and_records(run):
 
 def test_an_item_without_the_attribute_is_named(run):
     run.save({"people": {"ann": Person(1), "bob": {"debt": 1}}, "one": Person(1)})
-    with pytest.raises(NotFoundError, match=r"there is no state\['people'\]\['bob'\]\['wealth'\]$"):
+    with pytest.raises(NotFoundError, match=r"there is no state\['people'\]\['bob'\]\['wealth'\], which other"):
         run.load(path=("people", np.s_[:], "wealth"))
     with pytest.raises(NotFoundError, match=r"there is no state\['one'\]\[:\]$"):
         run.load(path=("one", np.s_[:]))

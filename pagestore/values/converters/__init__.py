@@ -56,6 +56,14 @@ def named_part(state: Piece, key: Any) -> Any:
     return NotImplemented
 
 
+def table_part(name: str, state: Piece, key: Any) -> Any:
+    """The `part` of a table whose state starts with its columns and ends with its number of rows."""
+    if not (type(key) is slice and is_basic(key) and (names := state[0].keys())):
+        return named_part(state, key)
+    *between, rows = (state[at] for at in range(1, len(state)))
+    return Partial(name, ({each: state[0][each][key] for each in names}, *between, len(range(rows.load())[key])))
+
+
 def rows_of(values: Piece, rows: slice) -> Any:
     """Some rows of a stored column of Arrow's or polars', unread. None unless it has one cell or one text for each."""
     if values.shape is not None:

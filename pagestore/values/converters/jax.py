@@ -107,6 +107,14 @@ def _scalar_type(name: str) -> Any:
     return expect(vars(jax.numpy)[name], _SCALAR_TYPE)
 
 
+def _keys_part(state: Piece, key: Any) -> Any:
+    """The last axis of what is stored is inside each key, and a path cannot reach it."""
+    keys = key if type(key) is tuple else (key,)
+    if not is_basic(key):
+        return NotImplemented
+    return Partial("jax.Key", (state[0][(*keys, slice(None))], state[1], None))
+
+
 def _derive(cls: type, _: str | None) -> Handler:
     """The classes of arrays and keys are private, and move between releases."""
     if issubclass(cls, jax.core.Tracer):
@@ -120,7 +128,7 @@ def _refuse_tracer(tracer: Any) -> None:
 
 _SCALAR_TYPE = type(jax.numpy.float32)
 _ARRAY = Handler("converted", "jax.Array", jax.Array, _array_state, _array, part=_array_part)
-_KEYS = Handler("converted", "jax.Key", jax.Array, _keys_state, _keys)
+_KEYS = Handler("converted", "jax.Key", jax.Array, _keys_state, _keys, part=_keys_part)
 _DTYPE = Handler("converted", "jax.dtype", _SCALAR_TYPE, attrgetter("__name__"), _scalar_type, mutable=False, leaf=True)
 for _handler in (_ARRAY, _KEYS, _DTYPE):
     add_handler(_handler)

@@ -133,7 +133,8 @@ def _add(cls: type, to_state: Any, from_state: Any, **options: Any) -> None:
 _add(np.ndarray, _objects_state, _blank_objects, fill=_fill_objects, head=3)
 _add(np.str_, str.__str__, np.str_, **_VALUE)
 _add(np.bytes_, bytes, lambda state: np.bytes_(expect(state, bytes)), **_VALUE)
-_add(np.void, _record_state, lambda state: state[()], mutable=False)
+for _record in np.void, np.record:
+    _add(_record, _record_state, lambda state: state[()], mutable=False)
 _add(np.ma.MaskedArray, _masked_state, _masked, part=_masked_part)
 _add(type(np.ma.masked), lambda _: None, lambda _: np.ma.masked, **_VALUE)
 _add(np.random.SeedSequence, lambda value: copy.deepcopy(value.state), _seed_sequence, leaf=True)

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from pagestore.trees.drafts import Array
-from pagestore.values.converters import column_part, expect, named_part
+from pagestore.values.converters import column_part, expect, table_part
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_deriver, add_handler
 from pagestore.values.loans import apart
@@ -73,6 +73,7 @@ def _as_pairs(dtype: Any) -> Any:
 
 
 def _values_state(series: Any) -> Any:
+    series = series.alias("values")  # polars takes a name such as "*" or "^a$" for a pattern.
     name = series.dtype.base_type().__name__
     if name in _AS_TEXT or name in _AS_ITEMS:
         return "items", (series.cast(pl.String) if name in _AS_TEXT else series).to_list()
@@ -85,7 +86,7 @@ def _values_state(series: Any) -> Any:
         return cells if valid is None and name in _AS_IN_NUMPY else ("cells", cells, valid)
     rows = series.drop_nulls()
     if name == "Struct":
-        return "records", len(rows), valid, [_values_state(rows.struct.field(each)) for each in rows.struct.fields]
+        return "records", len(rows), valid, list(map(_values_state, rows.struct.unnest().get_columns()))
     lists = rows.arr.to_list() if name == "Array" else rows
     lengths = lists.list.len()
     items = lists.filter(lengths > 0).explode()
@@ -140,11 +141,11 @@ def _series(state: tuple[Any, Any]) -> Any:
 
 
 def _frame_state(frame: Any) -> tuple[Any, int]:
-    return frame.to_dict(), frame.height
+    return {column.name: column for column in frame.get_columns()}, frame.height
 
 
 def _frame(state: tuple[Any, int]) -> Any:
-    columns = [expect(column, pl.Series).alias(name) for name, column in expect(state[0], dict).items()]
+    columns = {name: expect(column, pl.Series) for name, column in expect(state[0], dict).items()}
     return pl.DataFrame(columns) if columns or not state[1] else pl.DataFrame(height=expect(state[1], int))
 
 
@@ -167,7 +168,7 @@ def _add(cls: type, to_state: Any, from_state: Any, **options: Any) -> Handler:
 
 _VALUE = {"mutable": False, "leaf": True, "repeatable": True}
 _add(pl.Series, _series_state, _series, part=partial(column_part, "polars.Series"))
-_add(pl.DataFrame, _frame_state, _frame, part=named_part, put=_put_column)
+_add(pl.DataFrame, _frame_state, _frame, part=partial(table_part, "polars.DataFrame"), put=_put_column)
 _add(type(pl.DataType), lambda cls: cls.__name__, _dtype_class, **_VALUE)
 _DTYPE = _add(pl.DataType, _dtype_state, _dtype, **_VALUE)
 add_deriver(pl.DataType, lambda *_: _DTYPE)

@@ -14,7 +14,7 @@ from pyarrow import types
 
 from pagestore.errors import UnsupportedValueError
 from pagestore.trees.drafts import Array
-from pagestore.values.converters import column_part, expect, named_part
+from pagestore.values.converters import column_part, expect, table_part
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_deriver, add_handler
 from pagestore.values.loans import apart
@@ -227,7 +227,7 @@ _VALUE = {"mutable": False, "leaf": True}
 _add(pa.Array, _array_state, _array, part=partial(column_part, "pyarrow.Array"))
 _add(pa.ChunkedArray, _chunked_state, _chunked, part=partial(column_part, "pyarrow.ChunkedArray"))
 for _cls in (pa.Table, pa.RecordBatch):
-    _add(_cls, _table_state, partial(_table, _cls), part=named_part)
+    _add(_cls, _table_state, partial(_table, _cls), part=partial(table_part, f"pyarrow.{_cls.__name__}"))
 _add(pa.Scalar, lambda value: _array_state(pa.repeat(value, 1)), lambda state: _array(state)[0], mutable=False)
 _add(pa.DataType, _type_state, _type, **_VALUE)
 _add(pa.Schema, _schema_state, _schema, **_VALUE)

@@ -9,6 +9,7 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from pagestore.values import hooks, instances
 from pagestore.values.converters import expect
@@ -44,7 +45,15 @@ def _is_untouched(name: str, value: Any) -> bool:
     return name in _UNTOUCHED and name != "training" and type(value) is type(_UNTOUCHED[name]) and not value
 
 
+def _reserve_hook_numbers(state: Attributes) -> None:
+    """Hooks are numbered by a counter that starts again in each process, so a new hook would replace a loaded one."""
+    tables = [table for name, table in state.items() if name.endswith("_hooks") and isinstance(table, dict)]
+    numbers = [number for table in tables for number in table if type(number) is int]
+    RemovableHandle.next_id = max([RemovableHandle.next_id, *(number + 1 for number in numbers)])
+
+
 def _module_attributes(module: Any, state: Attributes) -> Attributes:
+    _reserve_hook_numbers(state)
     attributes: Attributes = vars(torch.nn.Module()) | state
     for name in _REGISTRIES:
         if type(members := attributes[name]) is tuple:  # An update may have deleted one.
@@ -74,6 +83,7 @@ def _tracked_step(optimizer: Any) -> Any:
 
 
 def _optimizer_attributes(optimizer: Any, state: Attributes) -> Attributes:
+    _reserve_hook_numbers(state)
     torch.optim.Optimizer._patch_step_function(optimizer)  # As its constructor does, or no step hook would run.
     return dict(("step", _tracked_step(optimizer)) if name == _SCHEDULED else (name, state[name]) for name in state)
 

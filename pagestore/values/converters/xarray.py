@@ -140,6 +140,8 @@ def _slice(name: str, to_state: Callable[[Any], State], build: Callable[[State],
     details = {name: detail for name, detail in state[1].load().items() if name != "chunks"}
     hollow = build((np.broadcast_to(np.zeros((), cells.dtype), cells.shape), details))[key]
     data, details = to_state(hollow)
+    if "coords" in details:  # A slice of a coordinate would keep all of it in memory.
+        details["coords"] = {label: each.copy(deep=True) for label, each in details["coords"].items()}
     return Partial(name, (data if type(key) is str else cells[key], details))
 
 

@@ -3,28 +3,41 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagestore.errors import FormatError, PagestoreError
+from pagestore.errors import FormatError, NotFoundError, PagestoreError
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import require_room
 from pagestore.values import names
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import ARRAY_LIKE, OBJECT_ARRAY, USER, converter_named
+from pagestore.values.lookup import stored_handler
 from pagestore.values.partial import Partial
-from pagestore.values.paths import ATTRIBUTES, Path, follow, holds_attributes, holds_items, no_such_path
+from pagestore.values.paths import (
+    ATTRIBUTES,
+    Path,
+    UnevenItemsError,
+    follow,
+    holds_attributes,
+    holds_items,
+    no_such_path,
+)
 from pagestore.values.read.across import load_reached, walk_across
+from pagestore.values.read.arrays import ShortArrays
 from pagestore.values.read.cells import Cells, selection_for
 from pagestore.values.read.columns import Holding
 from pagestore.values.read.gathering import read_arrays
 from pagestore.values.read.loader import guarded
 from pagestore.values.read.source import decoding
 from pagestore.values.read.spans import Blob
-from pagestore.values.read.stored import MOST_HOPS, Boxed, Collection, Stored, StoredArray, resolve
+from pagestore.values.read.stored import MOST_HOPS, Boxed, Collection, Stored, StoredArray, read_chunks, resolve
 
 _NEEDS_LIVE_VALUE = object()
+_LIBRARIES_WITH_VIEWS = frozenset({"pandas", "polars", "pyarrow", "xarray"})
 
 
 class Found(NamedTuple):
@@ -47,7 +60,7 @@ class Found(NamedTuple):
     def is_selection(self) -> bool:
         """Whether the node is made of parts of what the state holds, such as a row of an array or a frame's column."""
         is_cells = isinstance(self.node, StoredArray) and self.node.column is None
-        return is_cells or isinstance(self.node, Across | PartOfValue)
+        return is_cells or isinstance(self.node, Across | PartOfValue | PartOfSubclass)
 
     def load(self) -> Any:
         value = self.node.load() if isinstance(self.node, Stored) else self.node
@@ -68,14 +81,30 @@ class Across(Stored):
         keys = self._keys() if cls is dict else None
         with decoding():
             reached = list(walk_across(self._holdings(keys=False), steps))
-            stuck = [(group, row) for group in reached if group.steps_taken < len(steps) for row in group.each_row()]
-            parts = []
-            for group, (place, row) in stuck:
+        # Small arrays are quicker to load together, and to index afterwards, than to read one by one.
+        together = [each for each in reached if each.steps_taken == len(steps) or isinstance(each.column, ShortArrays)]
+        values = load_reached(together, len(self.positions))
+        parts: dict[int, Found] = {}
+        lacking: list[NotFoundError] = []
+        for group in (group for group in reached if group.steps_taken < len(steps)):
+            for place, row in group.each_row():
                 label = int(self.positions[place]) if keys is None else keys[place]
-                path = *self.path[: self.depth - 1], label, *steps
-                parts.append(find(group.column.peek(row), path, self.depth + group.steps_taken))
-        values = load_reached([group for group in reached if group.steps_taken == len(steps)], len(self.positions))
-        for (_, (place, _)), value in zip(stuck, load_together(parts), strict=True):
+                path, start = (*self.path[: self.depth - 1], label, *steps), self.depth + group.steps_taken
+                try:
+                    if isinstance(group.column, ShortArrays):
+                        values[place] = _index_array(values[place], path, start)
+                    else:
+                        with decoding():
+                            parts[place] = find(group.column.peek(row), path, start)
+                except UnevenItemsError:
+                    raise
+                except NotFoundError as error:
+                    lacking.append(error)
+        if lacking:
+            raise (
+                lacking[0] if len(lacking) == len(values) else UnevenItemsError(f"{lacking[0]}, which other items have")
+            )
+        for place, value in zip(parts, load_together(list(parts.values())), strict=True):
             values[place] = value
         return dict(zip(keys, values, strict=True)) if keys is not None else tuple(values) if cls is tuple else values
 
@@ -95,15 +124,45 @@ class PartOfValue(Stored):
     state: Any
 
     @property
+    def name(self) -> str:
+        return self.handler.name
+
+    @property
+    def values(self) -> Any:
+        """As `Boxed.values`."""
+        return resolve(_Piece(self.state)[0].node) if self.name in ARRAY_LIKE else None
+
+    @property
     def array(self) -> StoredArray | None:
-        """As `Boxed.array`."""
-        first = resolve(_Piece(self.state)[0].node) if self.handler.name in ARRAY_LIKE else None
-        return first if isinstance(first, StoredArray) else None
+        return self.values if isinstance(self.values, StoredArray) else None
 
     def load(self) -> Any:
         state = _Piece(self.state).load()
         with decoding(), self.column.source.root.trust.applied():
             return guarded(self.handler, self.handler.build, state)
+
+
+@dataclass(eq=False)
+class PartOfSubclass(Stored):
+    """The cells that some steps select of an instance of a subclass of ndarray."""
+
+    whole: Boxed
+    steps: Path
+    array: StoredArray
+
+    def load(self) -> Any:
+        """The class works out the part's type and attributes, on an instance that has no cells of its own."""
+        array, state = self.array.load(), _Piece(self.whole.state)
+        if not isinstance(array, np.ndarray):
+            return array
+        hollow = np.broadcast_to(np.zeros((), state[0].dtype), state[0].shape or ()), state[1].load()
+        with decoding(), self.column.source.root.trust.applied():
+            handler = stored_handler(self.whole.kind, self.whole.column.cls)
+            model = guarded(handler, reduce, getitem, self.steps, guarded(handler, handler.build, hollow))
+        part = array.view(type(model))
+        if hasattr(model, "__dict__"):
+            vars(part).update(vars(model))
+        return part
 
 
 def find(value: Any, path: Path, start: int = 0) -> Found:
@@ -133,8 +192,21 @@ def load_together(parts: Sequence[Found]) -> list[Any]:
     return [arrays[at].finished(read[at]) if at in arrays else part.load() for at, part in enumerate(parts)]
 
 
+def _index_array(array: Array, path: Path, start: int) -> Any:
+    for depth in range(start, len(path)):
+        try:
+            array = array[path[depth]]
+        except (LookupError, TypeError, ValueError):
+            raise no_such_path(path[: depth + 1]) from None
+    return _detached(array)
+
+
 def _detached(value: Any) -> Any:
-    """A slice of a live array would keep all of that array in memory."""
+    """A slice of a live array or table would keep all of that in memory."""
+    if type(value).__module__.partition(".")[0] in _LIBRARIES_WITH_VIEWS:
+        from pagestore.values.copies import private_copy
+
+        return private_copy(value, allow_pickle=True)
     is_view = isinstance(value, np.ndarray | np.void) and value.base is not None
     return value.copy("K") if is_view and value is not np.ma.masked else value
 
@@ -148,6 +220,9 @@ def _child(value: Any, key: Any, hops: int = 0) -> Any:
         return value.index_by(key) or _NEEDS_LIVE_VALUE
     if isinstance(value, PartOfValue):
         return _by_converter(value, value.handler, key)
+    if isinstance(value, PartOfSubclass):
+        cells = value.array.index_by(key)
+        return replace(value, steps=(*value.steps, key), array=cells) if cells else _NEEDS_LIVE_VALUE
     if not isinstance(value, Boxed):
         return _NEEDS_LIVE_VALUE
     if hops > MOST_HOPS:
@@ -156,6 +231,10 @@ def _child(value: Any, key: Any, hops: int = 0) -> Any:
         return _by_converter(value, _converter_of(value), key)
     if value.kind == "namedtuple" and isinstance(key, str):
         key = value.fields.index(key)
+    if value.kind == "subclass" and isinstance(array := resolve(holders.get((0,))), StoredArray):
+        holders[(0,)] = PartOfSubclass(value.column, 0, value, (), array)
+        if not isinstance(key, str) and _indexes_in_its_own_way(names.find(value.name)):
+            return _NEEDS_LIVE_VALUE
     undecided = False
     for place, holder in holders.items():
         is_dict = isinstance(key, slice) and getattr(resolve(holder), "cls", None) is dict
@@ -172,6 +251,12 @@ def _child(value: Any, key: Any, hops: int = 0) -> Any:
     if undecided or (value.name.startswith(USER) and hasattr(getattr(_converter_of(value), "cls", 0), "__getitem__")):
         return _NEEDS_LIVE_VALUE
     raise KeyError(key)
+
+
+def _indexes_in_its_own_way(cls: Any) -> bool:
+    """As a matrix does. The methods of `recarray` and `memmap` only choose the type of the result."""
+    owner = next((base for base in getattr(cls, "__mro__", ()) if "__getitem__" in vars(base)), np.ndarray)
+    return owner not in (np.ndarray, np.recarray, np.memmap)
 
 
 def _item(collection: Collection, key: Any) -> Any:
@@ -231,6 +316,12 @@ class _Piece:
         if isinstance(node, Collection | Across):
             return node.length if isinstance(node, Collection) else len(node.positions)
         return self.shape[0] if self.shape else len(self.load() if isinstance(node, Stored) else node)
+
+    def keys(self) -> list[Any] | None:
+        node = resolve(self.node)
+        if isinstance(node, Collection) and node.cls is dict:
+            return [_Piece(key).load() for key in read_chunks(node.key_chunks())]
+        return list(node) if type(node) is dict else None
 
     @property
     def shape(self) -> tuple[int, ...] | None:

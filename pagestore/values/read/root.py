@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from blake3 import blake3
 
+import pagestore.values.read.gathered  # noqa: F401  It adds its column.
 from pagestore.errors import FormatError
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
@@ -17,7 +18,6 @@ from pagestore.trees.reading import require_room
 from pagestore.values import nodes
 from pagestore.values.names import NO_TRUST, Trust
 from pagestore.values.paths import Path
-from pagestore.values.read import gathered  # noqa: F401  It adds its column.
 from pagestore.values.read.columns import Column, open_column, open_rows
 from pagestore.values.read.loader import Loader
 from pagestore.values.read.parts import Found, find

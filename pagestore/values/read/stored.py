@@ -130,10 +130,14 @@ class Boxed(Stored):
         return own_converter(self.name) if self.kind == "converted" else None
 
     @property
+    def values(self) -> Any:
+        """The node that holds the cells of a tensor, a column or the like."""
+        return self._first_of(ARRAY_LIKE)
+
+    @property
     def array(self) -> "StoredArray | None":
-        """The cells of a tensor, a column or the like, if they are stored as one array."""
-        first = self._first_of(ARRAY_LIKE)
-        return first if isinstance(first, StoredArray) else None
+        """Those cells, if they are stored as one array."""
+        return values if isinstance(values := self.values, StoredArray) else None
 
     def _first_of(self, converters: frozenset[str]) -> Any:
         state = resolve(self.state) if self.kind == "converted" and self.name in converters else None
