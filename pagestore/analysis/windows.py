@@ -55,19 +55,17 @@ def read_window(checkpoints: Sequence[Checkpoint], variable: Variable, key: tupl
 def _padded(value: Array | Outline, variable: Variable, shape: tuple[int, ...], step: int) -> Array:
     if isinstance(value, Outline):
         if not variable.holds(value):
+            expected = described(Outline(variable.dtype, variable.shape, False, variable.dimensions))
             raise UnsupportedValueError(
                 f"{show_path(variable.path)} is {described(value)} at step {step}, and the dataset took it for "
-                f"{described(Outline(variable.dtype, variable.shape, False, variable.dimensions))} from a sample of the steps; open the run with "
-                f"paths=[{path_text(variable.path)!r}], which looks at every step"
+                f"{expected} from a sample of the steps; open the run with paths=[{path_text(variable.path)!r}], "
+                "which looks at every step"
             )
         return np.full(shape, variable.filler, variable.dtype) if 0 not in shape else np.empty(shape, variable.dtype)
     mask, value = np.ma.getmask(value), as_numbers(np.ma.getdata(value))
     cast = value.astype(variable.dtype, copy=False)
-    if (
-        value.dtype != cast.dtype
-        and value.dtype.kind in "iuMm"
-        and not _is_exact(np.where(mask, np.zeros((), value.dtype), value), cast.dtype)
-    ):
+    may_change = value.dtype != cast.dtype and value.dtype.kind in "iuMm"
+    if may_change and not _is_exact(value if mask is np.ma.nomask else value[~mask], cast.dtype):
         raise UnsupportedValueError(
             f"{show_path(variable.path)} has values at step {step} that {variable.dtype} cannot hold exactly, and "
             "other steps need that dtype; read it with run.series"
