@@ -18,7 +18,7 @@ def small_stores():
 
 @pytest.fixture
 def new_site(backend, new_location):
-    return fake_site if backend == "fake-s3" else lambda: Site(new_location(backend))
+    return fake_site if backend == "fake-s3" else lambda: Site(new_location(backend), shared=backend == "folder")
 
 
 @pytest.fixture

@@ -17,14 +17,16 @@ from tools.stress.solver import run_solver
 pytestmark = pytest.mark.usefixtures("small_stores")
 
 
-@pytest.mark.parametrize(("backend", "count"), [("memory", 1), ("lmdb", 2), ("fake-s3", 2), ("moto", 1), ("minio", 1)])
+@pytest.mark.parametrize(
+    ("backend", "count"), [("memory", 1), ("lmdb", 2), ("fake-s3", 2), ("folder", 1), ("minio", 1)]
+)
 def test_the_store_agrees_with_a_plain_model(new_site, count):
     counts = run_machine(new_site, 1, count)
     assert counts["examples"] == count
     assert counts["collections"] and counts["patch forms"]
 
 
-@pytest.mark.parametrize(("backend", "count"), [("lmdb", 21), ("minio", 7)])
+@pytest.mark.parametrize(("backend", "count"), [("lmdb", 21), ("folder", 7), ("minio", 7)])
 def test_no_acknowledged_commit_is_lost_to_a_kill(new_site, count):
     counts = run_kills(new_site, 0, count)
     assert counts["kills"] == count

@@ -24,7 +24,7 @@ from pagestore.backends.objects.folder_files import (
 )
 from pagestore.backends.objects.folder_records import Records
 from pagestore.backends.objects.folder_roster import DOORS, Roster
-from pagestore.backends.objects.layout import HEADS, PACKS
+from pagestore.backends.objects.layout import EPOCH_KEY, FORMAT_KEY, HEADS, PACKS
 from pagestore.backends.objects.requests import in_parallel
 from pagestore.errors import BackendError, FormatError, PagestoreError
 from pagestore.pages.backend import NoRoomError
@@ -52,6 +52,8 @@ class FolderBlobs:
             stored = self._records.get(_path(key))
             if stored is None or not stored.body:
                 require_in_place(self._files)
+            elif key == FORMAT_KEY:
+                self._records.expect(_path(EPOCH_KEY))  # It was made first.
             return stored
 
     def get_newest(self, key: str) -> Stored | None:
