@@ -58,12 +58,12 @@ class FolderBlobs:
 
     def get_newest(self, key: str) -> Stored | None:
         """Swapping a version for itself proves that it is current. A handle that cannot write can do no harm."""
-        while (stored := self.get(key)) and stored.body and not self._files.readonly:
-            with self._explained(), _unless_forbidden():
-                if not (etag := self._records.put_if(_path(key), stored.body, stored.etag).etag):
-                    continue
-                return Stored(stored.body, etag)
-            break
+        stored = self.get(key)
+        with self._explained(), _unless_forbidden():
+            while stored and stored.body and not self._files.readonly:
+                if etag := self._records.put_if(_path(key), stored.body, stored.etag).etag:
+                    return Stored(stored.body, etag)
+                stored = self.get(key)
         return stored
 
     def put_if(self, key: str, body: bytes, etag: str | None) -> Swap:
@@ -193,8 +193,12 @@ class FolderBlobs:
         """`salvage` drops what a lost pack held, so a handle that can write wants the server's word."""
         require_in_place(self._files)
         if not self._files.readonly:
-            with suppress(FileNotFoundError), _unless_forbidden():
-                return prove_absent(self._files, path)
+            with _unless_forbidden():
+                try:
+                    return prove_absent(self._files, path)
+                except FileNotFoundError:
+                    self._restore_folders()
+                    return False
         return True
 
     def _unlink(self, paths: Sequence[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""When a bucket is due for an automatic collection.
+"""When a store of objects is due for an automatic collection.
 
 A head counts what was written to it since it was last stamped, so a writer that is not due makes no request. All else
 here is a hint, on which no page's safety depends.
@@ -67,7 +67,7 @@ class Pacer:
         return self._blobs.put_if(UPKEEP_KEY, layout.seal(UPKEEP_KEY, record), etag).etag
 
     def _require_right_to_delete(self) -> None:
-        """A collection that rewrote packs and could then delete none would only make the bucket grow."""
+        """A collection that rewrote packs and could then delete none would only make the store grow."""
         if not self._may_delete:
             for reason in self._blobs.delete([layout.pack_key(f"{layout.new_family(0)}-0")]).values():
                 raise BackendError(f"{self._blobs.location} refuses deletes ({reason}); gc takes s3:DeleteObject")
