@@ -19,7 +19,7 @@ from pagestore.pages.smallest import can_predict_from
 from pagestore.pages.workers import parallel_map
 
 _REMEMBERED_BYTES = 48 << 20
-_OWN_RECENT_BYTES = 512 << 20
+_OWN_RECENT_BYTES = 96 << 20  # enough for each thread to read one chain of predicted forms in order
 _ENTRY_BYTES = 256  # about what Python adds to each body that is kept
 _MOST_BYTES_FOR_BASES = 1 << 30
 

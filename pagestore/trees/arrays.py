@@ -26,6 +26,7 @@ _SAMPLE_BYTES = 4096
 _SAMPLE_WORDS, _FEW_MARKS = 1 << 14, 32
 _READS_BEFORE_GIVING_UP = 8
 _NEGLIGIBLE_SHARE = 32
+_SHARE_WORTH_PATCHING = 3  # Where more of the numbers change, a patch does not beat a prediction.
 _MOST_PAGES_TO_MOVE = 128
 
 
@@ -132,7 +133,7 @@ class ArrayWriter:
         if forms.needs(new_id):
             page, positions = Page(copy.data), None
             if not self._moved and (base := dense.previous()):
-                most = min(chains.most_changes(base.header), len(copy) // width // _NEGLIGIBLE_SHARE)
+                most = min(chains.most_changes(base.header), len(copy) // width // _SHARE_WORTH_PATCHING)
                 positions = changed_words(octets(base.body), copy, width, most)
             worth_a_delta = self._moved or positions is not None
             delta = self._delta(new_id, page, index, previous, positions) if worth_a_delta else None

@@ -22,13 +22,22 @@ _MOST_BY_DEFAULT = 2 << 30
 class Baseline:
     """Page bodies by id, for one save alone. What that save does not `keep` is dropped when it ends."""
 
-    def __init__(self, before: dict[PageId, Buffer], capacity: int, cache: "SaveCache | None" = None) -> None:
+    def __init__(self, before: dict[PageId, Buffer], cache: "SaveCache | None" = None) -> None:
+        """With no cache, it keeps nothing."""
         self._cache = cache
         self.is_small = cache is not None and cache.compression == "small"
         self.before = before
         self.after: dict[PageId, Buffer] = {}
-        self.room = capacity - sum(map(len, before.values()))
         self._lock = threading.Lock()
+        self._count(sum(map(len, before.values())))
+
+    def __del__(self) -> None:
+        self.leave_the_budget()
+
+    @property
+    def room(self) -> int:
+        """How many bytes more it may keep."""
+        return self._cache.room_for_saves() if self._cache else 0
 
     def get(self, page_id: PageId) -> Buffer | None:
         body = self.before.get(page_id)
@@ -38,25 +47,34 @@ class Baseline:
         """Remove a body, so that the caller may overwrite it."""
         with self._lock:
             body = self.before.pop(page_id, None)
-            self.room += len(body or b"")
+            self._count(-len(body or b""))
         return body
 
     def keep(self, page_id: PageId, body: Buffer) -> bool:
         """False if it has this page already, or has no room."""
         with self._lock:
-            self.room += len(self.before.pop(page_id, b""))
-            if page_id in self.after or len(body) > self.room:
+            self._count(-len(self.before.pop(page_id, b"")))
+            if page_id in self.after or self._cache is None or not self._cache.lend(id(self), len(body)):
                 return False
-            self.room -= len(body)
             self.after[page_id] = body
             return True
 
     def give_way(self) -> None:
         """Free all bodies, and the cache that they came from, and keep no more in this save."""
-        held = sum(map(len, (self.before | self.after).values()))
-        self.before, self.after, self.room = {}, {}, 0
+        self.before, self.after = {}, {}
         if self._cache:
-            self._cache.give_way(held)
+            self._cache.give_way()
+        self.leave_the_budget()
+
+    def leave_the_budget(self) -> None:
+        """Its bodies count against the cache no longer, and it takes no more."""
+        if self._cache:
+            self._cache.lent.pop(id(self), None)
+        self._cache = None
+
+    def _count(self, size: int) -> None:
+        if size and self._cache:
+            self._cache.lent[id(self)] = self._cache.lent.get(id(self), 0) + size
 
 
 class SaveCache:
@@ -71,15 +89,30 @@ class SaveCache:
     def _reset(self) -> None:
         self._runs: dict[object, tuple[Any, int]] = {}
         self._used = 0
+        self.lent: dict[int, int] = {}  # the bytes that each save under way holds
         self._lock = threading.RLock()  # A signal handler may save.
 
     def check_out(self, name: str) -> Baseline:
         self.recent.resize((self.capacity - self._used) // 2)  # The baseline may need to grow.
-        return Baseline(self.take(name) or {}, self.capacity - self.recent.nbytes, self)
+        return Baseline(self.take(name) or {}, self)
+
+    def room_for_saves(self) -> int:
+        """What the saves under way may still take, at the cost of the runs that are not saving."""
+        return self.capacity - self.recent.nbytes - sum(self.lent.copy().values())
+
+    def lend(self, borrower: int, size: int) -> bool:
+        """Count `size` bytes more for a save under way, if there is room."""
+        with self._lock:
+            if (room := self.room_for_saves() - size) < 0:
+                return False
+            self.lent[borrower] = self.lent.get(borrower, 0) + size
+            self._shrink_to(room)
+            return True
 
     def check_in(self, name: str, baseline: Baseline, *, partial: bool = False) -> None:
         """`partial` is for a save that did not visit the whole state, whose other pages are still current."""
         bodies = baseline.before | baseline.after if partial else baseline.after
+        baseline.leave_the_budget()
         self.put(name, bodies, sum(map(len, bodies.values())))
 
     def take(self, key: object) -> Any:
@@ -93,9 +126,13 @@ class SaveCache:
         with self._lock:
             self._used += size - self._runs.pop(key, (None, 0))[1]
             self._runs[key] = content, size
-            while self._used > self.capacity:
-                self._used -= self._runs.pop(next(iter(self._runs)))[1]
-            self.recent.resize(self.capacity - self._used)
+            room = max(self.capacity - sum(self.lent.copy().values()), 0)
+            self._shrink_to(room)
+            self.recent.resize(room - self._used)
+
+    def _shrink_to(self, size: int) -> None:
+        while self._used > size:
+            self._used -= self._runs.pop(next(iter(self._runs)))[1]
 
     def clear(self) -> None:
         with self._lock:
@@ -103,9 +140,9 @@ class SaveCache:
             self.recent.resize(0)
             self.recent.resize(self.capacity)
 
-    def give_way(self, checked_out: int = 0) -> None:
+    def give_way(self) -> None:
         """Memory ran short: drop everything, and from now on keep at most half as much as was held."""
-        if held := self._used + self.recent.nbytes + checked_out:
+        if held := self._used + self.recent.nbytes + sum(self.lent.copy().values()):
             self.capacity = min(self.capacity, held // 2)
         self.clear()
 

@@ -38,7 +38,7 @@ class _Job(NamedTuple):
 
 class DraftWriter:
     def __init__(self, transaction: Transaction, baseline: Baseline | None = None) -> None:
-        self.forms = FormWriter(transaction, baseline or Baseline({}, 0))
+        self.forms = FormWriter(transaction, baseline or Baseline({}))
         self._queue: list[_Job] = []
         self._second_base: PageId | None = None  # for the leaf that is being written
         self._queue_bytes = 0

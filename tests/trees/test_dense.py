@@ -1,5 +1,8 @@
 """`compression="small"`: arrays in which every number changes take little disk, and come back exactly."""
 
+import subprocess
+import sys
+import tracemalloc
 from itertools import islice
 
 import numpy as np
@@ -7,9 +10,12 @@ import pytest
 from pcodec import ChunkConfig, standalone
 
 import pagestore
-from pagestore.pages import codecs
+from pagestore.cycle_collector import paused_cycle_collector
+from pagestore.pages import codecs, reader
 from pagestore.pages.codecs import CODECS, PREDICTED
+from pagestore.pages.workers import CORES
 from pagestore.trees import arrays
+from pagestore.trees.cache import SaveCache
 from tests.damage import corrupt_page, delete_page
 from tools.bench.solvers import FIELDS, OTHERS
 from tools.stress.sites import reached_headers, require_sound
@@ -265,3 +271,67 @@ def test_salvage_drops_only_the_steps_that_rest_on_a_lost_page(new_location, sma
         assert_swings(saved(store, [swing(19)]), [0, 1, 2, 16, 17, 18, 19])
         store.gc(compact=True)
         require_sound(store)
+
+
+def test_scattered_changes_take_no_more_disk_than_by_default():
+    def disk(compression):
+        rng = np.random.default_rng(0)
+        u = rng.standard_normal(1 << 15)
+        with pagestore.open("memory://", compression=compression) as store:
+            for _ in range(12):
+                u[rng.integers(len(u), size=len(u) // 20)] = rng.standard_normal(len(u) // 20)
+                store.run("a").save(u)
+            return store.usage().stored_bytes
+
+    assert disk("small") < 1.05 * disk("fast")
+
+
+def test_verify_and_copy_decode_each_form_once_however_large_the_state(small_pages, decoded, monkeypatch):
+    monkeypatch.setattr(reader, "_OWN_RECENT_BYTES", 10 * (CORES + 1) * PAGE)
+    phases = np.random.default_rng(0).random(40 * PAGE // 8) * 6
+    with small_store() as store, small_store() as target:
+        saved(store, (3 + np.sin(phases + step / 100) for step in range(10)))
+        for read_all in store.verify, lambda: store.copy_to(target):
+            decoded.clear()
+            read_all()
+            assert 300 < len(decoded) < 1.3 * 400
+
+
+def test_saves_under_way_share_one_budget():
+    cache = SaveCache(100, "small")
+    idle = cache.check_out("idle")
+    assert idle.keep(b"a", bytes(30))
+    cache.check_in("idle", idle)
+    first, second = cache.check_out("first"), cache.check_out("second")
+    assert first.keep(b"b", bytes(60))
+    assert not second.keep(b"c", bytes(60))
+    assert second.keep(b"c", bytes(30))
+    assert cache.take("idle") is None
+    del first  # as after a save that failed
+    assert second.keep(b"d", bytes(60))
+
+
+def test_pcodec_is_not_called_without_room_since_it_would_end_the_process():
+    program = """
+import resource, numpy as np, pcodec, psutil
+from pagestore.pages.codecs import pco
+body = np.random.default_rng(0).bytes(1 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (1 << 20), -1))
+try:
+    pco.encode(body, 8)
+except MemoryError:
+    print("raised")
+"""
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"raised\n"
+
+
+def test_a_save_leaves_nothing_for_the_cycle_collector(local_store):
+    run, rng = local_store.run("a"), np.random.default_rng(0)
+    run.save(rng.random(1 << 17))
+    with paused_cycle_collector():
+        tracemalloc.start()
+        for _ in range(12):
+            run.save(rng.random(1 << 17))
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+    assert held < 3 << 20

@@ -36,7 +36,6 @@ class LocalTransaction:
         self._flush_lock = threading.Lock()
         self._token: bytes | None = None
         self._leases: list[bytes] = []
-        self.source = self
         with database.read() as table:
             self.damaged = table.damaged()
             self._sweeps = table.sweeps()
@@ -48,6 +47,11 @@ class LocalTransaction:
             if proof and table.get(proof) is None:
                 raise another_store(location)
         return cls(database, Head(name, revision=revision))
+
+    @property
+    def source(self) -> Self:
+        """Not an attribute, since a cycle would keep the waiting forms until Python's collector runs."""
+        return self
 
     @contextmanager
     def view(self) -> Iterator[FormView]:
