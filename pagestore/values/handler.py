@@ -20,6 +20,10 @@ class RefusedError(Exception):
         self.can_be_omitted = can_be_omitted  # whether leaving it out is a likely cure
         self.values = values
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without its values. Dask pickles an error with those that led to it, and these often cannot be pickled."""
+        return RefusedError, (self.reason,)
+
 
 def hashes_by_identity(cls: Any) -> bool:
     return bool(cls.__hash__ is object.__hash__)
