@@ -33,8 +33,9 @@ class CheckpointPolicy:
 
     A second Ctrl-C interrupts at once. Only the main thread can catch signals; in another, steps and seconds count.
 
-    In an mpi4py job `due` is collective, so all ranks save and stop at the same steps, whichever got the signal. They
-    are the ranks of `comm`, or else of this process's `Group`, or else all. With `comm=False` each decides for itself.
+    In an mpi4py job `due` and `raise_if_stopped` are collective, so all ranks save and stop at the same steps,
+    whichever got the signal. They are the ranks of `comm`, or else of this process's widest `Group`, or else all. With
+    `comm=False` each decides for itself.
     """
 
     def __init__(
@@ -100,8 +101,12 @@ class CheckpointPolicy:
 
     def raise_if_stopped(self) -> None:
         """Raise `KeyboardInterrupt` after Ctrl-C, or `SystemExit` with 128 plus the signal's number."""
-        if self.stop_signal is not None:
-            raise KeyboardInterrupt if self.stop_signal == SIGINT else SystemExit(128 + self.stop_signal)
+        number: int = self.stop_signal or 0
+        if not self._stopping and (agreement := self._agreement()):  # One rank may have had it since the last step.
+            number = agreement.last_signal(number)
+        if number:
+            self.stop_signal = Signals(number)
+            raise KeyboardInterrupt if number == SIGINT else SystemExit(128 + number)
 
     def __enter__(self) -> Self:
         if self._is_in_use:

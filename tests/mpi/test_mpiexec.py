@@ -174,7 +174,7 @@ with pytest.raises(ZeroDivisionError) as raised:
     Group(store.run("r")).resume(lambda: 1 / (comm.rank - 1))
 assert comm.rank or raised.value.__notes__ == ["It was raised on rank 1."]
 
-agreement.PATIENCE_SECONDS, agreement._have_parted, agreement._group_comm = 0.05, False, None
+agreement.PATIENCE_SECONDS, agreement._have_parted, agreement._group_comms = 0.05, False, {}
 if comm.rank == 0:
     with pytest.raises(pagestore.UsageError, match="not all have asked"):
         loop(3)

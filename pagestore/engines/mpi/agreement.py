@@ -16,7 +16,12 @@ _WHAT_TO_DO = (
     "after each step. If each runs its own, or only one saves, use CheckpointPolicy(..., comm=False)"
 )
 
-_group_comm: Any = None  # that of the last `Group` in this process
+_WHICH_GROUP = (
+    "This process has made Groups over different ranks, so name those that take this loop's steps together with "
+    "CheckpointPolicy(..., comm=)"
+)
+
+_group_comms: dict[frozenset[int], Any] = {}  # those of this process's groups, by their ranks in the world
 _have_parted = False  # whether the ranks of the world have shown that they run loops of their own
 _unanswered: list[object] = []  # MPI may still write to these buffers
 
@@ -33,25 +38,47 @@ class Vote(NamedTuple):
 
 
 def note_group(comm: Any) -> None:
-    global _group_comm
-    _group_comm, lockstep.ranks = comm, 0
+    lockstep.ranks = 0
+    if hasattr(comm, "Get_group"):
+        from mpi4py import MPI
+
+        group, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
+        _group_comms[frozenset(MPI.Group.Translate_ranks(group, range(comm.Get_size()), world))] = comm
+        group.Free()
+        world.Free()
+
+
+def _widest_group() -> tuple[Any, bool]:
+    """The communicator that has the ranks of all groups, if there is a group, and whether there are narrower ones."""
+    members = [ranks for ranks, comm in _group_comms.items() if comm]  # One that has been freed is false.
+    if not members:
+        return None, False
+    widest = max(members, key=len)
+    if not all(ranks is widest or ranks < widest for ranks in members):
+        raise UsageError(f"a CheckpointPolicy cannot tell which MPI ranks to agree with. {_WHICH_GROUP}")
+    return _group_comms[widest], len(members) > 1
 
 
 class Agreement:
-    """Nobody has said that the ranks of the world take their steps together, so there it is `presumed` with care."""
+    """Nobody has said that the ranks of the world take their steps together, so there it is `presumed` with care.
 
-    def __init__(self, comm: Any, *, is_presumed: bool) -> None:
+    Nor is it sure that a loop belongs to the widest of several groups. In both cases no rank waits for ever.
+    """
+
+    def __init__(self, comm: Any, *, is_presumed: bool, is_one_of_several: bool) -> None:
         self._comm = comm
         self._is_presumed = is_presumed
+        self._patience = PATIENCE_SECONDS if is_presumed or is_one_of_several else None
+        self._advice = _WHICH_GROUP if is_one_of_several else _WHAT_TO_DO
 
     @classmethod
     def over(cls, comm: Any) -> Self | None:
-        """Without `comm`, over a group's ranks or else the world's. None if there are no others to agree with."""
+        """Without `comm`, over the widest group's ranks or else the world's. None if there are no others."""
         from mpi4py import MPI
 
         if not MPI.Is_initialized() or MPI.Is_finalized():
             return None
-        given = comm or _group_comm  # One that has been freed is false.
+        given, is_one_of_several = (comm, False) if comm else _widest_group()
         if not given and (_have_parted or threading.current_thread() is not threading.main_thread()):
             return None
         chosen = given or MPI.COMM_WORLD
@@ -60,21 +87,24 @@ class Agreement:
                 f"the run that was resumed was saved by one of {lockstep.ranks_when_saved} MPI ranks which stepped "
                 f"together, so it may be the wrong part for a job of {chosen.Get_size()}. {_WHAT_TO_DO}"
             )
-        return cls(chosen, is_presumed=not given) if chosen.Get_size() > 1 else None
+        return (
+            cls(chosen, is_presumed=not given, is_one_of_several=is_one_of_several) if chosen.Get_size() > 1 else None
+        )
 
     def vote(self, step: int, save: bool, stop_signal: int) -> Vote | None:
         """None if another rank has ended its loop, and so each decides for itself from now on."""
         result = self._greatest(Vote(step, ~step, save, stop_signal, goes_on=1))
-        if result is None:
+        if result is None or (result.has_left and not self._is_presumed):
+            when = "some have left the loop, so" if result else f"after {PATIENCE_SECONDS:g} seconds"
             raise UsageError(
-                f"this job has several MPI ranks, and after {PATIENCE_SECONDS:g} seconds not all have asked a "
-                f"CheckpointPolicy about step {step}. {_WHAT_TO_DO}"
+                f"this job has several MPI ranks, and {when} not all have asked a CheckpointPolicy about step {step}. "
+                f"{self._advice}"
             )
         if result.has_left:
             return None
         if result.step != ~result.earliest:
             raise UsageError(
-                f"the MPI ranks are at different steps, from {~result.earliest} to {result.step}. {_WHAT_TO_DO}"
+                f"the MPI ranks are at different steps, from {~result.earliest} to {result.step}. {self._advice}"
             )
         return result
 
@@ -82,13 +112,18 @@ class Agreement:
         if self._is_presumed:
             self._greatest(Vote(has_left=1))
 
+    def last_signal(self, stop_signal: int) -> int:
+        """After a loop: the signal to stop that any rank has had since the last vote, or 0."""
+        result = self._greatest(Vote(stop_signal=stop_signal, has_left=1))
+        return result.stop_signal if result else stop_signal
+
     def _greatest(self, vote: Vote) -> Vote | None:
         from mpi4py import MPI
 
         global _have_parted
         votes = np.array(vote, np.int64)
         request = self._comm.Iallreduce(MPI.IN_PLACE, votes, MPI.MAX)
-        if not wait_for(request, PATIENCE_SECONDS if self._is_presumed else None):
+        if not wait_for(request, self._patience):
             _unanswered.append((request, votes))
             _have_parted = True
             return None

@@ -1,9 +1,9 @@
 """A rank's part of a global array, and how the parts of all ranks are matched up into arrays."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import index
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from pagestore.trees.drafts import Array
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_handler
 from pagestore.values.paths import show_path
+from pagestore.values.read.cells import bounds_of
 from pagestore.values.tiling import flaw_in
 
 Route: TypeAlias = tuple[Any, ...]
@@ -66,11 +67,16 @@ class Piece(NamedTuple):
         return cls(start, array.shape, shape, array.dtype)
 
 
+Link: TypeAlias = tuple[Route, Route, Literal["block", "cells", "some cells"]]
+"""Two places in one rank's state that hold one block, or blocks that have all or some of their memory in common."""
+
+
 class Layout(NamedTuple):
     """Where one rank's state has blocks."""
 
     pieces: dict[Route, Piece]
-    bunches: set[Route]  # the collections that hold nothing but blocks, and so may be the parts of one array
+    bunches: dict[Route, str]  # the types of the collections that hold only blocks, which may make up one array
+    links: list[Link]
 
 
 class Member(NamedTuple):
@@ -83,7 +89,7 @@ def global_arrays(layouts: Sequence[Layout]) -> dict[Route, list[Member]]:
     """The blocks of each array, by its place in the state. Raises `UsageError` unless they make it up exactly."""
     arrays: dict[Route, list[Member]] = defaultdict(list)
     bunched: dict[Route, list[Member]] = defaultdict(list)
-    bunches = set.intersection(*(layout.bunches for layout in layouts))
+    bunches = set.intersection(*(set(layout.bunches) for layout in layouts))
     for rank, layout in enumerate(layouts):
         for route, piece in layout.pieces.items():
             (bunched[route[:-1]] if route[:-1] in bunches else arrays[route]).append(Member(rank, route, piece))
@@ -100,15 +106,51 @@ def global_arrays(layouts: Sequence[Layout]) -> dict[Route, list[Member]]:
             lacking = min(set(range(len(layouts))) - {member.rank for member in members})
             raise UsageError(
                 f"{show_route(route)} is a Block on rank {members[0].rank} and not on rank {lacking}; "
-                "a rank that has no cells of an array gives an empty Block"
+                f"a rank that has no cells of an array gives an empty Block{_on_patches(route)}"
             )
         if flaw := _flaw(members):
-            raise UsageError(f"the Blocks at {show_route(route)} {flaw}")
+            raise UsageError(f"the Blocks at {show_route(route)} {flaw}{_on_patches(route)}")
     return dict(arrays)
+
+
+def links_among(blocks: Mapping[Route, Block]) -> list[Link]:
+    """Every such pair. Only blocks whose ranges of memory meet are compared."""
+    spans = sorted((*_span_of(block.array), number, route) for number, (route, block) in enumerate(blocks.items()))
+    links: list[Link] = []
+    for at, (_, end, _, route) in enumerate(spans):
+        mine = blocks[route]
+        for start, _, _, other in map(spans.__getitem__, range(at + 1, len(spans))):
+            if start >= end:
+                break
+            theirs = blocks[other]
+            first, second = sorted([route, other], key=repr)
+            if mine is theirs:
+                links.append((first, second, "block"))
+            elif mine.array is theirs.array or np.shares_memory(mine.array, theirs.array):
+                are_same = mine.array.__array_interface__ == theirs.array.__array_interface__
+                links.append((first, second, "cells" if are_same else "some cells"))
+    return sorted(links, key=repr)
 
 
 def show_route(route: Route) -> str:
     return show_path([step for step in route[1:] if step is not INSIDE], route[0])
+
+
+def _span_of(array: Array) -> tuple[int, int]:
+    address: int = array.__array_interface__["data"][0]
+    return bounds_of(address, array.shape, array.strides, array.itemsize) if array.size else (address, address + 1)
+
+
+def _on_patches(route: Route) -> str:
+    """Advice for blocks inside the items of a collection, which the user may have meant as the parts of one array."""
+    for at in reversed(range(1, len(route) - 1)):
+        if route[at] is not INSIDE and type(route[at]) is not str:
+            return (
+                f". Each item of {show_route(route[:at])} is taken to have global arrays of its own. If they are "
+                "patches of one array, keep their Blocks in a list or a dict that holds nothing else, and the rest of "
+                "each patch beside that"
+            )
+    return ""
 
 
 def _flaw(members: list[Member]) -> str | None:

@@ -11,18 +11,21 @@ from pagestore.commit import Commit
 from pagestore.engines.mpi.agreement import note_group
 from pagestore.engines.mpi.blocks import show_route
 from pagestore.engines.mpi.merging import look_closer
+from pagestore.engines.mpi.notes import Notes
 from pagestore.engines.mpi.outline import Outline
 from pagestore.engines.mpi.planning import Plan, Planner
 from pagestore.engines.mpi.ranks import Ask, Ranks
+from pagestore.engines.mpi.resizing import made_for_a_rank, marks, with_copies
 from pagestore.engines.mpi.restoring import Restorer
-from pagestore.engines.mpi.saving import Assembly, Memory, Share
+from pagestore.engines.mpi.saving import Assembly, Memory, Share, Stored
+from pagestore.engines.mpi.starting import FirstState, Start, streams_by_rank
 from pagestore.errors import DamageError, UsageError
 from pagestore.history.params import capture_params
+from pagestore.history.view import View
 from pagestore.names import checked_step, checked_time
 from pagestore.pages.backend import FormSource, Head
 from pagestore.resuming import resumed
 from pagestore.run import Run
-from pagestore.surroundings import generators
 from pagestore.surroundings.stored import Surroundings
 from pagestore.trees.drafts import PageDraft
 from pagestore.values.names import Trust
@@ -33,6 +36,7 @@ class _ToRead(NamedTuple):
     plan: Plan
     is_reseeded: bool
     differ_by_rank: set[str]
+    fork_seeds: dict[str, int] | None  # in a plain fork
 
 
 class Group:
@@ -64,8 +68,9 @@ class Group:
         """This rank's newest state, and its step. A new run gets `init()`, saved as step 0.
 
         `init` is called either way. Its blocks say which part of each global array this rank reads, and are filled in
-        place, so the job may have any number of ranks. All else in the state is loaded, as are this rank's
-        process-wide random generators and class attributes.
+        place, so the job may have any number of ranks. But if the run's blocks have changed since it began, and the
+        number of ranks and `init`'s blocks have not, each rank gets new blocks like those that it saved. All else in
+        the state is loaded, as are this rank's process-wide random generators and class attributes.
 
         Args:
             params: Stored with a new run, and compared with those of one that exists. Rank 0's count.
@@ -73,27 +78,24 @@ class Group:
 
         Raises:
             EnvironmentMismatchError: The run has other parameters, another environment or other global arrays, or it
-                has values for each rank of another number of them.
+                has values that belong to the ranks of a job of another size.
         """
-        run, memory = self.run, self._memory
+        run, memory, trust = self.run, self._memory, Trust(self.run.store.trust)
         state: Any = None
-        outline: Outline | None = None
+        first: FirstState
         params_draft: PageDraft | None = None  # on rank 0
 
-        def build(_: None) -> Any:
-            nonlocal state, outline
-            if not callable(init):
-                raise UsageError("resume takes a function that builds this rank's first state")
-            state = run._first_state(init)
-            memory.streams_after_init = generators.read_all()
-            outline = Outline(state, {}, allow_pickle)
-            checksums = {name: generators.checksum(stream) for name, stream in memory.streams_after_init.items()}
-            return run.name, outline.layout(), checksums
+        def build(_: None) -> Start:
+            nonlocal state, first
+            first = FirstState(run, init, allow_pickle)
+            state, memory.streams_after_init = first.state, first.streams
+            return first.start()
 
         def read(order: _ToRead) -> None:
             nonlocal state
-            assert outline is not None
-            state = self._read(order, outline, Trust(run.store.trust, allow_pickle))
+            if order.fork_seeds is not None:
+                memory.streams_after_init = first.reseed_for_a_fork(order.fork_seeds)
+            state = self._read(order, first.outline, Trust(run.store.trust, allow_pickle))
 
         def lead(ask: Ask) -> tuple[bool, int]:
             nonlocal params_draft
@@ -103,23 +105,20 @@ class Group:
                 params_draft = capture_params(run.view, params)
             else:
                 run._require_same_setting(params)
-            names, layouts, checksums = zip(*ask("build", None), strict=True)
-            _require_same("the run", names)
+            starts: list[Start] = ask("build", None)
+            _require_same("the run", tuple(start.run_name for start in starts))
             if is_new:
+                memory.notes = Notes(len(starts), first_values=marks(first.outline.summary(trust)))
                 return True, 0
-            differing = {name for each in checksums for name in each if each[name] != checksums[0].get(name)}
-            checkpoint, timeline = run.checkpoint(), run.view.timeline
-            made, is_inherited = timeline.provenance, timeline.is_inherited(checkpoint._entry)
-            is_reseeded = bool(made and made.reseed and timeline.origin and timeline.origin.step == checkpoint.step)
-            has_own_streams = not (is_inherited or is_reseeded)
-            plans, stored = run.view.read(
-                lambda at: Planner(at, checkpoint._entry.id, layouts, has_own_streams).plans()
-            )
-            ask("read", [_ToRead(run.view.head, plan, is_reseeded, differing) for plan in plans])
-            memory.checkpoint, memory.stored = checkpoint._entry.id, stored
-            return False, checkpoint.step
+            return False, self._lead_reading(ask, starts, first, lambda: Outline(state, {}, allow_pickle))
 
-        is_new, step = self._ranks.together(lead, {"build": build, "read": read})
+        tasks: dict[str, Callable[[Any], Any]] = {
+            "build": build,
+            "describe init": lambda _: first.outline.summary(trust),
+            "digest": lambda routes: first.outline.digests(routes, trust),
+            "read": read,
+        }
+        is_new, step = self._ranks.together(lead, tasks)
         # A change through one rank's handle, such as `update`, must not store that rank's surroundings as everyone's.
         run._author.keeper.is_following = False
         if is_new:
@@ -138,7 +137,7 @@ class Group:
         """Commit one checkpoint of all the ranks' states, atomically and durably, and return it.
 
         The blocks at one place in the states become one array. Any other value is stored once if all ranks have it
-        alike, and otherwise for each rank.
+        alike, and otherwise for each rank, as it then is at all later saves.
 
         Args:
             step: By default the newest step plus one. All ranks give the same, and the same `time`.
@@ -149,6 +148,7 @@ class Group:
         Raises:
             UsageError: Blocks leave a gap or overlap, or the ranks disagree on their shape or dtype, or on the step.
             UnsupportedValueError: A part of some rank's state cannot be saved. The message has its path.
+            EnvironmentMismatchError: A value that `resume` copied from a single rank to all now differs among them.
             ConflictError: Someone else has changed the run.
         """
         return self._save(state, step, time, meta, allow_pickle, None)
@@ -197,11 +197,37 @@ class Group:
         assert newest is not None
         return Checkpoint(run.view, newest)
 
+    def _lead_reading(self, ask: Ask, starts: list[Start], first: FirstState, loaded: Callable[[], Outline]) -> int:
+        """Have all ranks read the newest checkpoint, and return its step. `loaded` outlines what rank 0 then has."""
+        run, memory, trust = self.run, self._memory, Trust(self.run.store.trust)
+        checkpoint, timeline = run.checkpoint(), run.view.timeline
+        made, is_inherited = timeline.provenance, timeline.is_inherited(checkpoint._entry)
+        is_reseeded = bool(made and made.reseed and timeline.origin and timeline.origin.step == checkpoint.step)
+        has_parted = timeline.parts_at is not None and timeline.parts_at <= checkpoint.step
+
+        def plan(view: View) -> tuple[list[Plan], list[Stored], Notes, int]:
+            planner = Planner(view, checkpoint._entry.id, starts, not (is_inherited or is_reseeded))
+            notes = saved = planner.saved
+            if saved.ranks != len(starts):
+                summaries = ask("describe init", None)
+                notes = Notes(len(starts), first_values=marks(summaries[0]))
+                look_closer(summaries, ask)
+                planner.require_none_stored(made_for_a_rank(first.outline, summaries, planner.asked.arrays, saved))
+            return *planner.plans(), planner.asked.noted_as_first(notes), saved.ranks
+
+        plans, stored, notes, ranks_before = run.view.read(plan)
+        how = is_reseeded, streams_by_rank(starts), first.fork_seeds if has_parted else None
+        ask("read", [_ToRead(run.view.head, plan, *how) for plan in plans])
+        if ranks_before == 1 < len(starts):
+            notes = with_copies(notes, loaded().summary(trust), checkpoint.step)
+        memory.checkpoint, memory.stored, memory.notes = checkpoint._entry.id, stored, notes
+        return checkpoint.step
+
     def _read(self, order: _ToRead, first: Outline, trust: Trust) -> Any:
         def restore(source: FormSource) -> tuple[Any, Surroundings]:
             restorer = Restorer(source, order.plan, self._ranks.rank, trust)
-            kept = restorer.surroundings(is_reseeded=order.is_reseeded, differ_by_rank=order.differ_by_rank)
-            return restorer.state(first), kept
+            state, kept = restorer.load(first)
+            return state, restorer.surroundings(kept, order.is_reseeded, order.differ_by_rank)
 
         def load(checkpoint: Checkpoint) -> tuple[Any, Surroundings]:
             with suppress(DamageError):  # A collection may have moved the pages, and then only the head can say where.

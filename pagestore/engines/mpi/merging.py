@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from pagestore.engines.mpi.blocks import INSIDE, Member, Route, show_route
-from pagestore.engines.mpi.outline import Outline, Sample, Summary, Tie
+from pagestore.engines.mpi.outline import Opened, Outline, Sample, Summary, Tie
 from pagestore.engines.mpi.ranks import Ask
 from pagestore.errors import UsageError
 from pagestore.pages.page import PageId
@@ -28,50 +29,64 @@ def look_closer(summaries: Sequence[Summary], ask: Ask) -> None:
             summary.signatures.update(digests)
 
 
-def differing(outline: Outline, summaries: Sequence[Summary], arrays: Collection[Route]) -> list[Route]:
-    """The parts that each rank stores for itself. None is inside another, or shares an object with what is not."""
-    first, holders = summaries[0].signatures, _changed(arrays, ())
-
-    def whole(route: Route) -> Route:
-        """A list goes by rank whatever its length, so that paths into it stay the same. So does an object's state."""
-        for above in (route[:length] for length in range(1, len(route))):
-            if outline.parts[above].handler in (LIST, TUPLE) and above[-1] is not INSIDE and above not in holders:
-                return above
-        return whole(route[:-1]) if route[-1] is INSIDE else route
-
-    apart = {
+def unequal(summaries: Sequence[Summary], arrays: Collection[Route]) -> set[Route]:
+    """The parts, outside the global arrays, that some rank has otherwise than rank 0."""
+    first = summaries[0].signatures
+    found = {
         route
         for summary in summaries[1:]
         for route, signature in summary.signatures.items()
         if first.get(route, signature) != signature
     }
-    apart = {route for route in apart if not _is_within(route, arrays)}
+    return {route for route in found if not is_within(route, arrays)}
+
+
+def whole_of(route: Route, outline: Outline, holders: Collection[Route]) -> Route:
+    """A list goes by rank whatever its length, so that paths into it stay the same. So does an object's state."""
+    for above in (route[:length] for length in range(1, len(route))):
+        if outline.parts[above].handler in (LIST, TUPLE) and above[-1] is not INSIDE and above not in holders:
+            return above
+    return whole_of(route[:-1], outline, holders) if route[-1] is INSIDE else route
+
+
+def differing(
+    outline: Outline, summaries: Sequence[Summary], arrays: Collection[Route], earlier: Collection[str]
+) -> list[Route]:
+    """The parts that each rank stores for itself. None is inside another, or shares an object with what is not.
+
+    Those whose `repr` is in `earlier` were by rank at the last save. If the ranks agree on one now, that is by chance.
+    """
+    first, holders = summaries[0].signatures, holders_of(arrays)
+    whole = partial(whole_of, outline=outline, holders=holders)
+    apart = unequal(summaries, arrays)
+    if earlier:
+        apart |= {each for each in first.keys() - holders if repr(each) in earlier and not is_within(each, arrays)}
     ties = Counter(tie for summary in summaries for tie in summary.ties)
     causes: dict[Route, Route] = {}
     while True:
         apart = set(map(whole, apart))
-        changed = _changed([*apart, *arrays], ties)
+        changed = holders_of([*apart, *arrays], ties)
         more = {
             end: other
             for tie, count in ties.items()
             if count < len(summaries)
-            or _is_within(tie.route, apart)
-            or _is_within(tie.other, apart)
+            or is_within(tie.route, apart)
+            or is_within(tie.other, apart)
             or (not tie.is_alias and tie.other in changed)
             for end, other in (tie[:2], tie[1::-1])
-            if end in first and not _is_within(end, apart)
+            if end in first and not is_within(end, apart)
         }
         if not more:
             break
         causes |= {whole(route): other for route, other in more.items()}
         apart.update(more)
-    routes = [route for route in first if route in apart and not _is_within(route[:-1], apart)]
+    routes = [route for route in first if route in apart and not is_within(route[:-1], apart)]
     for array in arrays:
         if holder := next((route for route in routes if array[: len(route)] == route), None):
             why = (
                 f"is held by {show_route(causes[holder])} too, which differs by rank; move the Block out of it"
                 if holder in causes
-                else "has other keys, or another length or type, on some ranks; give all the same, if only with None"
+                else _how_it_differs(holder, summaries)
             )
             raise UsageError(f"{show_route(holder)} holds the Block at {show_route(array)}, but {why}")
     return routes
@@ -79,7 +94,7 @@ def differing(outline: Outline, summaries: Sequence[Summary], arrays: Collection
 
 def merged(outline: Outline, ties: Collection[Tie], replacements: Mapping[Route, Any], top: Route) -> Any:
     """The outline's part at `top` with these parts replaced. Whatever leads to one is copied, and not changed."""
-    changed, copies = _changed(replacements, ties), dict(replacements)
+    changed, copies = holders_of(replacements, ties), dict(replacements)
 
     def copy(route: Route) -> Any:
         part = outline.parts[route]
@@ -125,6 +140,15 @@ def gathered(roots: Sequence[PageId], count: int) -> list[Sealed]:
     return list(map(value, range(count)))
 
 
+def _how_it_differs(holder: Route, summaries: Sequence[Summary]) -> str:
+    for route in holder, (*holder, INSIDE):
+        found = {summary.signatures.get(route) for summary in summaries}
+        unordered = {(each.name, frozenset(each.keys)) if isinstance(each, Opened) else each for each in found}
+        if len(found) > len(unordered) == 1:
+            return "has its keys in another order on some ranks; add them in the same order on all, such as sorted"
+    return "has other keys, or another length or type, on some ranks; give all the same, if only with None"
+
+
 def _on_its_own(page: PageBuilder, node: nodes.Node) -> Sealed:
     """On a page of its own, so that the pages which every rank reads do not grow with their number."""
     sealed = Sealed(None)
@@ -132,7 +156,7 @@ def _on_its_own(page: PageBuilder, node: nodes.Node) -> Sealed:
     return sealed
 
 
-def _changed(replaced: Collection[Route], ties: Collection[Tie]) -> set[Route]:
+def holders_of(replaced: Collection[Route], ties: Collection[Tie] = ()) -> set[Route]:
     """These parts, and all that lead to them."""
     changed: set[Route] = set()
     while replaced:
@@ -141,5 +165,5 @@ def _changed(replaced: Collection[Route], ties: Collection[Tie]) -> set[Route]:
     return changed
 
 
-def _is_within(route: Route, others: Collection[Route]) -> bool:
+def is_within(route: Route, others: Collection[Route]) -> bool:
     return any(route[:length] in others for length in range(1, len(route) + 1))

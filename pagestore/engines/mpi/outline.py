@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagestore.engines.mpi.blocks import BLOCK, INSIDE, Block, Layout, Piece, Route, show_route
+from pagestore.engines.mpi.blocks import BLOCK, INSIDE, Block, Layout, Piece, Route, links_among, show_route
 from pagestore.errors import UnsupportedValueError, UsageError
 from pagestore.records import pack
 from pagestore.trees.drafts import Array
@@ -21,6 +21,8 @@ from pagestore.values.handlers import ARRAY, DICT, LIST, SCALAR, TUPLE, Table
 from pagestore.values.names import FULL_TRUST, Trust
 from pagestore.values.nodes import LONG_BYTES, LONG_ITEMS, SCALAR_TYPES
 from pagestore.values.write.capture import capture
+
+STREAMS, CLASSES = "the process-wide random generators", "the class attributes"  # what a rank saves beside its state
 
 # A value that holds no block is opened only if it is small, which is how the parts that users name tend to be.
 _MOST_PARTS, _MOST_KEYS, _MOST_ITEMS = 2048, 128, 16
@@ -41,6 +43,14 @@ class Sample(NamedTuple):
 
     length: int
     digest: bytes
+
+
+class Opened(NamedTuple):
+    """The signature of a value whose parts have their own."""
+
+    kind: str
+    name: str
+    keys: tuple[str, ...]
 
 
 class Summary(NamedTuple):
@@ -86,13 +96,14 @@ class Outline:
 
     def layout(self) -> Layout:
         bunches = {
-            route
+            route: type(part.value).__name__
             for route, part in self.parts.items()
             if part.keys is not None
             and part.handler.kind == "container"
             and all(type(key) is not str and (*route, key) in self.blocks for key in part.keys)
         }
-        return Layout({route: Piece.of(block) for route, block in self.blocks.items()}, bunches)
+        pieces = {route: Piece.of(block) for route, block in self.blocks.items()}
+        return Layout(pieces, bunches, links_among(self.blocks))
 
     def summary(self, trust: Trust) -> Summary:
         signatures = {route: self._signature(route, part, trust) for route, part in self.parts.items()}
@@ -198,7 +209,7 @@ class Outline:
         if part.handler is BLOCK or part.same_as:
             return part.same_as
         if part.keys is not None:
-            return part.handler.kind, part.handler.name, repr(part.keys)
+            return Opened(part.handler.kind, part.handler.name, tuple(map(repr, part.keys)))
         if value is None or type(value) in (bool, float) or (type(value) is str and _is_short_text(value)):
             return pack(value)
         if type(value) is int:

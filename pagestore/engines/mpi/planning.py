@@ -5,13 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagestore.engines.mpi.blocks import INSIDE, Layout, Member, Piece, Route, global_arrays, show_route
-from pagestore.engines.mpi.saving import CLASSES, STREAMS, Stored
-from pagestore.errors import EnvironmentMismatchError, UsageError
+from pagestore.engines.mpi.blocks import Layout, Member, Piece, Route, show_route
+from pagestore.engines.mpi.divisions import Division
+from pagestore.engines.mpi.notes import Notes, at_route, has_route, read_notes
+from pagestore.engines.mpi.outline import CLASSES, STREAMS
+from pagestore.engines.mpi.resizing import HOW_TO_DIVIDE
+from pagestore.engines.mpi.saving import Stored
+from pagestore.engines.mpi.starting import Start, streams_by_rank
+from pagestore.errors import EnvironmentMismatchError
 from pagestore.history.manifest import Manifest
 from pagestore.history.view import View
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import Page, PageId
+from pagestore.surroundings.stored import STATE
 from pagestore.trees.tree import leaves_within
 from pagestore.values import nodes
 from pagestore.values.names import FULL_TRUST
@@ -42,43 +48,50 @@ class Plan(NamedTuple):
 
     state: PageId
     surroundings: PageId
+    is_joint: bool  # whether the state is to be taken from the surroundings, with which it shares objects
     arrays: list[Route]
+    layout: Layout  # of the blocks that it is to get
     tile_lists: list[PageId]  # pages that name every rank's tiles, and that it is not to read
     reads: list[Read]
     own: PageId | None  # the root of its own values
     excerpts: list[bytes]
 
 
-def at_route(root: StoredRoot, route: Route) -> Any:
-    """The node of the lazy tree there, or None."""
-    node = resolve(root.peek())
-    for step in route[1:]:
-        try:
-            node = resolve(node.state if step is INSIDE else node.item(node.position(step)))
-        except (AttributeError, LookupError, TypeError):
-            return None
-    return node
-
-
 class Planner:
-    def __init__(self, view: View, checkpoint: PageId, layouts: Sequence[Layout], has_own_streams: bool) -> None:
+    def __init__(self, view: View, checkpoint: PageId, starts: Sequence[Start], has_own_streams: bool) -> None:
         """Without `has_own_streams`, the ranks do not need the process-wide generators that the checkpoint keeps."""
-        self._view, self._ranks, self._manifest = view, len(layouts), Manifest.read(view.reader, checkpoint)
+        self._view, self._ranks, self._manifest = view, len(starts), Manifest.read(view.reader, checkpoint)
         self._where = f"step {self._manifest.step} of run {view.name!r}"
-        if self._manifest.is_joint:
-            raise UsageError(f"{self._where} shares objects with class attributes, so only run.resume can restore it")
         self._root = StoredRoot(view.reader, self._manifest.state, FULL_TRUST)
-        self._arrays = global_arrays(layouts)
+        has_values_by_rank = self._require_same_count()
+        # What no group saved counts as one rank's, unless it is a group's state that a plain save has passed on.
+        self.saved = read_notes(view, checkpoint) or Notes(self._ranks if has_values_by_rank else 1)
+        self.asked = Division.of([start.layout for start in starts])
+        self._division = self.asked.to_resume(self.saved, self._array_at)
+        self._arrays = self._division.arrays
         self._stored = {route: self._stored_array(route, members[0].piece) for route, members in self._arrays.items()}
         self._columns = list(_columns_of(self._root))
         self._require_blocks_for_all_tiles()
-        self._require_same_count()
         if self._manifest.surroundings:
             kept = StoredRoot(view.reader, self._manifest.surroundings, FULL_TRUST)
             for name, key in [(CLASSES, "classes"), (STREAMS, "generators")][: 1 + has_own_streams]:
                 if (found := at_route(kept, ("", "by_rank", key))) and _ranks_of(found) != self._ranks:
                     raise self._other_count(name, _ranks_of(found), _ADVICE[name])
+            is_copied = any(has_route(kept, ("", "generators", name)) for name in streams_by_rank(starts))
+            if has_own_streams and is_copied and self.saved.ranks == 1:
+                raise self._other_count(STREAMS, 1, _ADVICE[STREAMS])
             self._columns += _columns_of(kept)
+
+    def require_none_stored(self, routes: Sequence[Route]) -> None:
+        """`routes` lead to what `init` makes for a rank of this job, so another job's values would be wrong there."""
+        stored = [route for route in routes if route[0] != STATE or has_route(self._root, route)]
+        if stored:
+            what = ", ".join(map(show_route, stored[:_MOST_PATHS_SHOWN]))
+            raise EnvironmentMismatchError(
+                f"what init() gives for {what} depends on the rank or on the number of ranks, and {self._where} was "
+                f"saved by {_count(self.saved.ranks)}, where this job has {self._ranks}. Resume on "
+                f"{_count(self.saved.ranks)}, or {HOW_TO_DIVIDE if stored[0][0] == STATE else _ADVICE[CLASSES]}"
+            )
 
     def plans(self) -> tuple[list[Plan], list[Stored]]:
         """For each rank, what it reads, and which of the stored pages its next save can build on."""
@@ -101,24 +114,34 @@ class Planner:
                 if len(found) == 1 and found[0].tree and not found[0].offset and _is_c_order(found[0], member.piece):
                     stored[member.rank].trees[member.route, member.piece] = found[0].tree
         plans = []
-        for mine, (_, own, _) in zip(reads, stored, strict=True):
+        for mine, (_, own, _), layout in zip(reads, stored, self._division.layouts(), strict=True):
             excerpt = view.backend.excerpt(view.head, [*self._pages_of(mine), *self._linked([own or b""], [])])
-            roots = manifest.state, manifest.surroundings
-            plans.append(Plan(*roots, list(self._arrays), tile_lists, mine, own, [common, excerpt]))
+            roots = manifest.state, manifest.surroundings, manifest.is_joint
+            plans.append(Plan(*roots, list(self._arrays), layout, tile_lists, mine, own, [common, excerpt]))
         return plans, stored
 
+    def _array_at(self, route: Route) -> StoredArray | None:
+        found = at_route(self._root, route)
+        return found if isinstance(found, StoredArray) and not found.read else None
+
     def _stored_array(self, route: Route, piece: Piece) -> StoredArray:
-        found, dtype = at_route(self._root, route), piece.dtype
-        if not isinstance(found, StoredArray) or found.read:
-            raise EnvironmentMismatchError(
-                f"init() gives a Block at {show_route(route)}, where {self._where} has no array"
-            )
-        if (found.cells.shape, found.cells.dtype) != (piece.shape, dtype):
-            raise EnvironmentMismatchError(
+        if (found := self._array_at(route)) is None:
+            raise self._other_blocks(f"init() gives a Block at {show_route(route)}, where {self._where} has no array")
+        if (found.cells.shape, found.cells.dtype) != (piece.shape, piece.dtype):
+            raise self._other_blocks(
                 f"{show_route(route)} is {found.cells.dtype} of shape {found.cells.shape} in {self._where}, and "
-                f"init() gives Blocks of {dtype} of shape {piece.shape}; use another name for another problem"
+                f"init() gives Blocks of {piece.dtype} of shape {piece.shape}"
             )
         return found
+
+    def _other_blocks(self, problem: str) -> EnvironmentMismatchError:
+        advice = "Its Blocks say which part of each array this rank reads. Use another name for another problem"
+        if self.saved.arrays is not None:
+            advice = (
+                f"The run's Blocks have changed since it began. Resume on {_count(self.saved.ranks)} with the init() "
+                "that it had, or make init() give Blocks for the arrays that run.checkpoint().summary() now shows"
+            )
+        return EnvironmentMismatchError(f"{problem}. {advice}")
 
     def _require_blocks_for_all_tiles(self) -> None:
         claimed = {array.column for array in self._stored.values()}
@@ -129,22 +152,25 @@ class Planner:
                     isinstance(node, StoredArray) and isinstance(node.cells, Tiles) and node.column not in claimed
                 ),
             )
-            raise EnvironmentMismatchError(
-                f"{self._where} has {len(others)} more global arrays than init() gives Blocks for, at {paths}; "
-                "its Blocks say which part of each this rank reads"
+            raise self._other_blocks(
+                f"{self._where} has {len(others)} more global arrays than init() gives Blocks for, at {paths}"
             )
 
-    def _require_same_count(self) -> None:
-        for column in self._columns:
-            if isinstance(column, States) and column.cls.name == BY_RANK.name:
-                for ranks in {_ranks_of(column.peek(row)) for row in range(column.count)} - {self._ranks}:
-                    paths = _paths(self._root, lambda node: isinstance(node, Boxed) and node.name == BY_RANK.name)
-                    raise self._other_count(paths, ranks, _ADVICE["state"])
+    def _require_same_count(self) -> bool:
+        """Returns whether the state has any values by rank."""
+        columns = [
+            each for each in _columns_of(self._root) if isinstance(each, States) and each.cls.name == BY_RANK.name
+        ]
+        for ranks in {_ranks_of(column.peek(row)) for column in columns for row in range(column.count)} - {self._ranks}:
+            paths = _paths(self._root, lambda node: isinstance(node, Boxed) and node.name == BY_RANK.name)
+            raise self._other_count(paths, ranks, _ADVICE["state"])
+        return bool(columns)
 
     def _other_count(self, what: str, ranks: int, advice: str) -> EnvironmentMismatchError:
+        whose = f"each of {ranks} ranks" if ranks > 1 else "a single rank"
         return EnvironmentMismatchError(
-            f"{self._where} has {what} for each of {ranks} ranks, and this job has {self._ranks}. "
-            f"Resume on {ranks} ranks, or {advice}"
+            f"{self._where} has {what} for {whose}, and this job has {self._ranks}. "
+            f"Resume on {_count(ranks)}, or {advice}"
         )
 
     def _linked(self, roots: Sequence[PageId], left_out: Sequence[PageId]) -> list[PageId]:
@@ -174,6 +200,10 @@ _ADVICE = {
     STREAMS: "go on in run.fork(name, reseed=1), which has new streams for any number",
     CLASSES: "leave out those that differ with pagestore.register(cls, omit=[name]) when you start a run",
 }
+
+
+def _count(ranks: int) -> str:
+    return "1 rank" if ranks == 1 else f"{ranks} ranks"
 
 
 def _overlaps(grid: Grid, members: Sequence[Member]) -> Iterator[tuple[Member, list[Read]]]:

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from pagestore.engines.mpi.blocks import Route
+from pagestore.engines.mpi.notes import NOTES, at_route
 from pagestore.engines.mpi.outline import Outline
-from pagestore.engines.mpi.planning import Plan, at_route
+from pagestore.engines.mpi.planning import Plan
+from pagestore.engines.mpi.rebuilding import blocks_for, bunches_for
 from pagestore.pages.backend import FormSource
 from pagestore.pages.page import Octets, Page, PageId
 from pagestore.pages.reader import PageReader
@@ -13,7 +16,7 @@ from pagestore.records import pack
 from pagestore.surroundings import generators
 from pagestore.surroundings.generators import State
 from pagestore.surroundings.reseeding import reseeded_streams
-from pagestore.surroundings.stored import Surroundings
+from pagestore.surroundings.stored import STATE, Surroundings
 from pagestore.values import nodes
 from pagestore.values.handler import Handler
 from pagestore.values.names import Trust
@@ -36,28 +39,26 @@ class Restorer:
         self._trust = trust
         self._own: list[Any] | None = None
 
-    def state(self, first: Outline) -> Any:
-        """The stored state, with the blocks of `first`, which are filled in place."""
-        blobs, parts = Blobs(self._reader), []
-        for read in self._plan.reads:
-            array = first.blocks[read.route].array
+    def load(self, first: Outline) -> tuple[Any, dict[str, Any]]:
+        """The state and the stored surroundings. The blocks of `first` are filled in place where they still fit."""
+        plan, blobs, parts = self._plan, Blobs(self._reader), []
+        blocks = blocks_for(plan.layout, first)
+        for read in plan.reads:
+            array = blocks[read.route].array
             blob = Blob(root=read.tree, blobs=blobs) if read.tree else Blob(read.inline)
             box: Any = *(slice(at, at + length) for at, length in zip(read.start, read.shape, strict=True)), ...
             parts.append((Cells(array.dtype, read.shape, read.strides, blob, read.offset), array[box]))
         fill(parts)  # First, since an object's hooks may look at its blocks.
-        root = StoredRoot(self._reader, self._plan.state, self._trust)
-        blocks: dict[Column, dict[int, Any]] = {}
-        for route in self._plan.arrays:
-            stored = at_route(root, route)
-            blocks.setdefault(stored.column, {})[stored.index] = first.parts[route].value
-        return _RankLoader(root, self, blocks).load_all()[0]
+        arrays = blocks | bunches_for(plan.layout, blocks, first)
+        arrays = {route: arrays[route] for route in plan.arrays}
+        unread: dict[Route, Any] = {("", "by_rank", NOTES): None}  # They are for rank 0, and may tell of every rank.
+        if plan.is_joint:
+            kept = self._load(plan.surroundings, unread | {("", *route): each for route, each in arrays.items()})
+            return kept.pop(STATE), kept
+        return self._load(plan.state, arrays), self._load(plan.surroundings, unread) if plan.surroundings else {}
 
-    def surroundings(self, *, is_reseeded: bool, differ_by_rank: set[str]) -> Surroundings:
+    def surroundings(self, stored: dict[str, Any], is_reseeded: bool, differ_by_rank: set[str]) -> Surroundings:
         """`differ_by_rank` names the generators that the ranks have set up differently."""
-        if not self._plan.surroundings:
-            return Surroundings()
-        root = StoredRoot(self._reader, self._plan.surroundings, self._trust)
-        stored = _RankLoader(root, self, {}).load_all()[0]
         own = stored.pop("by_rank", {})
         kept, streams = Surroundings.of(stored | (own.get("classes") or {})), own.get("generators") or {}
         if not is_reseeded:
@@ -74,6 +75,15 @@ class Restorer:
         if self._plan.own and self._own is None:
             self._own = StoredRoot(self._reader, self._plan.own, self._trust, node.count).load_all()
         return self._own and self._own[node.index]
+
+    def _load(self, root_id: PageId, given: Mapping[Route, Any]) -> Any:
+        """The value under this root, with these parts in place of the stored ones."""
+        root = StoredRoot(self._reader, root_id, self._trust)
+        places: dict[Column, dict[int, Any]] = {}
+        for route, value in given.items():
+            if stored := at_route(root, route):
+                places.setdefault(stored.column, {})[stored.index] = value
+        return _RankLoader(root, self, places).load_all()[0]
 
 
 class _WithoutTiles(PageReader):

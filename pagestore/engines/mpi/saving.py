@@ -1,21 +1,27 @@
 """A group's save: each rank adds its own pages to one commit, which rank 0 begins and lands."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
+import msgspec
+
 from pagestore.author import Snapshot
 from pagestore.commit import Commit
-from pagestore.engines.mpi.blocks import Piece, Route, global_arrays
+from pagestore.engines.mpi.blocks import Piece, Route
+from pagestore.engines.mpi.divisions import Division
 from pagestore.engines.mpi.merging import differing, gathered, merged, tiled
-from pagestore.engines.mpi.outline import Outline, Summary
+from pagestore.engines.mpi.notes import NOTES, Notes, read_notes
+from pagestore.engines.mpi.outline import CLASSES, STREAMS, Outline, Summary
 from pagestore.engines.mpi.ranks import Ask
-from pagestore.errors import UnsupportedValueError
+from pagestore.engines.mpi.resizing import still_copied
+from pagestore.errors import DamageError, UnsupportedValueError
 from pagestore.pages.backend import Contribution, Transaction
 from pagestore.pages.page import PageId
 from pagestore.run import Run
 from pagestore.surroundings.attributes import ABSENT
 from pagestore.surroundings.generators import State
-from pagestore.surroundings.stored import Kept
+from pagestore.surroundings.stored import STATE, Kept
 from pagestore.trees.drafts import ArrayDraft, Draft
 from pagestore.trees.writer import DraftWriter
 from pagestore.values import dtypes
@@ -23,8 +29,6 @@ from pagestore.values.names import Trust
 from pagestore.values.nodes import ASSEMBLED
 from pagestore.values.write.capture import Capture, capture
 from pagestore.values.write.memo import Memo
-
-STREAMS, CLASSES = "the process-wide random generators", "the class attributes"
 
 
 class Stored(NamedTuple):
@@ -45,7 +49,8 @@ class Memory:
 
     streams_after_init: dict[str, State] = field(default_factory=dict)
     contribution: Contribution | None = None
-    checkpoint: PageId | None = None  # This and the next are rank 0's alone.
+    checkpoint: PageId | None = None  # This and the rest are rank 0's alone.
+    notes: Notes | None = None
     stored: list[Stored] = field(default_factory=list)
 
 
@@ -67,6 +72,7 @@ class Share:
     def __init__(self, run: Run, rank: int, memory: Memory, state: Any, allow_pickle: bool) -> None:
         run.store.require_writable()
         self.trust, self.allow_pickle = Trust(run.store.trust), allow_pickle
+        run._author.keeper.watch.add_those_shared_with(state)
         kept = run._author.keeper.capture(ABSENT, self.trust, allow_pickle)
         classes = dict(kept.value) if kept else {}
         # What only `init` drew is set-up, since a resumed job calls that again.
@@ -123,8 +129,13 @@ class Assembly:
     def __init__(self, run: Run, memory: Memory, share: Share, summaries: list[Summary], meta: Any) -> None:
         self._run, self._memory, self._share = run, memory, share
         self._ranks, self._ties = len(summaries), summaries[0].ties
-        self._arrays = global_arrays([summary.layout for summary in summaries])
-        self._own = differing(share.outline, summaries, self._arrays)
+        self._is_joint = any((CLASSES,) in tie[:2] for summary in summaries for tie in summary.ties)
+        division, notes = Division.of([summary.layout for summary in summaries]), self._earlier_notes()
+        self._arrays = division.arrays
+        self._own = differing(share.outline, summaries, self._arrays, notes.own)
+        own = [repr(route) for route in self._own if route != (STREAMS,)]
+        copied = still_copied(notes, summaries[0], self._own)
+        self._notes = division.noted_in(msgspec.structs.replace(notes, own=own, copied=copied))
         self._meta = run._author.capture_meta(meta)
         self._stored: list[Stored] = []
 
@@ -148,6 +159,15 @@ class Assembly:
 
     def landed(self, checkpoint: PageId) -> None:
         self._memory.checkpoint, self._memory.stored = checkpoint, self._stored
+        self._memory.notes = self._notes
+
+    def _earlier_notes(self) -> Notes:
+        """A group that has not resumed goes on from the newest checkpoint's, if as many ranks saved that."""
+        notes, view = self._memory.notes, self._run.view
+        if notes is None and (newest := view.timeline.checkpoints.newest):
+            with suppress(DamageError, UnsupportedValueError):  # A new state does not depend on an old one.
+                notes = view.read(lambda at: read_notes(at, newest.id))
+        return notes if notes and notes.ranks == self._ranks else Notes(self._ranks)
 
     def _snapshot(self, is_pickled: bool) -> Snapshot:
         share, trees = self._share, [{route: tree for (route, _), tree in each.trees.items()} for each in self._stored]
@@ -159,17 +179,17 @@ class Assembly:
         captured = replace(
             captured, pickled=captured.pickled or is_pickled, comparable=captured.comparable and not is_assembled
         )
-        return Snapshot(captured, self._surroundings(replaced), self._meta)
+        return Snapshot(captured, self._surroundings(replaced, state), self._meta)
 
-    def _surroundings(self, replaced: dict[Route, Any]) -> Kept | None:
+    def _surroundings(self, replaced: dict[Route, Any], state: Any) -> Kept:
         """In the form that `Surroundings.of` reads."""
         share = self._share
         streams, classes = (share.outline.parts[name,].value for name in (STREAMS, CLASSES))
         names = {"generators": (STREAMS,), "classes": (CLASSES,)}
         by_rank = {name: replaced[route] for name, route in names.items() if route in replaced}
         value = {"generators": {} if "generators" in by_rank else streams} | ({} if "classes" in by_rank else classes)
-        value |= {"by_rank": by_rank} if by_rank else {}
-        if not any(value.values()):
-            return None
+        value["by_rank"] = by_rank | {NOTES: msgspec.structs.asdict(self._notes)}
+        if self._is_joint:
+            value[STATE] = state
         draft: Draft = capture([value], trust=share.trust, allow_pickle=share.allow_pickle, name="surroundings").draft
-        return Kept(draft)
+        return Kept(draft, self._is_joint)

@@ -43,17 +43,23 @@ def walk_across(holdings: Iterable[Holding], steps: Path, taken: int = 0) -> Ite
 def load_reached(groups: list[Reached], count: int) -> list[Any]:
     """A list with each row's live value at its place. What they share with each other, they still do."""
     values: list[Any] = [None] * count
-    if not groups:
-        return values
+    by_root: dict[Any, list[Reached]] = {}  # There are several only in a value by rank.
+    for group in groups:
+        by_root.setdefault(group.column.source.root, []).append(group)
+    for root, its_groups in by_root.items():
+        _load_into(values, Loader(root), its_groups)
+    return values
+
+
+def _load_into(values: list[Any], loader: Loader, groups: list[Reached]) -> None:
     distinct = [np.unique(group.rows, return_inverse=True) for group in groups]
     wanted = [(group.column, rows.tolist()) for group, (rows, _) in zip(groups, distinct, strict=True)]
-    loaded = Loader(groups[0].column.source.root).load_groups(wanted)
+    loaded = loader.load_groups(wanted)
     first = 0
     for group, (rows, which) in zip(groups, distinct, strict=True):
         for place, at in zip(group.places.tolist(), (first + which).tolist(), strict=True):
             values[place] = loaded[at]
         first += len(rows)
-    return values
 
 
 def _has_attribute(column: Column, key: Any) -> bool:

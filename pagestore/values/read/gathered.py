@@ -4,13 +4,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from pagestore.errors import FormatError
 from pagestore.pages.page import PageId
+from pagestore.trees.drafts import Array
 from pagestore.values import nodes
 from pagestore.values.converters import expect
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import add_handler
-from pagestore.values.read.columns import COLUMNS, Blanks, Column, Rows
+from pagestore.values.read.columns import COLUMNS, Blanks, Column, Holding, Rows
 from pagestore.values.read.lazy import lazy
 from pagestore.values.read.source import counted
 from pagestore.values.read.stored import Chunk, Collection
@@ -60,6 +63,12 @@ class Gathered(Column):
 
     def item(self, index: int, position: int) -> Any:
         return self._items.peek(position)
+
+    def holdings(self, index: int, positions: range | Array, *, keys: bool = False) -> list[Holding]:
+        """Where some ranks' items are: each under that rank's own root."""
+        self.source.reader.source.prefetch([self.root_ids[rank] for rank in positions])
+        row = np.array([self.node.index])
+        return [Holding(np.array([at]), self._items.root(rank).column, row) for at, rank in enumerate(positions)]
 
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
         return counted([loader.column(self._items)], self.count)

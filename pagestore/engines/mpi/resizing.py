@@ -1,0 +1,65 @@
+"""On rank 0: finds the values that are stored once, and yet are wrong for a job with another number of ranks.
+
+That the ranks agree does not show that a value is the whole job's. A single rank always agrees with itself, and ranks
+with equal shares agree on the size of a share.
+"""
+
+from collections.abc import Collection, Sequence
+
+from msgspec.structs import replace
+
+from pagestore.engines.mpi.blocks import Route, show_route
+from pagestore.engines.mpi.merging import holders_of, is_within, unequal, whole_of
+from pagestore.engines.mpi.notes import Notes, short_digest
+from pagestore.engines.mpi.outline import Opened, Outline, Summary
+from pagestore.errors import EnvironmentMismatchError
+from pagestore.values.handlers import LIST, TUPLE
+
+HOW_TO_DIVIDE = (
+    "take it out with run.update(delete=[path]), and give each rank its own after resume. To run on any number, keep "
+    "such data in Blocks, and what follows from the rank out of the state"
+)
+
+
+def marks(summary: Summary) -> dict[str, bytes]:
+    """A digest of each value that holds no block. A dict or an object that was opened is left to its parts."""
+    holders = holders_of(summary.layout.pieces)
+    return {
+        repr(route): short_digest(signature)
+        for route, signature in summary.signatures.items()
+        if route not in holders and (not isinstance(signature, Opened) or signature.name in (LIST.name, TUPLE.name))
+    }
+
+
+def made_for_a_rank(
+    first: Outline, summaries: Sequence[Summary], arrays: Collection[Route], saved: Notes
+) -> list[Route]:
+    """What `init` gives otherwise on some rank, or otherwise than it did to the job that saved."""
+    now, holders = marks(summaries[0]), holders_of(arrays)
+    changed = {name for name, mark in now.items() if saved.first_values.get(name, mark) != mark}
+    found = unequal(summaries, arrays) | {route for route in first.parts if repr(route) in changed}
+    found = {whole_of(route, first, holders) for route in found if not is_within(route, arrays)}
+    # What was saved by rank and is not by rank now, the user has given one value for all.
+    settled = {route for route in first.parts if repr(route) in saved.own}
+    return [route for route in first.parts if route in found and not is_within(route, settled)]
+
+
+def with_copies(notes: Notes, loaded: Summary, step: int) -> Notes:
+    """After all ranks have loaded what a single one saved. What is still as `init` gives it is right for any rank."""
+    copied = {name: mark for name, mark in marks(loaded).items() if notes.first_values.get(name) != mark}
+    return replace(notes, copied=copied, copied_at=step)
+
+
+def still_copied(notes: Notes, summary: Summary, own: Collection[Route]) -> dict[str, bytes]:
+    """A copy that changes alike on all ranks is the whole job's. Raises if one turns out to be a rank's own."""
+    if not notes.copied:
+        return {}
+    for route in summary.signatures:
+        if repr(route) in notes.copied and is_within(route, own):
+            raise EnvironmentMismatchError(
+                f"{show_route(route)} now differs by rank, but at step {notes.copied_at} all {notes.ranks} ranks were "
+                "given all that a single rank had saved there, so nothing was saved now. Go on from that step on 1 "
+                f"rank, or {HOW_TO_DIVIDE}"
+            )
+    now = marks(summary)
+    return {name: mark for name, mark in notes.copied.items() if now.get(name) == mark}

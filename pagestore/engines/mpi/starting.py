@@ -1,0 +1,64 @@
+"""On every rank: calls `init`, and notes what that did, which a resumed job must tell from what the run did."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pagestore.engines.mpi.blocks import Layout
+from pagestore.engines.mpi.outline import Outline
+from pagestore.errors import UsageError
+from pagestore.run import Run
+from pagestore.surroundings import generators
+from pagestore.surroundings.generators import State
+from pagestore.surroundings.keeper import is_plain
+
+
+class Start(NamedTuple):
+    """What rank 0 is told of a rank's first state."""
+
+    run_name: str
+    layout: Layout
+    checksums: dict[str, int]  # of the process-wide generators
+
+
+class FirstState:
+    def __init__(self, run: Run, init: Callable[[], Any], allow_pickle: bool) -> None:
+        if not callable(init):
+            raise UsageError("resume takes a function that builds this rank's first state")
+        self._run_name = run.name
+        self.fork_seeds: dict[str, int] = {}
+
+        def noting_streams() -> Any:
+            self._streams_before = generators.read_all()
+            for name, generator in generators.process_wide().items():
+                # A stream that is under way may be the same in every fork's process, as after resuming their parent.
+                fork = "" if generators.is_just_seeded(generator) else run.name
+                self.fork_seeds[name] = generators.derived_seed(generators.checksum(self._streams_before[name]), fork)
+            return init()
+
+        self.state = run._first_state(noting_streams)
+        self.streams = generators.read_all()
+        (watch := run._author.keeper.watch).look()
+        settings = {".".join(place): value for place, value in watch.values().items() if is_plain(value)}
+        self.outline = Outline(self.state, settings, allow_pickle)
+
+    def start(self) -> Start:
+        checksums = {name: generators.checksum(stream) for name, stream in self.streams.items()}
+        return Start(self._run_name, self.outline.layout(), checksums)
+
+    def reseed_for_a_fork(self, seeds: dict[str, int]) -> dict[str, State]:
+        """Replace the streams that `init` has set, since they are those that the parent began with. Returns all.
+
+        A plain run's fork does not call `init`, and has its process's own streams. `seeds` stand for rank 0's. So ranks
+        that `init` seeded alike still draw alike, and others do not.
+        """
+        for name, generator in generators.process_wide().items():
+            if (stream := self.streams.get(name)) and stream != self._streams_before.get(name):
+                seed = seeds.get(name, self._run_name)
+                generators.seed(generator, generators.derived_seed(seed, generators.checksum(stream)))
+        return generators.read_all()
+
+
+def streams_by_rank(starts: Sequence[Start]) -> set[str]:
+    """The process-wide generators that the ranks have set up differently."""
+    first = starts[0].checksums
+    return {name for start in starts for name, checksum in start.checksums.items() if checksum != first.get(name)}
