@@ -202,3 +202,110 @@ def loop():
 """
     job(tmp_path, 3, loop + "assert loop() == 4")
     job(tmp_path, 1, loop + "with pytest.raises(pagestore.UsageError, match='one of 3 MPI ranks'): loop()")
+
+
+def test_policies_heed_the_widest_group_and_a_signal_during_the_last_save(tmp_path):
+    program = """
+def loop(last, signal_at=None, **options):
+    step = 0
+    with CheckpointPolicy(**options) as policy:
+        while step < last and not policy.stopping:
+            step += 1
+            policy.due(step)
+            if (comm.rank, step) == (1, signal_at):
+                signal.raise_signal(signal.SIGTERM)
+    try:
+        policy.raise_if_stopped()
+    except SystemExit as stop:
+        return step, stop.code
+    return step, None
+
+assert loop(3, signal_at=3) == (3, 143)
+Group(store.run("main"))
+assert loop(3) == (3, None)
+assert loop(3, signal_at=3) == (3, 143)
+Group(store.run(f"probes{comm.rank}"), MPI.COMM_SELF)
+assert loop(9, signal_at=3) == (4, 143)
+if comm.rank:
+    with pytest.raises(pagestore.UsageError, match="some have left the loop.*Groups over different ranks"):
+        loop(3)
+else:
+    loop(2)
+assert loop(2 + comm.rank, comm=MPI.COMM_SELF) == (2 + comm.rank, None)
+agreement._group_comms.clear()
+for parts in (0, 0, 1), (0, 1, 1), (0, 1, 0):
+    Group(store.run("r"), comm.Split(parts[comm.rank]))
+with pytest.raises(pagestore.UsageError, match="cannot tell which"):
+    loop(3)
+"""
+    job(tmp_path, 3, program)
+
+
+REGISTERED = """
+class Species:
+    all, settings = [], {"dt": 1}
+
+    def __init__(self, x):
+        self.x = x
+        Species.all.append(self)
+
+def go(name, last, comm=comm):
+    Species.all, Species.settings = [], {"dt": 1}
+    group, own = Group(store.run(name), comm), comm.rank * name.startswith("own")
+    u = Block(np.ones(2 // comm.size), comm.rank, 2)
+    state, step = group.resume(lambda: {"species": [Species(own)], "settings": Species.settings, "u": u})
+    assert state["species"][0] is Species.all[0] and state["settings"] is Species.settings
+    for step in range(step + 1, last + 1):
+        Species.all[0].x += 1
+        group.save(state, step)
+    assert (state["species"][0].x, state["u"].array[0]) == (last + own, 1)
+    return state
+"""
+
+
+def test_class_attributes_still_share_objects_with_the_state(tmp_path):
+    again = """
+for name in "alike", "own":
+    go(name, 2)
+    go(name, 4)
+    if comm.rank == 0:
+        store.run(name).fork(name + " reseeded", reseed=1)
+        store.run(name).fork(name + " edited").update({"note": 1})
+    comm.Barrier()
+    go(name + " reseeded", 5)
+    assert go(name + " edited", 4)["note"] == 1
+if comm.rank == 0:
+    go("alike", 5, MPI.COMM_SELF)
+    assert store.run("alike").load(path=("species", 0, "x")) == 5
+"""
+    job(tmp_path, 2, REGISTERED + again)
+
+
+def test_streams_that_init_seeds_are_not_repeated_by_forks_or_by_more_ranks(tmp_path):
+    program = """
+def go(name, comm=comm):
+    def init():
+        np.random.seed(comm.rank)
+        random.seed(7)
+        return {}
+
+    group = Group(store.run(name), comm)
+    state, step = group.resume(init)
+    drawn = np.random.random(), random.random()
+    group.save(state, step + 1)
+    return comm.allgather(drawn)
+
+draws = [go("a")]
+if comm.rank == 0:
+    store.run("a").fork("b"), store.run("a").fork("c")
+    go("single", MPI.COMM_SELF)
+    store.run("single").fork("spread", reseed=1)
+comm.Barrier()
+draws += [go("b"), go("c"), go("b"), go("a")]
+assert len({own for ranks in draws for own, _ in ranks}) == 10
+assert len({common for ranks in draws for _, common in ranks}) == 5
+with pytest.raises(pagestore.EnvironmentMismatchError, match="random generators for a single rank.*reseed=1"):
+    go("single")
+assert len({own for own, _ in go("spread")}) == 2
+"""
+    job(tmp_path, 2, program)

@@ -1,6 +1,6 @@
 """On rank 0: how the global arrays are divided among the ranks, and which division a resumed job gets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from msgspec.structs import replace
@@ -55,11 +55,9 @@ class Division(NamedTuple):
 
     def to_resume(self, notes: Notes, array_at: ArrayAt) -> "Division":
         """The saved division if this one is what `init` always gave. Otherwise the user has chosen this one."""
-        digests, first = self._digests(), notes.first_arrays or {}
-        is_as_at_first = all(first.get(name, digest) == digest for name, digest in digests.items())
-        if notes.arrays is None or notes.ranks != len(self.links) or not is_as_at_first:
-            links = [link for link in notes.links if _may_be_linked(link, self.arrays, array_at)]
-            return self._replace(links=[links] * len(self.links))
+        first = notes.first_arrays or {}
+        if notes.arrays is None or notes.ranks != len(self.links) or not self._is_like(first):
+            return self._sharing_as_saved(notes, array_at)
         # An `update` may have added an array since, or deleted or replaced one.
         arrays = {route: each for route, each in self.arrays.items() if repr(route) not in first}
         bunches = {route: types for route, types in self.bunches.items() if route in arrays}
@@ -68,7 +66,7 @@ class Division(NamedTuple):
             stored = array_at(route)
             is_edited |= stored is None or not isinstance(stored.cells, Tiles)
             if stored and stored.cells.shape != shape:
-                return self.to_resume(replace(notes, arrays=None), array_at)
+                return self._sharing_as_saved(notes, array_at)
             if stored:
                 dtype = stored.cells.dtype
                 arrays[route] = [
@@ -81,6 +79,23 @@ class Division(NamedTuple):
             by_rank = [[link for link in links if _may_be_linked(link, arrays, array_at)] for links in by_rank]
         return Division(arrays, bunches, by_rank)
 
+    def is_new_to(self, notes: Notes) -> bool:
+        """Whether it is neither what the first `init` gave nor what was saved."""
+        if notes.ranks != len(self.links):
+            return True
+        is_as_saved = notes.arrays == [self._saved(route) for route in self.arrays]
+        return not (is_as_saved or self._is_like(notes.first_arrays or {}))
+
+    def _sharing_as_saved(self, notes: Notes, array_at: ArrayAt) -> "Division":
+        aliases = aliases_in(notes, self.arrays, array_at)
+        arrays = {route: members for route, members in self.arrays.items() if route not in aliases}
+        links = [link for link in notes.links if _may_be_linked(link, arrays, array_at)]
+        bunches = {route: types for route, types in self.bunches.items() if route in arrays}
+        return Division(arrays, bunches, [links] * len(self.links))
+
+    def _is_like(self, digests: dict[str, bytes]) -> bool:
+        return all(digests.get(name, digest) == digest for name, digest in self._digests().items())
+
     def _saved(self, route: Route) -> SavedArray:
         members = [(rank, at, piece.start, piece.size) for rank, at, piece in self.arrays[route]]
         return SavedArray(route, self.arrays[route][0].piece.shape, self.bunches.get(route, []), members)
@@ -92,7 +107,16 @@ class Division(NamedTuple):
         }
 
 
-def _may_be_linked(link: Link, arrays: dict[Route, list[Member]], array_at: ArrayAt) -> bool:
+def aliases_in(notes: Notes, arrays: Collection[Route], array_at: ArrayAt) -> dict[Route, Route]:
+    """The other places that are to get one of these arrays' collections of blocks, and which each is to get."""
+    return {
+        route: other
+        for route, other in notes.aliases
+        if _may_be_linked((route, other, "block"), [route, *arrays], array_at)
+    }
+
+
+def _may_be_linked(link: Link, arrays: Collection[Route], array_at: ArrayAt) -> bool:
     """Whether both ends are still global arrays and, to have the same memory, still have the same cells."""
     one, other = (array_at(route) if route in arrays else None for route in link[:2])
     return bool(one and other and (link[2] == "some cells" or _contents(one) == _contents(other)))

@@ -88,7 +88,7 @@ class Group:
         def build(_: None) -> Start:
             nonlocal state, first
             first = FirstState(run, init, allow_pickle)
-            state, memory.streams_after_init = first.state, first.streams
+            state, memory.streams_after_init, memory.set_by_init = first.state, first.streams, first.moved
             return first.start()
 
         def read(order: _ToRead) -> None:
@@ -208,9 +208,10 @@ class Group:
         def plan(view: View) -> tuple[list[Plan], list[Stored], Notes, int]:
             planner = Planner(view, checkpoint._entry.id, starts, not (is_inherited or is_reseeded))
             notes = saved = planner.saved
-            if saved.ranks != len(starts):
+            if planner.asked.is_new_to(saved):
                 summaries = ask("describe init", None)
-                notes = Notes(len(starts), first_values=marks(summaries[0]))
+                notes = saved if saved.ranks == len(starts) else Notes(len(starts))
+                notes = replace(notes, first_values=marks(summaries[0]))
                 look_closer(summaries, ask)
                 planner.require_none_stored(made_for_a_rank(first.outline, summaries, planner.asked.arrays, saved))
             return *planner.plans(), planner.asked.noted_as_first(notes), saved.ranks

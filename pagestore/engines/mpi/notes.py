@@ -31,7 +31,7 @@ class SavedArray(NamedTuple):
 class Notes(msgspec.Struct, frozen=True):
     """A text stands for the route of which it is the `repr`, and bytes are short digests.
 
-    The first `init` is that of the first job with this number of ranks.
+    The first `init` is that of the first job that had this number of ranks and chose this division of the arrays.
     """
 
     ranks: int
@@ -41,6 +41,7 @@ class Notes(msgspec.Struct, frozen=True):
     copied: dict[str, bytes] = {}  # of what a single rank had made and all then got, for as long as it stays the same
     copied_at: int = 0  # the step at which they got it
     links: list[Link] = []  # that any rank has between whole arrays
+    aliases: list[tuple[Route, Route]] = []  # another place that holds a collection of blocks, and its own place
     arrays: list[SavedArray] | None = None  # None if they are divided as by the first `init`
     links_by_rank: list[list[Link]] = []  # with `arrays`
 

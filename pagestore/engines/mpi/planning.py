@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pagestore.engines.mpi.blocks import Layout, Member, Piece, Route, show_route
-from pagestore.engines.mpi.divisions import Division
+from pagestore.engines.mpi.divisions import Division, aliases_in
 from pagestore.engines.mpi.notes import Notes, at_route, has_route, read_notes
 from pagestore.engines.mpi.outline import CLASSES, STREAMS
 from pagestore.engines.mpi.resizing import HOW_TO_DIVIDE
@@ -49,7 +49,7 @@ class Plan(NamedTuple):
     state: PageId
     surroundings: PageId
     is_joint: bool  # whether the state is to be taken from the surroundings, with which it shares objects
-    arrays: list[Route]
+    arrays: dict[Route, Route]  # each place that holds one, and the place under which `layout` has it
     layout: Layout  # of the blocks that it is to get
     tile_lists: list[PageId]  # pages that name every rank's tiles, and that it is not to read
     reads: list[Read]
@@ -70,6 +70,7 @@ class Planner:
         self._division = self.asked.to_resume(self.saved, self._array_at)
         self._arrays = self._division.arrays
         self._stored = {route: self._stored_array(route, members[0].piece) for route, members in self._arrays.items()}
+        self._places = {route: route for route in self._arrays} | aliases_in(self.saved, self._arrays, self._array_at)
         self._columns = list(_columns_of(self._root))
         self._require_blocks_for_all_tiles()
         if self._manifest.surroundings:
@@ -84,14 +85,18 @@ class Planner:
 
     def require_none_stored(self, routes: Sequence[Route]) -> None:
         """`routes` lead to what `init` makes for a rank of this job, so another job's values would be wrong there."""
-        stored = [route for route in routes if route[0] != STATE or has_route(self._root, route)]
-        if stored:
-            what = ", ".join(map(show_route, stored[:_MOST_PATHS_SHOWN]))
-            raise EnvironmentMismatchError(
+        if not (stored := [route for route in routes if route[0] != STATE or has_route(self._root, route)]):
+            return
+        what, ranks = ", ".join(map(show_route, stored[:_MOST_PATHS_SHOWN])), _count(self.saved.ranks)
+        if self.saved.ranks == self._ranks:
+            cause = f"init() gives other Blocks than it did for {self._where}, and other values at {what} with them"
+        else:
+            cause = (
                 f"what init() gives for {what} depends on the rank or on the number of ranks, and {self._where} was "
-                f"saved by {_count(self.saved.ranks)}, where this job has {self._ranks}. Resume on "
-                f"{_count(self.saved.ranks)}, or {HOW_TO_DIVIDE if stored[0][0] == STATE else _ADVICE[CLASSES]}"
+                f"saved by {ranks}, where this job has {self._ranks}"
             )
+        advice = HOW_TO_DIVIDE if stored[0][0] == STATE else _ADVICE[CLASSES]
+        raise EnvironmentMismatchError(f"{cause}. Resume on {ranks} with the init() that it had, or {advice}")
 
     def plans(self) -> tuple[list[Plan], list[Stored]]:
         """For each rank, what it reads, and which of the stored pages its next save can build on."""
@@ -117,7 +122,7 @@ class Planner:
         for mine, (_, own, _), layout in zip(reads, stored, self._division.layouts(), strict=True):
             excerpt = view.backend.excerpt(view.head, [*self._pages_of(mine), *self._linked([own or b""], [])])
             roots = manifest.state, manifest.surroundings, manifest.is_joint
-            plans.append(Plan(*roots, list(self._arrays), layout, tile_lists, mine, own, [common, excerpt]))
+            plans.append(Plan(*roots, self._places, layout, tile_lists, mine, own, [common, excerpt]))
         return plans, stored
 
     def _array_at(self, route: Route) -> StoredArray | None:
@@ -144,7 +149,7 @@ class Planner:
         return EnvironmentMismatchError(f"{problem}. {advice}")
 
     def _require_blocks_for_all_tiles(self) -> None:
-        claimed = {array.column for array in self._stored.values()}
+        claimed = {at_route(self._root, route).column for route in self._places}
         if others := {column for column in self._columns if isinstance(column.node, nodes.Tiled)} - claimed:
             paths = _paths(
                 self._root,

@@ -1,4 +1,4 @@
-"""On rank 0: finds the values that are stored once, and yet are wrong for a job with another number of ranks.
+"""On rank 0: finds the values that are wrong for a job which divides the work otherwise than the one that saved.
 
 That the ranks agree does not show that a value is the whole job's. A single rank always agrees with itself, and ranks
 with equal shares agree on the size of a share.
@@ -34,13 +34,16 @@ def marks(summary: Summary) -> dict[str, bytes]:
 def made_for_a_rank(
     first: Outline, summaries: Sequence[Summary], arrays: Collection[Route], saved: Notes
 ) -> list[Route]:
-    """What `init` gives otherwise on some rank, or otherwise than it did to the job that saved."""
+    """What `init` gives otherwise than it first did or, on another number of ranks, otherwise on some rank."""
     now, holders = marks(summaries[0]), holders_of(arrays)
     changed = {name for name, mark in now.items() if saved.first_values.get(name, mark) != mark}
-    found = unequal(summaries, arrays) | {route for route in first.parts if repr(route) in changed}
+    found = {route for route in first.parts if repr(route) in changed}
+    settled: set[Route] = set()
+    if saved.ranks != len(summaries):
+        found |= unequal(summaries, arrays)
+        # What was saved by rank and is not by rank now, the user has given one value for all.
+        settled = {route for route in first.parts if repr(route) in saved.own}
     found = {whole_of(route, first, holders) for route in found if not is_within(route, arrays)}
-    # What was saved by rank and is not by rank now, the user has given one value for all.
-    settled = {route for route in first.parts if repr(route) in saved.own}
     return [route for route in first.parts if route in found and not is_within(route, settled)]
 
 

@@ -50,7 +50,7 @@ class Restorer:
             parts.append((Cells(array.dtype, read.shape, read.strides, blob, read.offset), array[box]))
         fill(parts)  # First, since an object's hooks may look at its blocks.
         arrays = blocks | bunches_for(plan.layout, blocks, first)
-        arrays = {route: arrays[route] for route in plan.arrays}
+        arrays = {place: arrays[route] for place, route in plan.arrays.items()}
         unread: dict[Route, Any] = {("", "by_rank", NOTES): None}  # They are for rank 0, and may tell of every rank.
         if plan.is_joint:
             kept = self._load(plan.surroundings, unread | {("", *route): each for route, each in arrays.items()})

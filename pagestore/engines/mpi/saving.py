@@ -19,6 +19,7 @@ from pagestore.errors import DamageError, UnsupportedValueError
 from pagestore.pages.backend import Contribution, Transaction
 from pagestore.pages.page import PageId
 from pagestore.run import Run
+from pagestore.surroundings import generators
 from pagestore.surroundings.attributes import ABSENT
 from pagestore.surroundings.generators import State
 from pagestore.surroundings.stored import STATE, Kept
@@ -48,6 +49,7 @@ class Memory:
     """What a rank keeps from one of a group's calls to the next."""
 
     streams_after_init: dict[str, State] = field(default_factory=dict)
+    set_by_init: list[str] = field(default_factory=list)  # the generators that it seeded or drew from
     contribution: Contribution | None = None
     checkpoint: PageId | None = None  # This and the rest are rank 0's alone.
     notes: Notes | None = None
@@ -75,9 +77,11 @@ class Share:
         run._author.keeper.watch.add_those_shared_with(state)
         kept = run._author.keeper.capture(ABSENT, self.trust, allow_pickle)
         classes = dict(kept.value) if kept else {}
+        # The keeper takes a stream for unused if the run has brought it back to where it stood before `init`.
+        now = generators.read_all()
+        used = classes.pop("generators", {}) | {name: now[name] for name in memory.set_by_init}
         # What only `init` drew is set-up, since a resumed job calls that again.
-        used = classes.pop("generators", {}).items()
-        streams = {name: stream for name, stream in used if stream != memory.streams_after_init.get(name)}
+        streams = {name: stream for name, stream in used.items() if stream != memory.streams_after_init.get(name)}
         classes = {name: part for name, part in classes.items() if part}
         self.outline = Outline(state, {STREAMS: streams, CLASSES: classes}, allow_pickle)
         self._run, self._memory, self._key = run, memory, f"{run.name}\0{rank}"
@@ -135,7 +139,8 @@ class Assembly:
         self._own = differing(share.outline, summaries, self._arrays, notes.own)
         own = [repr(route) for route in self._own if route != (STREAMS,)]
         copied = still_copied(notes, summaries[0], self._own)
-        self._notes = division.noted_in(msgspec.structs.replace(notes, own=own, copied=copied))
+        aliases = sorted((tie[:2] for tie in self._ties if tie.is_alias and tie.other in self._arrays), key=repr)
+        self._notes = division.noted_in(msgspec.structs.replace(notes, own=own, copied=copied, aliases=aliases))
         self._meta = run._author.capture_meta(meta)
         self._stored: list[Stored] = []
 

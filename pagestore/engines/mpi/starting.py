@@ -37,6 +37,7 @@ class FirstState:
 
         self.state = run._first_state(noting_streams)
         self.streams = generators.read_all()
+        self.moved = [name for name, stream in self.streams.items() if stream != self._streams_before.get(name)]
         (watch := run._author.keeper.watch).look()
         settings = {".".join(place): value for place, value in watch.values().items() if is_plain(value)}
         self.outline = Outline(self.state, settings, allow_pickle)
@@ -51,10 +52,9 @@ class FirstState:
         A plain run's fork does not call `init`, and has its process's own streams. `seeds` stand for rank 0's. So ranks
         that `init` seeded alike still draw alike, and others do not.
         """
-        for name, generator in generators.process_wide().items():
-            if (stream := self.streams.get(name)) and stream != self._streams_before.get(name):
-                seed = seeds.get(name, self._run_name)
-                generators.seed(generator, generators.derived_seed(seed, generators.checksum(stream)))
+        for name in self.moved:
+            seed = generators.derived_seed(seeds.get(name, self._run_name), generators.checksum(self.streams[name]))
+            generators.seed(generators.process_wide()[name], seed)
         return generators.read_all()
 
 
