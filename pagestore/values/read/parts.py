@@ -233,7 +233,7 @@ def _child(value: Any, key: Any, hops: int = 0) -> Any:
         key = value.fields.index(key)
     if value.kind == "subclass" and isinstance(array := resolve(holders.get((0,))), StoredArray):
         holders[(0,)] = PartOfSubclass(value.column, 0, value, (), array)
-        if not isinstance(key, str) and _indexes_in_its_own_way(names.find(value.name)):
+        if not isinstance(key, str) and _indexes_in_its_own_way(value):
             return _NEEDS_LIVE_VALUE
     undecided = False
     for place, holder in holders.items():
@@ -253,8 +253,10 @@ def _child(value: Any, key: Any, hops: int = 0) -> Any:
     raise KeyError(key)
 
 
-def _indexes_in_its_own_way(cls: Any) -> bool:
+def _indexes_in_its_own_way(array: Boxed) -> bool:
     """As a matrix does. The methods of `recarray` and `memmap` only choose the type of the result."""
+    with array.column.source.root.trust.applied():
+        cls = names.find_or_import(array.name)
     owner = next((base for base in getattr(cls, "__mro__", ()) if "__getitem__" in vars(base)), np.ndarray)
     return owner not in (np.ndarray, np.recarray, np.memmap)
 
