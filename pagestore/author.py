@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import DamageError, UnsupportedValueError
@@ -13,6 +14,7 @@ from pagestore.history.redo import Redo
 from pagestore.history.timeline import Signature, Timeline
 from pagestore.history.view import View
 from pagestore.pages.backend import Transaction
+from pagestore.succession import Succession
 from pagestore.surroundings import sharing
 from pagestore.surroundings.attributes import ABSENT
 from pagestore.surroundings.keeper import Keeper
@@ -36,6 +38,19 @@ class Snapshot(NamedTuple):
         return [part for part in parts if part]
 
 
+class _Job(NamedTuple):
+    """The parts of an `Author` that belong to the job, as of one revision of its run."""
+
+    revision: int
+    succession: Succession
+    redo: Redo | None
+    retaking: bool
+    has_no_apply: bool
+
+
+_jobs: WeakKeyDictionary[Keeper, _Job] = WeakKeyDictionary()
+
+
 @dataclass
 class Author:
     signatures: dict[str, Signature]
@@ -44,11 +59,30 @@ class Author:
     trust: tuple[str, ...]
     name: str  # of the run
     keeper: Keeper
+    succession: Succession
     participants: dict[str, ArchiveParticipant] = field(default_factory=dict)
     tiers: TierCache = field(default_factory=dict)
     redo: Redo | None = None  # while the job is taking again steps that the run has records of
+    retaking: bool = False  # whether those include the step of the newest checkpoint, which it has yet to save
     has_no_apply: bool = False  # whether its job began with a `resume` that rebuilds no state from events
     in_flight: Timeline | None = None  # what it is committing, for `Run` to recognise after an interrupt
+
+    def start_a_new_run(self, view: View) -> None:
+        self.keeper.start_a_new_run()
+        self.succession.start(view, self.keeper.streams)
+
+    def join_the_job(self, view: View) -> None:
+        """A new handle on a run that this process is working on goes on where the last one left off."""
+        if not self.keeper.is_following and (keeper := sharing.keeper_of(view.timeline.uid)):
+            self.keeper = keeper
+            if keeper.is_following and (job := _jobs.get(keeper)):
+                self.succession = job.succession
+                if job.revision == view.head.revision:
+                    self.redo, self.retaking, self.has_no_apply = job.redo, job.retaking, job.has_no_apply
+
+    def note_progress(self, view: View) -> None:
+        if self.keeper.is_following:
+            _jobs[self.keeper] = _Job(view.head.revision, self.succession, self.redo, self.retaking, self.has_no_apply)
 
     def snapshot(
         self, view: View, state: Any, meta: Any, allow_pickle: bool, surroundings: Surroundings | None = None
@@ -63,10 +97,8 @@ class Author:
             if surroundings is not None:
                 return Snapshot(captured, surroundings.kept(trust, allow_pickle), self.capture_meta(meta))
             if not self.keeper.is_following:
-                self.keeper = sharing.keeper_of(view.timeline.uid) or self.keeper
-            if not self.keeper.is_following:
                 self.keeper.carry(_to_carry(view))
-            sharing.note_save()
+            sharing.note_save(view.timeline.uid, self.keeper)
             return Snapshot(captured, self.keeper.capture(state, trust, allow_pickle), self.capture_meta(meta))
 
         return self.cache.yielding(attempt)

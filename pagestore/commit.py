@@ -12,10 +12,11 @@ from pagestore.errors import DamageError, NotFoundError, UsageError
 from pagestore.history import decisions, journal, outbox
 from pagestore.history.archives import EnginePages, PageRoot
 from pagestore.history.environment import require_environment
+from pagestore.history.log import Entry
 from pagestore.history.manifest import ArchiveRoot, Context, Manifest
 from pagestore.history.placing import Evidence, Place, Saved, with_changes
 from pagestore.history.pruning import plan_prune, pruned
-from pagestore.history.redo import Redo, Repetition
+from pagestore.history.redo import Redo, Repetition, require_as_expected
 from pagestore.history.timeline import (
     AMBIGUOUS,
     DISCONTINUITY,
@@ -25,6 +26,7 @@ from pagestore.history.timeline import (
     SURROUNDED,
     Timeline,
     flags_of,
+    state_hash_of,
     state_of,
 )
 from pagestore.history.undo import undoable
@@ -82,6 +84,8 @@ class Commit:
             raise UsageError(
                 f"run {view.name!r} is already at time {reached.time}, past {self.time}; rewind or fork it"
             )
+        if redo:
+            require_as_expected(view, redo, self.step)
         self._repetition = Repetition(view, redo, self.step) if redo else None
         if self.step > (before.step or 0):
             self._repetition = None
@@ -100,6 +104,7 @@ class Commit:
         self._decided: dict[decisions.Key, Any] = {}
         self._effects: dict[str, Any] = {}
         self._saved: Saved | None = None
+        self._repeated: Entry | None = None  # the checkpoint that the run has already of the state that it saves
         self._evidence: Evidence | None = None
         self._partial = False
         self._discontinuity = correcting
@@ -218,6 +223,8 @@ class Commit:
         copy = private_copy(effect, trust=self._trust, name=outbox.KIND)
         with self._writing():
             if self._repetition:
+                if repeated := self._repetition.id_in_the_tail(copy):
+                    return repeated
                 new_id = outbox.delivery_id(self._timeline.uid, self.step, self._repetition.effects, copy)
                 self._part_ways_at(self._repetition.effect_fault(new_id))
             if self._repetition is None:
@@ -238,6 +245,9 @@ class Commit:
         """The second half of `save`. `partial` says that the draft reuses stored parts unread."""
         self._require_free_step()
         newest, (captured, kept, meta) = self._view.timeline.checkpoints.newest, snapshot
+        if newest and self._is_taken_again:
+            self._repeat_checkpoint(newest, captured)
+            return
         with self._writing():
             self._partial = partial
             self._writer.forms.baseline = self._baseline
@@ -249,6 +259,22 @@ class Commit:
                 meta_root = Manifest.read(self._writer.forms.reader, self._corrected.id).meta
             surroundings = self._write_surroundings(kept), bool(kept and kept.is_joint)
             self._saved = Saved(state, captured.root.id or state, meta_root, flags, *surroundings)
+
+    @property
+    def _is_taken_again(self) -> bool:
+        """Whether the job was resumed from the checkpoint before the newest, and has not yet saved that again."""
+        return self._author.retaking and self._repetition is not None and not self._corrected
+
+    def _repeat_checkpoint(self, newest: Entry, captured: Capture) -> None:
+        """The checkpoint stands for the save."""
+        assert self._repetition is not None
+        if self.step != newest.step:
+            raise self._repetition.refusal(f"it has a new checkpoint at step {self.step}")
+        with self._writing():
+            state = self._writer.write(captured.draft, state_of(newest))
+        if captured.comparable and (captured.root.id or state) != state_hash_of(self._view.reader, newest):
+            raise self._repetition.refusal(f"its state at step {self.step} differs")
+        self._repeated = newest
 
     def _write_surroundings(self, kept: Kept | None) -> PageId:
         if kept is None:
@@ -270,7 +296,7 @@ class Commit:
         """Commit, and return the run's new view."""
         with self._writing():
             self._write_records()
-        if self._saved:
+        if self._saved or self._repeated:
             self._ask_participants()
         view, timeline, repetition = self._view, self._timeline, self._repetition
         place = Place(view, self._writer, self.step, self.time, repetition)
@@ -290,6 +316,8 @@ class Commit:
             self._author.keeper.streams.note_recorded(streams)
         if self._corrected is None:
             self._author.redo = repetition.reached(view, self.time, context) if repetition else None
+        if self._repeated:
+            self.checkpoint, self._author.retaking = Checkpoint(view, self._repeated), False
         if self._saved and view.timeline.checkpoints.newest:
             self.checkpoint = Checkpoint(view, view.timeline.checkpoints.newest, self._saved.hash)
             self._author.cache.check_in(view.name, self._writer.forms.baseline, partial=self._partial)
@@ -329,7 +357,8 @@ class Commit:
 
     def _require_free_step(self) -> None:
         newest = self._view.timeline.checkpoints.newest
-        if self._saved or (newest and newest.step == self.step and not self._corrected):
+        is_taken = newest and newest.step == self.step and not (self._corrected or self._is_taken_again)
+        if self._saved or self._repeated or is_taken:
             raise _step_taken(self._view.name, f"already has a checkpoint at step {self.step}")
 
     @cached_property
@@ -393,18 +422,38 @@ class Commit:
     def _write_for_resuming(self) -> dict[int, States]:
         """What a job that is resumed after this commit needs, and no checkpoint has. Returns the added streams."""
         timeline, keeper, newest = self._timeline, self._author.keeper, self._timeline.checkpoints.newest
-        if self._saved or self._evidence or newest is None:
+        if self._saved:
+            if not self._corrected:
+                effects = self._repetition.effects if self._repetition else self._earlier_effects + len(self._effects)
+                timeline.tails = timeline.tails.after_a_checkpoint(newest.step if newest else None, effects)
+                timeline.beside = keeper.beside
+            if newest is None:
+                timeline.set_up = sorted(keeper.set_up.items())
             return {}
-        is_logged = False
-        if self._has_new_events and self.step == newest.step:
-            is_first = self._view.timeline.journal.end.size == newest.start
-            is_logged = timeline.events_only_log = self._author.has_no_apply and (is_first or timeline.events_only_log)
-        if not keeper.is_following:
+        if self._evidence or (newest is None and not keeper.is_following):
             return {}
-        if self._has_new_events:  # With `apply`, the job goes on from here, and must not draw again what it has drawn.
-            timeline.surroundings = self._write_surroundings(keeper.capture_after_an_event())
-            timeline.moved_with_events = sorted({*timeline.moved_with_events, *keeper.names_of_what_moved()})
-        streams = keeper.streams.to_record(newest.step, keeper.moved_since_the_checkpoint() if is_logged else {})
+        is_tail = self.step == (newest.step if newest else 0)
+        if self._has_new_events and is_tail:
+            is_first = self._view.timeline.journal.end.size == (newest.start if newest else 0)
+            timeline.events_only_log = self._author.has_no_apply and (is_first or timeline.events_only_log)
+        records = (_records_in(timeline) - _records_in(self._view.timeline)) * is_tail
+        moved: set[str] = set()
+        now = b""
+        if self._has_new_events:
+            timeline.moved_since_checkpoint = []
+        if keeper.is_following and newest and (self._has_new_events or records):
+            kept, moved = keeper.capture_after_an_event(), keeper.names_of_what_moved()
+            now = self._write_surroundings(kept)
+            if self._has_new_events:  # With `apply`, the job goes on from here, and must not draw again what it drew.
+                timeline.surroundings, timeline.moved_since_checkpoint = now, sorted(moved)
+                timeline.moved_with_events = sorted({*timeline.moved_with_events, *moved})
+        if records:
+            if newest is None:
+                timeline.tails = timeline.tails.after_a_checkpoint(None, 0)
+            timeline.tails = timeline.tails.longer(self.step, records, now if moved else b"")
+        if not keeper.is_following or newest is None:
+            return {}
+        streams = keeper.streams.to_record(newest.step)
         for step, states in streams.items():
             timeline.streams = timeline.streams | {step: self._write_surroundings(Surroundings(states).kept())}
         return streams
@@ -414,6 +463,10 @@ class Commit:
             plan = plan_prune(self._view, timeline, self._writer.forms.reader, timeline.retention)
             return pruned(self._view, timeline, self._writer, plan.released, plan.dropped_events)
         return timeline
+
+
+def _records_in(timeline: Timeline) -> int:
+    return timeline.journal.end.size + timeline.decisions.end.size + timeline.effects.end.size
 
 
 def _step_taken(name: str, problem: str) -> UsageError:

@@ -1,14 +1,19 @@
 """Loads a run's newest state, and sets the process as it was then."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
+from pagestore import succession
+from pagestore.applying import Applying
+from pagestore.author import Author
 from pagestore.checkpoint import Checkpoint
 from pagestore.errors import NotFoundError
-from pagestore.history.environment import Environment
 from pagestore.history.journal import Reducer, events_done_by
+from pagestore.history.log import Entry
+from pagestore.history.manifest import Manifest
 from pagestore.history.redo import Redo
+from pagestore.history.timeline import DISCONTINUITY, flags_of
 from pagestore.history.view import View
 from pagestore.pages.page import PageId
 from pagestore.rebuilding import Rebuilding
@@ -22,49 +27,77 @@ from pagestore.values.read.root import StoredRoot
 
 def resumed(
     known: View,
-    keeper: Keeper,
+    author: Author,
     load: Callable[[Checkpoint], tuple[Any, Surroundings]],
     apply: Reducer | None,
-    environment: Environment | None,
-) -> tuple[Any, int, Redo | None]:
-    """The state, its step, and what the job will commit again if the run has records of later steps."""
-    timeline, own_streams = known.timeline, generators.read_all()
-    if (base := timeline.checkpoints.newest) is None:
+    *,
+    may_go_back: bool = False,
+) -> tuple[Any, int]:
+    """The state and its step. `author` learns what the job will commit again.
+
+    With `may_go_back`, a step whose tail was cut short is taken again, from the checkpoint before.
+    """
+    timeline, keeper, own_streams, trails = known.timeline, author.keeper, generators.read_all(), succession.trails()
+    if (newest := timeline.checkpoints.newest) is None:
         raise NotFoundError(f"run {known.name!r} has no checkpoint yet")
 
     def load_and_restore(checkpoint: Checkpoint) -> Any:
         state, kept = load(checkpoint)
         if earlier := sharing.keeper_of(timeline.uid):
             earlier.take_back_draws()
-        keeper.restore(kept)
+        keeper.restore(kept, timeline.set_up)
         return state
 
+    recorded = {at: _surroundings(known, page).generators for at, page in timeline.streams.items()}
+    base = known.read(lambda view: _base(view, newest)) if may_go_back and apply is None else newest
     if apply is None or base.start == timeline.journal.end.size:
         step, events = base.step, known.read(lambda view: events_done_by(view, base))
-        recorded = {at: _surroundings(known, page).generators for at, page in timeline.streams.items()}
-        state, course = load_and_restore(Checkpoint(known, base)), Course(known.name, timeline.parts_at, recorded)
+        state = load_and_restore(Checkpoint(known, base))
+        keeper.streams.set_out(Course(known.name, timeline.parts_at, recorded), step, own_streams, trails)
+        redo = known.read(lambda view: Redo.after(view, step, events, with_tail=True))
+        if redo and (after_the_tail := timeline.tails.surroundings.get(step)):
+            redo = replace(redo, is_tail_expected=timeline.tails.is_expected_again(step))
+            if not redo.is_tail_expected:
+                keeper.catch_up(_surroundings(known, after_the_tail))
     else:
-        step, events = (timeline.journal.log.newest or base).step, timeline.journal.end.size
-        rebuild = partial(Rebuilding, known, apply=apply, environment=environment, load=load_and_restore)
-        state = known.read(lambda view: rebuild(view).state_at(step, None))
-        if timeline.surroundings:
-            keeper.catch_up(_surroundings(known, timeline.surroundings))
-        else:
-            needs_streams = timeline.parts_at != step
-            keeper.require_no_unknown_moves(known.name, timeline.moved_with_events, needs_streams=needs_streams)
-        course = Course(known.name, timeline.parts_at, {})
-    keeper.streams.set_out(course, step, own_streams)
-    if course.parts_at != step:
-        sharing.note_resume(known.name, keeper, base.created, own_streams)
+        step = (timeline.journal.log.newest or base).step
+        applying = Applying(known, keeper, apply, step)
+
+        def begin(checkpoint: Checkpoint) -> Any:
+            state = load_and_restore(checkpoint)
+            keeper.streams.set(recorded.get(checkpoint.step, {}))
+            applying.begin(checkpoint.journal_position)
+            return state
+
+        state = known.read(lambda at: Rebuilding(known, at, applying, author.environment, begin).state_at(step, None))
+        applying.finish(_surroundings(known, timeline.surroundings) if timeline.surroundings else Surroundings())
+        keeper.streams.set_out(Course(known.name, timeline.parts_at, {}), step, own_streams, trails)
+        redo = known.read(lambda view: Redo.after(view, step, timeline.journal.end.size))
+    author.redo, author.retaking, author.has_no_apply = redo, base != newest, apply is None
+    author.succession.resume(known, keeper.streams, keeper.kept_generators(), own_streams, trails)
+    if timeline.parts_at != step:
+        sharing.note_resume(known.name, timeline.uid, timeline.beside, keeper, base.created, own_streams)
     sharing.note_keeper(timeline.uid, keeper)
-    return state, step, known.read(lambda view: Redo.after(view, step, events))
+    author.note_progress(known)
+    return state, step
+
+
+def _base(view: View, newest: Entry) -> Entry:
+    """A job that has logged after each of its saves may have been killed before it could do so after the last."""
+    timeline = view.timeline
+    if timeline.tails.is_newest_cut_short and timeline.step == newest.step and not flags_of(newest) & DISCONTINUITY:
+        before = timeline.checkpoint_before(view.reader, newest.step - 1)
+        is_parent = before is not None and before.id == Manifest.read(view.reader, newest.id).parent
+        if before and is_parent and not timeline.is_inherited(before) and before.start >= timeline.journal.start:
+            return before if timeline.events_only_log or before.start == timeline.journal.end.size else newest
+    return newest
 
 
 def part_at_a_load(view: View, keeper: Keeper) -> None:
     """For a new fork that is loaded, and not resumed, right after its parent was resumed."""
     origin = view.timeline.origin
     if origin and origin.step == view.timeline.step and (own := sharing.take_streams_from(origin.run, view.name)):
-        keeper.streams.set_out(Course(view.name, origin.step, {}), origin.step, own)
+        keeper.streams.set_out(Course(view.name, origin.step, {}), origin.step, own, ())
 
 
 def _surroundings(known: View, root: PageId) -> Surroundings:

@@ -37,6 +37,7 @@ from pagestore.history.view import RUN, TAG, View
 from pagestore.names import checked_name, checked_step, checked_time
 from pagestore.resuming import part_at_a_load, resumed
 from pagestore.run_committer import RunCommitter
+from pagestore.succession import Succession
 from pagestore.surroundings.attributes import ABSENT
 from pagestore.surroundings.keeper import Keeper, left_as_they_are
 from pagestore.surroundings.stored import Surroundings
@@ -161,10 +162,12 @@ class Run(RunCommitter):
     @contextmanager
     def commit(self, step: int | None = None, *, time: float | None = None) -> Iterator[Commit]:
         """All that the `with` block does lands together when it ends, or none of it does."""
-        with self._changing(), self._then_upkeep(), self._settling_outcome():  # noqa: SIM117
+        with self._changing(), self._then_upkeep(), self._settling_outcome():
             with closing(Commit(self._view, self._author, step, time)) as commit:
                 yield commit
+                self._author.succession.before_a_commit(self._view)
                 self._view = commit._land()
+            self._note_commit(commit.step, is_saved=commit.checkpoint is not None)
 
     def append(self, event: Any, step: int | None = None, *, time: float | None = None) -> None:
         """Commit one event."""
@@ -206,14 +209,16 @@ class Run(RunCommitter):
         """
         if not callable(init):
             raise UsageError("resume takes a function that builds the first state, such as lambda: state")
-        self._author.has_no_apply = apply is None
-        if self.view.timeline.step is None:
+        timeline = self.view.timeline
+        is_cut_off_in_init = timeline.checkpoints.newest is None and timeline.tails.size is not None
+        if timeline.step is None or (is_cut_off_in_init and timeline.step == 0):
             self.store.require_writable()
             params_draft = capture_params(self.view, params)
-            state = self._first_state(init)
+            self._author.redo = None if timeline.step is None else Redo.at_the_start(self.view)
+            state = self._first_state(init, apply)
             return state, self._start(params_draft, lambda commit: commit.save(state, allow_pickle=allow_pickle))
         self._require_same_setting(params)
-        return self._resumed(lambda checkpoint: checkpoint.load_with_surroundings(allow_pickle), apply)
+        return self._resumed(lambda saved: saved.load_with_surroundings(allow_pickle), apply, may_go_back=True)
 
     def migrate(
         self, function: Callable[[Any], Any], *, apply: Reducer | None = None, allow_pickle: bool = False
@@ -374,8 +379,9 @@ class Run(RunCommitter):
     def __repr__(self) -> str:
         return f"<Run {self.name!r} at step {self._view.timeline.step}>"
 
-    def _first_state(self, init: Callable[[], Any]) -> Any:
-        self._author.keeper.start_a_new_run()
+    def _first_state(self, init: Callable[[], Any], apply: Reducer | None = None) -> Any:
+        self._author.has_no_apply = apply is None
+        self._author.start_a_new_run(self.view)
         return not_awaitable(init(), "init")
 
     def _start(self, params: PageDraft | None, save: Callable[[Commit], None], time: float | None = None) -> int:
@@ -413,11 +419,10 @@ class Run(RunCommitter):
         return False
 
     def _resumed(
-        self, load: Callable[[Checkpoint], tuple[Any, Surroundings]], apply: Reducer | None
+        self, load: Callable[[Checkpoint], tuple[Any, Surroundings]], apply: Reducer | None, may_go_back: bool = False
     ) -> tuple[Any, int]:
         """The newest state and its step, with the process set as it was then."""
-        state, step, self._author.redo = resumed(self.view, self._author.keeper, load, apply, self.declared_environment)
-        return state, step
+        return resumed(self.view, self._author, load, apply, may_go_back=may_go_back)
 
     def _about_to_load(self) -> None:
         part_at_a_load(self.view, self._author.keeper)
@@ -430,8 +435,16 @@ class Run(RunCommitter):
 
 
 def _author(store: "Store", name: str, environment: Environment | None, *, is_new_run: bool = False) -> Author:
-    keeper = Keeper(watching=not store.readonly, is_new_run=is_new_run)
-    return Author(store._signatures, store.cache, environment, store.trust, name, keeper)
+    keeper = Keeper(watching=not store.readonly, is_new_run=is_new_run, name=name)
+    return Author(
+        store._signatures,
+        store.cache,
+        environment,
+        store.trust,
+        name,
+        keeper,
+        Succession(name, is_on=not store.readonly),
+    )
 
 
 def _reopen(store: "Store", name: str, environment: Environment | None) -> Run:

@@ -16,9 +16,10 @@ from pagestore.errors import (
     MissingPageError,
     NotFoundError,
     PagestoreError,
+    ReplayError,
     UsageError,
 )
-from pagestore.history.redo import end_of_step
+from pagestore.history.redo import UnexpectedJobError, end_of_step
 from pagestore.history.view import View
 from pagestore.pages.backend import NoRoomError, RetryError, conflict, retrying
 from pagestore.run_reader import RunReader
@@ -52,6 +53,7 @@ class RunCommitter(RunReader):
             if self._committing:
                 raise UsageError(f"a commit on {self.name!r} is open; use that commit's own methods until it ends")
             self._settle(saves_under_way)
+            self._author.join_the_job(self._view)
             self._committing = True
             try:
                 yield
@@ -60,6 +62,7 @@ class RunCommitter(RunReader):
                 raise
             finally:
                 self._committing = False
+            self._author.note_progress(self._view)
             if (turn := self._author.keeper.streams.next_turn) is not None:
                 self._turn_streams_after(turn)
 
@@ -88,12 +91,26 @@ class RunCommitter(RunReader):
         if drafts and self._author.participants:
             raise UsageError("archive participants must be asked in step with the state; save in the foreground")
         saver = self._saver = self._saver or Saver(self.store.writer_id, self.name)
-        return self.store.cache.yielding(
-            lambda: saver.submit(step, drafts, lambda: cast(Checkpoint, self._commit(step, time, build).checkpoint)),
+        self._author.succession.before_a_commit(self._view)
+        pending = self.store.cache.yielding(
+            lambda: saver.submit(step, drafts, lambda: cast(Checkpoint, self._landed(step, time, build).checkpoint)),
             "a background save needs a copy of the state's arrays, which one in the foreground does not",
         )
+        self._note_commit(step, is_saved=bool(drafts))
+        return pending
 
     def _commit(self, step: int | None, time: float | None, build: Callable[[Commit], None], **kind: bool) -> Commit:
+        self._author.succession.before_a_commit(self._view)
+        commit = self._landed(step, time, build, **kind)
+        self._note_commit(commit.step, is_saved=commit.checkpoint is not None)
+        return commit
+
+    def _note_commit(self, step: int, *, is_saved: bool) -> None:
+        """On the job's own thread, where the generators still stand as the commit found them."""
+        author = self._author
+        author.succession.after_a_commit(self._view.timeline, author.keeper.streams, step, is_saved=is_saved)
+
+    def _landed(self, step: int | None, time: float | None, build: Callable[[Commit], None], **kind: bool) -> Commit:
         def attempt() -> Commit:
             with closing(Commit(self._view, self._author, step, time, transaction=None, **kind)) as commit:
                 build(commit)
@@ -150,6 +167,11 @@ class RunCommitter(RunReader):
             # What a stale writer misses may have been collected, and then the conflict is the real cause.
             self._catch_up_with_maintenance()
             raise
+        except UnexpectedJobError as error:
+            with closing(self._view.backend.begin(self._view.head)) as transaction:
+                self._view = self._author.swap_head(self._view, transaction, error.timeline)
+            self._author.keeper.fault = str(error)
+            raise ReplayError(str(error)) from None
         except (KeyboardInterrupt, SystemExit):
             # A signal mostly comes during the wait for the disk, so the commit has landed. It must not conflict later.
             self._catch_up_with_own_commit()

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
+from pagestore import succession
 from pagestore.awaitables import not_awaitable
 from pagestore.checkpoint import Checkpoint
 from pagestore.engines.context import Context
@@ -127,10 +128,11 @@ class Driver:
                 await recording.deliver()
                 if until is not None and not callable(until) and until < run.step:
                     return await self._loaded(run, nearest_checkpoint(run, until), until, waiter)
-                own_streams = generators.read_all()
+                own_streams, trails = generators.read_all(), succession.trails()
                 state, streams = await self._recovered(run, waiter)
-                course = Course(run.name, run.view.timeline.parts_at, {})
-                run._author.keeper.streams.set_out(course, run.step, own_streams)
+                kept = run._author.keeper.streams
+                kept.set_out(Course(run.name, run.view.timeline.parts_at, {}), run.step, own_streams, trails)
+                run._author.succession.resume(run.view, kept, streams, own_streams, trails)
             history = ParamsHistory.of(run).continued(_step_in(run, None) + 1, read_params(run.view))
             return await recording.advance(state, done, repeat(Calling()), history, streams)
 

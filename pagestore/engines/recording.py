@@ -47,7 +47,7 @@ class Recording:
         """Commit step 0 of a new run, and return its state."""
         run = self.run
         params_draft = capture_params(run.view, params)
-        run._author.keeper.start_a_new_run()
+        run._author.start_a_new_run(run.view)
         state = await self.simulation.new_state(self.waiter)
         run._start(params_draft, self._build(state, 0, None, saving=True)[0], self.simulation.time_of(state))
         return state

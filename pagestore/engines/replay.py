@@ -197,9 +197,10 @@ class Replay:
     async def _restart(self, checkpoint: Checkpoint, *, has_steps_to_take: bool) -> None:
         checkpoint.check_environment(self._run.declared_environment)
         first_values = self._first_values(checkpoint) if has_steps_to_take else {}
+        set_up = self._run.view.timeline.set_up
         if self._simulation.observe is None:
             self._state, kept = checkpoint.load_with_surroundings(self._simulation.allow_pickle)
-            self._keeper.restore(replace(kept, attributes=first_values | kept.attributes))
+            self._keeper.restore(replace(kept, attributes=first_values | kept.attributes), set_up)
             self._agreed_at = checkpoint.step
         elif checkpoint.discontinuity:
             raise ReplayError(
@@ -208,7 +209,7 @@ class Replay:
             )
         else:
             kept = checkpoint.surroundings(self._simulation.allow_pickle)
-            self._keeper.restore(Surroundings(attributes=first_values | kept.first_values))
+            self._keeper.restore(Surroundings(attributes=first_values | kept.first_values), set_up)
             self._state = await self._simulation.new_state(self._waiter)
             self._keeper.streams.set(kept.generators)
             self._check(checkpoint.step, Mark.of(checkpoint))

@@ -23,6 +23,7 @@ from pagestore.history.log import Log
 from pagestore.history.manifest import Manifest
 from pagestore.history.outbox import Acknowledged, read_acknowledged
 from pagestore.history.segments import Chain, Segment, in_steps
+from pagestore.history.tails import Tails
 from pagestore.history.timeline import Origin, Timeline, Witness, state_of
 from pagestore.history.view import OUTBOX, RUN, View
 from pagestore.maintenance.transfer import transfer
@@ -111,7 +112,7 @@ def _alone(view: View, step: int) -> Timeline:
     alone.decisions = Chain(decided, manifest.decisions)
     alone.key_index = alone.key_index.before(manifest.decisions.size)
     alone.context, alone.contexts, alone.surroundings = manifest.context, Log(), b""
-    alone.streams = {}
+    alone.streams, alone.tails = {}, Tails()
     if view.timeline.is_inherited(entry):  # A new fork must not make its parent's random streams its own.
         alone.provenance = provenance_of(view, alone)
     return alone

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from pagestore.errors import ConflictError
 from pagestore.history.tags import note_tags_changed
 from pagestore.history.undo import undoable
-from pagestore.history.view import OUTBOX, RUN, TAG
+from pagestore.history.view import CLAIMS, OUTBOX, RUN, TAG
 from pagestore.pages.backend import Backend, DamagedHeadError, retrying, swap
 
 
@@ -14,6 +14,7 @@ def delete_run(backend: Backend, name: str, action: str = "deletion") -> bool:
     existed = _delete(backend, RUN + name, action)
     if existed:
         _delete(backend, OUTBOX + name)
+        _delete(backend, CLAIMS + name)
     return existed
 
 

@@ -2,12 +2,15 @@
 
 The events, decisions, archives and effects of those steps are committed, and stay. The job commits them once more, and
 each is recognised and left out, so none is lost or doubled. One that differs means that the job is not the same.
+The tail of the checkpoint itself is open: the job may commit any of it again, in order, or none.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, Self
+
+import msgspec
 
 from pagestore.errors import ReplayError
 from pagestore.history import journal, outbox
@@ -15,6 +18,7 @@ from pagestore.history.decisions import Decisions
 from pagestore.history.log import Entry, Log
 from pagestore.history.manifest import Context, Manifest
 from pagestore.history.segments import Chain, Position, Segment, in_steps
+from pagestore.history.timeline import Timeline
 from pagestore.history.view import View
 from pagestore.pages.reader import PageReader
 from pagestore.values.copies import fingerprint
@@ -31,13 +35,28 @@ class Redo:
     decisions: int
     effects: int  # of this step
     context: Context
+    open_events: int  # where the rest of the tail begins; it ends at `events`
+    open_effects: int  # likewise
+    is_tail_expected: bool | None = None  # if the process was set on that assumption, until the job's first commit
 
     @classmethod
-    def after(cls, view: View, step: int, events: int) -> Self | None:
-        """For a state at the end of `step` that includes so many events. None if the run has nothing later."""
+    def at_the_start(cls, view: View) -> Self:
+        """For a run that has only what its `init` committed."""
+        timeline = view.timeline
+        events, decisions, effects = (
+            each.end.size for each in (timeline.journal, timeline.decisions, timeline.effects)
+        )
+        return cls(0, 0, timeline.time, events, decisions, effects, view.context, 0, 0)
+
+    @classmethod
+    def after(cls, view: View, step: int, events: int, *, with_tail: bool = False) -> Self | None:
+        """For a state at the end of `step` that includes so many events. None if there is nothing to repeat.
+
+        `with_tail` is for the state of a checkpoint.
+        """
         timeline, reader = view.timeline, view.reader
-        newest = timeline.checkpoints.newest
-        if newest is None or step == timeline.step:
+        newest = timeline.checkpoint_before(reader, step)
+        if newest is None or (step == timeline.step and not (with_tail and timeline.tails.size != 0)):
             return None
         change = timeline.contexts.last(reader, lambda entry: entry.step <= step)
         context = change.id if change and change.note == newest.id else Manifest.read(reader, newest.id).context
@@ -46,7 +65,18 @@ class Redo:
         time = max((entry.time for entry in timed if entry and entry.time is not None), default=None)
         effects = sum(entry.size for entry in in_steps(timeline.effects.log, reader, step, step + 1))
         decisions = end_of_step(timeline.decisions, reader, step).size
-        return cls(step, step, time, events, decisions, effects, Context.read(reader, context))
+        context = timeline.context if step == timeline.step else context
+        redo = cls(step, step, time, events, decisions, effects, Context.read(reader, context), events, effects)
+        if not with_tail:
+            return redo
+        effects_before = timeline.tails.effects_before if newest == timeline.checkpoints.newest else 0
+        return replace(redo, open_events=newest.start, open_effects=effects_before)
+
+
+class UnexpectedJobError(ReplayError):
+    """The job has shown that the process was set wrongly for it. `timeline` is the run with that remembered."""
+
+    timeline: Timeline
 
 
 class Repetition:
@@ -56,6 +86,8 @@ class Repetition:
         self.redo = redo
         self.events = redo.events
         self.effects = redo.effects if step == redo.step else 0
+        self._open_events = redo.open_events if step == redo.step else redo.events
+        self._open_effects = redo.open_effects if step == redo.step else 0
         self.has_repeated = False
         self.decisions = Decisions(view, view.timeline.decisions.end.size)  # all that the run has
         self._view, self._step = view, step
@@ -69,6 +101,8 @@ class Repetition:
 
     def new_events(self, events: list[Any]) -> list[Any]:
         """Those after the ones that the journal has already."""
+        if events and self._open_events < self.events:
+            events = self._after_the_tail(events)
         if not self.has_events_to_come:
             return events
         recorded = (entry for entry in journal.read_journal(self._view, self._step) if entry.position >= self.events)
@@ -78,9 +112,29 @@ class Repetition:
                 raise self.refusal(f"it has a new event at step {self._step}")
             if fingerprint(event).equals(fingerprint(entry.event)) is False:
                 raise self.refusal(f"its event {event!r:.80} at step {self._step} was {entry.event!r:.80}")
-        self.events += len(pairs)
+        if pairs:
+            self.events = self._open_events = self.events + len(pairs)
         self.has_repeated |= bool(pairs)
         return events[len(pairs) :]
+
+    def _after_the_tail(self, events: list[Any]) -> list[Any]:
+        entries = journal.read_journal(self._view, self._step, self._step + 1)
+        tail = (entry for entry in entries if self._open_events <= entry.position < self.events)
+        for index, event in enumerate(events):
+            mark = fingerprint(event)
+            if (same := next((e for e in tail if mark.equals(fingerprint(e.event)) is not False), None)) is None:
+                return events[index:]
+            self._open_events, self.has_repeated = same.position + 1, True
+        return []
+
+    def id_in_the_tail(self, effect: Any) -> str | None:
+        """If the effect repeats one of the tail."""
+        for index in range(self._open_effects, min(self.effects, len(self._delivery_ids))):
+            found = outbox.delivery_id(self._view.timeline.uid, self._step, index, effect)
+            if found == self._delivery_ids[index]:
+                self._open_effects, self.has_repeated = index + 1, True
+                return found
+        return None
 
     def effect_fault(self, delivery_id: str) -> str | None:
         """Why the next effect cannot be taken for a repeated or a new one."""
@@ -92,7 +146,7 @@ class Repetition:
 
     def is_repeated_effect(self) -> bool:
         """Counts the next effect."""
-        self.effects += 1
+        self.effects = self._open_effects = self.effects + 1
         self.has_repeated |= self.effects <= len(self._delivery_ids)
         return self.effects <= len(self._delivery_ids)
 
@@ -118,7 +172,8 @@ class Repetition:
         decisions = end_of_step(view.timeline.decisions, view.reader, self._step).size
         events = self.events if self.has_events_to_come else view.timeline.journal.end.size
         time = self.redo.time if time is None else time
-        return Redo(self.redo.resumed_at, self._step, time, events, decisions, self.effects, context)
+        still_open = self._open_events if self._open_events < self.events == events else events, self._open_effects
+        return Redo(self.redo.resumed_at, self._step, time, events, decisions, self.effects, context, *still_open)
 
     def journal_position(self) -> Position:
         """After the events that have been repeated."""
@@ -141,6 +196,21 @@ class Repetition:
         view = self._view
         entries = in_steps(view.timeline.effects.log, view.reader, self._step, self._step + 1)
         return [key for entry in entries for key in Segment.read(view.reader, entry, outbox.KIND).about.keys]
+
+
+def require_as_expected(view: View, redo: Redo, step: int) -> None:
+    """`step` is that of the job's first commit."""
+    tails, is_repeated = view.timeline.tails, step == redo.step
+    if redo.is_tail_expected in (None, is_repeated) or tails.are_repeated is False:
+        return
+    error = UnexpectedJobError(
+        f"run {view.name!r} drew random numbers or changed class attributes for records that follow its checkpoint at "
+        f"step {redo.step}, and it was not known that this job {'makes' if is_repeated else 'does not make'} those "
+        "again. Nothing was committed, and it is known now: launch the job again"
+    )
+    error.timeline = view.timeline.next_version()
+    error.timeline.tails = msgspec.structs.replace(tails, are_repeated=is_repeated)
+    raise error
 
 
 def end_of_step(chain: Chain, reader: PageReader, step: int) -> Position:

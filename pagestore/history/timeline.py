@@ -12,6 +12,7 @@ from pagestore.history.log import Entry, Log
 from pagestore.history.manifest import Manifest
 from pagestore.history.retention import Retention
 from pagestore.history.segments import Chain, Position, in_steps
+from pagestore.history.tails import Tails
 from pagestore.pages.page import ID_BYTES, PageId
 from pagestore.pages.reader import PageReader
 from pagestore.records import Record, pack, unpack
@@ -113,6 +114,12 @@ class Timeline(Record):
     moved_with_events: list[str] = []  # noqa: RUF012  What has ever changed between a checkpoint and an event.
     sequel: Sequel | None = None
     writer_steps: dict[bytes, int | None] = {}  # noqa: RUF012  The step of each earlier token's last version.
+    tails: Tails = msgspec.field(default_factory=Tails)
+    moved_since_checkpoint: list[str] | None = None  # by the newest event; None if the run was cut before that
+    # The class attributes that earlier runs of its process had changed when it began, with the name of each run.
+    set_up: list[tuple[tuple[str, str], str]] = []  # noqa: RUF012
+    # The runs whose saves came between its last two, and whether each drew only in its own turn.
+    beside: dict[bytes, bool] = {}  # noqa: RUF012
 
     @classmethod
     def from_bytes(cls, value: bytes | None) -> "Timeline":
@@ -131,9 +138,8 @@ class Timeline(Record):
 
     def roots_for_resuming(self) -> list[PageId]:
         """What only the steps after the newest checkpoint need."""
-        return [
-            root for root in (self.surroundings, *self.streams.values(), self.sequel and self.sequel.event.id) if root
-        ]
+        pages = self.surroundings, *self.streams.values(), *self.tails.surroundings.values()
+        return [root for root in (*pages, self.sequel and self.sequel.event.id) if root]
 
     def logs(self) -> dict[str, Log]:
         return {
@@ -266,7 +272,9 @@ class Timeline(Record):
         cut.context = self._context_at(reader, cut, manifest)
         cut.prune_at = 0
         if cut.journal.end != self.journal.end:
-            cut.surroundings = b""
+            cut.surroundings, cut.moved_since_checkpoint = b"", None
+        if base != self.checkpoints.newest:
+            cut.tails = self.tails.before(step + 1)
         cut.streams = {at: page for at, page in self.streams.items() if at <= step}
         cut.sequel = None if step == base.step else self._sequel_to(reader, step)
         if self.provenance and base.step < self.provenance.last_inherited[0]:
@@ -287,7 +295,7 @@ class Timeline(Record):
         """A new run with this one's past. Its effects are left behind, or they would be sent again."""
         cut = self.through_step(reader, origin.step)
         cut.uid, cut.origin, cut.effects, cut.writers, cut.rewinds = b"", origin, Chain(), {}, []
-        cut.provenance, cut.writer_steps = None, {}
+        cut.provenance, cut.writer_steps, cut.beside, cut.tails = None, {}, {}, cut.tails.before(origin.step)
         cut.streams = {at: page for at, page in cut.streams.items() if at < origin.step}
         return cut.next_version().with_policy(None)
 

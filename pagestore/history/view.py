@@ -12,7 +12,7 @@ from pagestore.pages.backend import Backend, Head
 from pagestore.pages.reader import PageReader
 from pagestore.pages.recent import RecentPages
 
-RUN, TAG, OUTBOX = "run/", "tag/", "outbox/"
+RUN, TAG, OUTBOX, CLAIMS = "run/", "tag/", "outbox/", "claims/"
 
 Result = TypeVar("Result")
 

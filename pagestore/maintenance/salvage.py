@@ -13,6 +13,7 @@ from pagestore.history.log import Entry, Log
 from pagestore.history.manifest import Manifest
 from pagestore.history.segments import Chain, Position, read_segments
 from pagestore.history.tags import note_tags_changed
+from pagestore.history.tails import Tails
 from pagestore.history.timeline import AMBIGUOUS, DISCONTINUITY, PICKLED, STEP_WENT_ON, Timeline, flags_of
 from pagestore.history.view import OUTBOX, RUN, TAG
 from pagestore.maintenance.repair import mend
@@ -264,6 +265,7 @@ class _Plan:
         new.params = b"" if old.params in self._lost else old.params
         if self._first_gone or any(root in self._lost for root in old.roots_for_resuming()):
             new.surroundings, new.streams, new.sequel = b"", {}, None
+            new.tails, new.moved_since_checkpoint = Tails(), None
         new.prune_at = 0
         if not self._first_gone:
             return new

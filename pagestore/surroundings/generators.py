@@ -164,9 +164,13 @@ def is_just_seeded(generator: Any) -> bool:
     state = read(generator)
     if type(generator).__module__.startswith("torch"):
         return state == read(type(generator)().manual_seed(generator.initial_seed()))
-    if not isinstance(state[0], bytes) or state[1] < _WORDS - 1:
+    return isinstance(state[0], bytes) and is_key_just_seeded(*state[:2])
+
+
+def is_key_just_seeded(key: bytes, position: int) -> bool:
+    if position < _WORDS - 1:
         return False
-    first, second = _KEY.unpack(state[0])[:2]
+    first, second = _KEY.unpack(key)[:2]
     return bool(first == _SEEDED_FROM_A_LIST or second == (1812433253 * (first ^ first >> 30) + 1) % 2**32)
 
 

@@ -4,9 +4,9 @@ import itertools
 import logging
 import sys
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from pagestore.errors import ReplayError, UnsupportedValueError
 from pagestore.surroundings import generators, lockstep
@@ -19,14 +19,26 @@ from pagestore.values.nodes import SCALAR_TYPES
 from pagestore.values.write.capture import capture
 
 _log = logging.getLogger("pagestore")
-# For each class attribute that some run has changed in this process: what it was before, and how that run left it.
-_left_by_runs: dict[Place, tuple[Original, Any]] = {}
+
+
+class _Left(NamedTuple):
+    """A class attribute that some run has changed in this process."""
+
+    original: Original | None  # None once a later run has begun with the change, which is then never taken back
+    glance: Any  # at how it was left
+    run: str
+
+
+_left_by_runs: dict[Place, _Left] = {}
 
 
 class Keeper:
     """A generator or an attribute is kept from the time that it first changes."""
 
-    def __init__(self, *, watching: bool, is_new_run: bool = False) -> None:
+    def __init__(self, *, watching: bool, is_new_run: bool = False, name: str = "") -> None:
+        self.name = name  # of the run
+        self.set_up: dict[Place, str] = {}  # what earlier runs had changed when it began, and the name of each
+        self.beside: dict[bytes, bool] = {}  # see `Timeline`
         self.is_following = False  # whether it knows what the run's newest checkpoint keeps
         self.fault: str | None = None  # why the process is no longer as this one's run was resumed
         self.streams = KeptStreams(watching=watching)
@@ -43,22 +55,28 @@ class Keeper:
         return self._watch
 
     def start_a_new_run(self) -> None:
-        _left_by_runs.clear()  # They are this run's set-up.
+        """What earlier runs have changed is this one's set-up."""
+        self.set_up = {place: left.run for place, left in _left_by_runs.items()}
+        _left_by_runs.update({place: left._replace(original=None) for place, left in _left_by_runs.items()})
         self._start()
 
     def carry(self, earlier: Surroundings) -> None:
         """For a handle that saves without having resumed."""
         self._carried, self.is_following = earlier, True
 
-    def restore(self, kept: Surroundings) -> None:
+    def restore(self, kept: Surroundings, set_up: Iterable[tuple[Place, str]]) -> None:
         lockstep.ranks_when_saved = kept.ranks
         values = dict.fromkeys(kept.deleted, ABSENT) | kept.attributes
         # What a sibling, or steps that were rewound, have changed is taken back, unless the program has set it since.
-        for place, (original, left) in list(_left_by_runs.items()):
-            owner = owner_named(place[0])
-            if owner is not None and (place in values or glance(vars(owner).get(place[1], ABSENT)) == left):
-                assign(owner, place[1], original.value())
-        _left_by_runs.clear()
+        self.set_up = dict(set_up)
+        for place, left in list(_left_by_runs.items()):
+            if self.set_up.get(place) == left.run and place not in values:
+                _left_by_runs[place] = left._replace(original=None)
+            elif left.original:
+                owner = owner_named(place[0])
+                if owner is not None and (place in values or glance(vars(owner).get(place[1], ABSENT)) == left.glance):
+                    assign(owner, place[1], left.original.value())
+                del _left_by_runs[place]
         awaited.clear()
         self._start()
         self.watch.set(values)
@@ -76,7 +94,7 @@ class Keeper:
         self.streams.take_back(self._checkpointed)
 
     def catch_up(self, later: Surroundings) -> None:
-        """After `restore`, and after events were applied to the state: as the last of them was appended."""
+        """After `restore`: as the process stood at a later record."""
         self.watch.set(later.attributes)
         self.streams.set(later.generators)
         self.note_how_it_leaves_classes()
@@ -95,17 +113,6 @@ class Keeper:
         )
         return {*self.moved_since_the_checkpoint(), *map(".".join, changed)}
 
-    def require_no_unknown_moves(self, run_name: str, moved_with_events: list[str], *, needs_streams: bool) -> None:
-        """After `apply` has led to a step at which the run was cut, and of which no surroundings are kept."""
-        self.watch.look()
-        unknown = set(moved_with_events) - self.names_of_what_moved()
-        if lost := sorted(name for name in unknown if needs_streams or ":" in name):
-            raise ReplayError(
-                f"run {run_name!r} was forked or rewound between two checkpoints, so it is not known where {lost[0]} "
-                "stood at that step. Resume without apply= to take the steps since the checkpoint again, or go on "
-                "without it by saving run.load(apply=...) at that step"
-            )
-
     def glances(self) -> dict[Place, Any]:
         return self._watch.glances() if self._watch else {}
 
@@ -116,8 +123,8 @@ class Keeper:
         for place in watch.changed:
             if watch.originals[place].held.value is watch.value(place):
                 watch.originals[place] = watch.originals[place].detached()
-            original = _left_by_runs[place][0] if place in _left_by_runs else watch.originals[place]
-            _left_by_runs[place] = original, glance(watch.value(place))
+            original = _left_by_runs[place].original if place in _left_by_runs else None
+            _left_by_runs[place] = _Left(original or watch.originals[place], glance(watch.value(place)), self.name)
 
     def capture(self, state: Any, trust: Trust, allow_pickle: bool) -> Kept | None:
         """For a checkpoint. None if nothing has changed. With `ABSENT` for the state, attributes are stored apart."""

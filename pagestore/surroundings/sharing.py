@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from pagestore.surroundings import generators
@@ -17,6 +18,8 @@ _lock = threading.RLock()
 
 class _Resumed(NamedTuple):
     name: str
+    uid: bytes
+    beside: dict[bytes, bool]
     keeper: Keeper
     saved_at: float
     streams: States  # as they were set
@@ -26,6 +29,7 @@ class _Resumed(NamedTuple):
 
 class _OfThisThread(threading.local):
     resumed: _Resumed | None = None  # the last run that was resumed, until any run saves
+    saves: tuple[tuple[bytes, States], ...] = ()  # the last few since then: of which run, and with what streams
 
 
 _thread = _OfThisThread()
@@ -44,22 +48,39 @@ def note_keeper(uid: bytes, keeper: Keeper) -> None:
             _keepers.popitem(last=False)
 
 
-def note_save() -> None:
-    _thread.resumed = None
+def note_save(uid: bytes, keeper: Keeper) -> None:
+    """Tell the keeper which runs have saved since its own last save."""
+    saves = (*_thread.saves[-_MOST_RUNS:], (uid, generators.read_all()))
+    _thread.resumed, _thread.saves = None, saves
+    previous = max((at for at, (run, _) in enumerate(saves[:-1]) if run == uid), default=len(saves) - 1)
+    if len(turns := saves[previous:]) > 1:
+        runs = [run for run, _ in turns[1:-1]]
+        in_turn = len(set(runs)) == len(runs) and all(a[1] != b[1] for a, b in pairwise(turns))
+        keeper.beside = dict.fromkeys(filter(None, runs), in_turn)
 
 
-def note_resume(name: str, keeper: Keeper, saved_at: float, own_streams: States) -> None:
+def note_resume(
+    name: str, uid: bytes, beside: dict[bytes, bool], keeper: Keeper, saved_at: float, own_streams: States
+) -> None:
     """A run that is resumed second must not wind back the surroundings of one that goes on beside it."""
     last, streams = _thread.resumed, keeper.kept_generators()
+    _thread.saves = ()
     if last and last.name != name and saved_at < last.saved_at:
-        has_other_streams = any(last.streams.get(key, state) != state for key, state in streams.items())
-        if has_other_streams or _counters_of(last.keeper) != last.attributes:
+        # None unless the two are known to have been stepped in one loop.
+        in_turn = last.beside.get(uid, beside.get(last.uid))
+        has_other_counters = _counters_of(last.keeper) != last.attributes
+        if in_turn and not has_other_counters:  # Every draw since the older checkpoint was the other run's.
+            keeper.streams.set(last.streams)
+            streams, saved_at = streams | last.streams, last.saved_at
+        elif has_other_counters or any(last.streams.get(key, state) != state for key, state in streams.items()):
             last.keeper.fault = (
                 f"resuming run {name!r} set the global random generators or class attributes back to its older "
-                f"checkpoint, so run {last.name!r} would repeat itself. Resume last the run that saves most often"
+                f"checkpoint, so run {last.name!r} would repeat itself. Resume last the run that saves most often, "
+                f"or saved last, which is {last.name!r}"
             )
+            keeper.fault = None if in_turn is None else last.keeper.fault
     own_streams = last.own_streams if last else own_streams
-    _thread.resumed = _Resumed(name, keeper, saved_at, streams, own_streams, _counters_of(keeper))
+    _thread.resumed = _Resumed(name, uid, beside, keeper, saved_at, streams, own_streams, _counters_of(keeper))
 
 
 def take_streams_from(parent: str, fork: str) -> States | None:

@@ -1,7 +1,7 @@
 """Which process-wide generators a run uses, and where their streams come from when it is resumed or forked."""
 
 import importlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from pagestore.surroundings import generators
@@ -33,6 +33,7 @@ class KeptStreams:
         self._course = Course("", None, {})
         self._first: States = {}  # where they stood when this process started or resumed the run
         self._own: States = {}  # the process's streams, before it was set for this run
+        self._left_by_runs: Collection[str] = ()
         self._turns: list[int] = []  # the steps ahead at whose ends the streams are set
         self._unrecorded: dict[str, tuple[int | None, State]] = {}  # None stands for the newest checkpoint's step
 
@@ -74,9 +75,13 @@ class KeptStreams:
             }
         )
 
-    def set_out(self, course: Course, step: int, own: States) -> None:
-        """Go on from the end of `step`. `own` are the streams that the process had before it was set for that step."""
-        self._course, self._own = course, own
+    def set_out(self, course: Course, step: int, own: States, left_by_runs: Collection[str]) -> None:
+        """Go on from the end of `step`.
+
+        `own` are the streams that the process had before it was set for that step, and `left_by_runs` names those of
+        them that it has from some run.
+        """
+        self._course, self._own, self._left_by_runs = course, own, left_by_runs
         for at in sorted(course.recorded, reverse=True):
             is_left_behind = course.parts_at is not None and at < course.parts_at <= step  # It is the parent's.
             if at < step and not is_left_behind:
@@ -91,9 +96,14 @@ class KeptStreams:
                 self._part_from_parent(turn)
             self.set(self._course.recorded.get(turn, {}))
 
-    def to_record(self, checkpoint_step: int, since_the_checkpoint: States) -> dict[int, States]:
-        """What a commit must add to `Course.recorded`. `since_the_checkpoint` has moved within its step."""
-        new = {checkpoint_step: dict(since_the_checkpoint)} if since_the_checkpoint else {}
+    def turn_to(self, name: str, state: State, step: int) -> None:
+        """From the end of this step, the run draws from a stream that no checkpoint leads to."""
+        self.set({name: state})
+        self._unrecorded[name] = step, state
+
+    def to_record(self, checkpoint_step: int) -> dict[int, States]:
+        """What a commit must add to `Course.recorded`."""
+        new: dict[int, States] = {}
         now = generators.read_all() if self._unrecorded else {}
         for name, (step, state) in self._unrecorded.items():
             if now[name] != state:
@@ -113,14 +123,15 @@ class KeptStreams:
         """Give a fork the process's own streams.
 
         A process that has resumed some run has that run's streams, as has every other that did so. Unless the program
-        has just seeded it, such a stream is replaced by one that depends on the fork's name.
+        has just seeded it, such a stream is replaced by one that depends on the fork's name, and not on which of its
+        siblings the process happens to have run before.
         """
+        parents = {name: now for name, now in generators.read_all().items() if name in self._left_by_runs}
         generators.write_all(own := self._own)
         for name, generator in generators.process_wide().items():
             if name in own:
                 if name in restored and not generators.is_just_seeded(generator):
-                    generators.seed(
-                        generator, generators.derived_seed(self._course.name, generators.checksum(own[name]))
-                    )
+                    old = generators.checksum(parents.get(name, own[name]))
+                    generators.seed(generator, generators.derived_seed(self._course.name, old))
                 self._untouched[name] = generators.read(generator)
                 self._unrecorded[name] = step, self._untouched[name]

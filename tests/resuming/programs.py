@@ -1,4 +1,4 @@
-"""Random programs, each in the form of a plain loop and of a driver. As a script, it runs one until it kills itself."""
+"""Random programs, each in several forms of loop and as a driver. As a script, it runs one until it kills itself."""
 
 import asyncio
 import itertools
@@ -12,7 +12,7 @@ import numpy as np
 import pagestore
 from pagestore.engines import Driver
 
-LAST_STEP = 24
+LAST_STEP, SHORT = 24, 12
 ACTIONS = ["draw", "numpy", "birth", "event", "events", "decision", "archive", "effect", "save"]
 
 
@@ -74,6 +74,79 @@ def as_a_loop(run, seed, maybe_die, send):
         maybe_die()
         run.outbox.deliver(send)
     run.outbox.deliver(send)
+
+
+def record(run, step, actions, total, maybe_die):
+    """Each kind in a commit of its own."""
+    for kind in sorted(actions & {"event", "decision", "effect"}):
+        with run.commit(step) as commit:
+            if kind == "decision":
+                commit.decide(step, total)
+            else:
+                (commit.append if kind == "event" else commit.emit)(total)
+        maybe_die()
+
+
+def counting_from_zero(run, seed, maybe_die, send):
+    steps = plan(seed)
+    state, done = run.resume(init)
+    for step in range(done, SHORT):
+        actions = steps[step + 1] | ({"event"} if step == 0 else set())
+        record(run, step, actions, advance(state, actions)["total"], maybe_die)
+        if "save" in actions or step + 1 == SHORT:
+            run.save(state, step + 1)
+            maybe_die()
+    record(run, SHORT, {"effect"}, -1, maybe_die)
+    run.outbox.deliver(send)
+
+
+def saving_and_then_logging(run, seed, maybe_die, send):
+    steps, every = plan(seed), 1 + seed % 3
+    state, done = run.resume(init)
+    for step in range(done + 1, SHORT + 1):
+        total = advance(state, steps[step])["total"]
+        if step % every == 0:
+            run.save(state, step)
+        # Until one step has been logged in full, nothing shows that records are missing.
+        may_die = maybe_die if step > every else lambda: None
+        may_die()
+        record(run, step, {"event", "effect"}, total + (random.random() if seed % 2 else 0), may_die)
+    run.outbox.deliver(send)
+
+
+def several_runs(run, seed, maybe_die, send):
+    """Replicates that are seeded once, and advanced in rounds."""
+    steps = plan(seed)
+    for until in [SHORT // 2] if seed % 2 else [2, 4, 6]:
+        for name in "abr":
+            gain = random.random() if seed % 2 else 0
+            member = run.store.run(name)
+            state, done = member.resume(init, gain)
+            for step in range(done + 1, until + 1):
+                actions = steps[step] - {"birth"} | {"draw"}
+                Agent.born += name == "a" and seed % 2
+                state["total"] += gain + Agent.born
+                record(member, step, actions, advance(state, actions)["total"], maybe_die)
+                if "save" in actions or step == until:
+                    member.save(state, step)
+                maybe_die()
+
+
+def writing_ahead(run, seed, maybe_die, send):
+    steps = plan(seed)
+    state, done = run.resume(init, apply=advance)
+    if "save" in steps.get(done, ()) and run.checkpoint().step < done:
+        run.save(state, done)
+    for step in range(done + 1, SHORT + 1):
+        with run.commit(step) as commit:
+            commit.append(sorted(steps[step] - {"numpy"}))
+            commit.decide(step, np.random.random())
+        maybe_die()
+        advance(state, steps[step] - {"numpy"})
+        if "save" in steps[step] and step < SHORT:
+            run.save(state, step)
+    if run.checkpoint().step < SHORT:
+        run.save(state, SHORT)
 
 
 def with_the_driver(run, seed, maybe_die, send):
@@ -166,7 +239,10 @@ def main(folder, form, *seeds):
     kills = 0
     for seed in map(int, seeds):
         rng, outcomes = random.Random(seed), []
-        for name, lifetimes in ("straight", []), ("killed", [rng.randint(1, 30) for _ in range(5)]):
+        for name, lifetimes in (
+            ("straight", []),
+            ("killed", [rng.randint(1, 30 if form in ("as_a_loop", "with_the_driver") else 8) for _ in range(5)]),
+        ):
             location, log = f"{folder}/{name}-{seed}", f"{folder}/{name}-{seed}.log"
             kills += until_it_ends(location, form, seed, lifetimes, log)
             outcomes.append(results(location, log))

@@ -1,8 +1,6 @@
 """Jobs that are launched again, each time in a process that has run nothing of them."""
 
 import importlib
-import os
-import pickle
 import random
 import sys
 from collections import defaultdict
@@ -10,7 +8,6 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-import pagestore
 from pagestore import ReplayError, UnsupportedValueError
 from pagestore.engines import Choice, DivergenceError, Driver
 
@@ -41,31 +38,6 @@ class Shop:
 
 class Branch(Shop):
     pass
-
-
-@pytest.fixture
-def launch(tmp_path):
-    def launch(job, *arguments):
-        """What `job(store, *arguments)` returns or raises."""
-        if (child := os.fork()) == 0:
-            try:
-                random.seed()
-                np.random.seed()
-                try:
-                    outcome = job(pagestore.open(tmp_path / "store"), *arguments)
-                except Exception as error:
-                    outcome = error
-                (tmp_path / "outcome").write_bytes(pickle.dumps(outcome))
-            finally:
-                os._exit(0)
-        os.waitpid(child, 0)
-        outcome = pickle.loads((tmp_path / "outcome").read_bytes())
-        (tmp_path / "outcome").unlink()
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    return launch
 
 
 def saving(store, act, until, name="r"):

@@ -71,9 +71,9 @@ def test_resume_puts_them_back_and_load_does_not(store):
 
 def test_they_last_through_an_update_a_copy_and_a_collection(local_store):
     used_run(local_store)
-    expected, other = draws(), pagestore.open("memory://")
     run = local_store.run("r")
     run.update({"x": 2})
+    expected, other = draws(), pagestore.open("memory://")
     run.prune(keep_last=1)
     local_store.gc(compact=True)
     local_store.copy_to(other)

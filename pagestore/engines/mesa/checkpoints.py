@@ -84,7 +84,7 @@ def resume(run: Run, allow_pickle: bool) -> Any:
         loaded = cache(partial(checkpoint.load_with_surroundings, allow_pickle))
         return _model_in(run, checkpoint, lambda: loaded()[0]), loaded()[1]
 
-    return run._resumed(model_and_surroundings, None)[0]
+    return run._resumed(model_and_surroundings, None, may_go_back=True)[0]
 
 
 def _model_in(run: Run, checkpoint: Checkpoint, load_state: Callable[[], Any]) -> Any:

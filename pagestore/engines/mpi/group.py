@@ -81,6 +81,7 @@ class Group:
                 has values that belong to the ranks of a job of another size.
         """
         run, memory, trust = self.run, self._memory, Trust(self.run.store.trust)
+        run._author.succession.is_on = False  # It knows of one stream for a run, and each rank has its own.
         state: Any = None
         first: FirstState
         params_draft: PageDraft | None = None  # on rank 0
@@ -244,7 +245,7 @@ class Group:
         self._follow(order.head)
         view = self.run.view
         alone = view.at(view.head, replace(view.timeline, streams={}))
-        return resumed(alone, self.run._author.keeper, load, None, None)[0]
+        return resumed(alone, self.run._author, load, None)[0]
 
     def _follow(self, head: Head) -> None:
         """Rank 0 alone reads the head, and the others' handles take it from there."""

@@ -1,0 +1,203 @@
+"""Runs that share a process share its generators and classes, and must neither repeat nor undo each other."""
+
+import random
+
+import numpy as np
+import pytest
+
+from pagestore import ReplayError, UsageError
+from pagestore.engines import Driver, Ensemble
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+class Model:
+    beta = 1.0
+
+
+class Dice(random.Random):
+    pass
+
+
+def both():
+    return random.random(), np.random.random()
+
+
+def saving(run, until, act=both, init=list):
+    seen, done = run.resume(init)
+    for step in range(done + 1, until + 1):
+        seen.append(act())
+        run.save(seen, step)
+    return seen
+
+
+def journalling(run, until):
+    seen, done = run.resume(list)
+    for step in range(done + 1, until + 1):
+        seen.append(both())
+        run.append(seen[-1], step)
+    return seen
+
+
+def driving(run, until, act=both):
+    return Driver(list, lambda seen, _: [*seen, act()]).record(run, until)
+
+
+def are_all_different(runs):
+    numbers = [number for seen in runs for pair in seen for number in pair]
+    return len(set(numbers)) == len(numbers)
+
+
+@pytest.mark.parametrize("gap", [0, 1, 2000])
+@pytest.mark.parametrize("work", [saving, journalling, driving])
+def test_a_sweep_that_is_made_longer(launch, work, gap):
+    def sweep(store, until):
+        runs = []
+        for name in "abc":
+            for _ in range(gap):
+                both()
+            runs.append(work(store.run(name), until))
+        return runs
+
+    short, long = launch(sweep, 2), launch(sweep, 5)
+    assert [seen[:2] for seen in long] == short
+    assert are_all_different(long)
+    assert launch(sweep, 5) == long
+
+
+@pytest.mark.parametrize("work", [saving, driving])
+def test_rounds_draw_what_they_would_without_a_store(launch, work):
+    def rounds(store):
+        random.seed(1)
+        return [[work(store.run(name), until, random.random) for name in "abc"] for until in (1, 2, 3)][-1]
+
+    plain = random.Random(1)
+    numbers = [plain.random() for _ in range(9)]
+    assert launch(rounds) == [numbers[0::3], numbers[1::3], numbers[2::3]]
+
+
+def test_jobs_that_start_new_runs_from_one_warm_up(launch):
+    def job(store, name, until):
+        saving(store.run("warm"), 2)
+        return saving(store.run(name), until)
+
+    for name in "ab":  # Neither has drawn yet, as when they start at once.
+        launch(job, name, 0)
+    runs = [launch(job, name, 2) for name in "abcd"]
+    assert are_all_different([*runs, launch(lambda store: saving(store.run("warm"), 4))])
+
+
+def test_a_run_that_began_where_another_then_went_on(launch):
+    launch(lambda store: [saving(store.run("a"), 2), saving(store.run("b"), 0)])
+    assert are_all_different([launch(lambda store: saving(store.run("a"), 4)), launch(lambda s: saving(s.run("b"), 2))])
+
+
+@pytest.mark.parametrize("where", ["before", "init"])
+def test_an_explicit_seed_wins(launch, where):
+    def seeded():
+        random.seed(7)
+        return [random.random()]
+
+    def sweep(store, until):
+        runs = []
+        for name in "abc":
+            init = seeded if where == "init" else seeded().copy
+            runs.append(saving(store.run(name), until, random.random, init))
+        return runs
+
+    launch(sweep, 2)
+    plain = random.Random(7)
+    assert launch(sweep, 4) == [[plain.random() for _ in range(5)]] * 3
+
+
+def test_a_run_that_draws_nothing_takes_nothing(launch):
+    def job(store, until):
+        random.seed(1)
+        seen = saving(store.run("main"), until, random.random)
+        saving(store.run(f"report {until}"), 1, int)
+        return seen
+
+    launch(job, 2)
+    plain = random.Random(1)
+    assert launch(job, 4) == [plain.random() for _ in range(4)]
+
+
+def test_a_finished_run_may_be_skipped(launch):
+    def job(store, work):
+        random.seed(1)
+        return [saving(store.run(name), until, random.random) for name, until in work.items()]
+
+    launch(job, {"a": 1, "b": 0})
+    plain = random.Random(1)
+    assert launch(job, {"b": 1}) == [[plain.random(), plain.random()][1:]]
+
+
+def test_a_member_does_not_depend_on_which_siblings_the_process_ran(launch):
+    def job(store, launches):
+        random.seed(1)
+        driving(warm := store.run("warm"), 1, random.random)
+        ensemble = Ensemble(warm, dict.fromkeys(launches))
+        ensemble.advance(lambda run, until: driving(run, until, random.random), 3)
+        return ensemble["b"].load()
+
+    straight = launch(job, "ab")
+    launch(lambda store: store.delete_run("b"))
+    assert launch(job, "ab") == straight
+
+
+@pytest.mark.parametrize("work", [saving, driving])
+def test_what_an_earlier_run_left_in_a_class_is_the_next_ones_set_up(launch, work):
+    def job(store, until):
+        work(store.run("calibrate"), 2, lambda: setattr(Model, "beta", Model.beta / 2))
+        main = store.run("main")
+        seen = work(main, until, lambda: Model.beta)
+        work(main.fork(f"changed {until}"), until + 1, lambda: setattr(Model, "beta", 9))
+        return seen, work(main.fork(f"same {until}"), until + 1, lambda: Model.beta)[-1]
+
+    launch(job, 1)
+    assert launch(job, 2) == ([0.25, 0.25], 0.25)
+
+
+def in_one_loop(store, order, saves, draws="ab"):
+    random.seed(1)
+    runs = {name: store.run(name) for name in order}
+    states = {name: run.resume(list)[0] for name, run in runs.items()}
+    for turn in range(sum(run.step for run in runs.values()), saves):
+        name = "ab"[turn % 2]
+        states[name].append(random.random() if name in draws else 0)
+        runs[name].save(states[name])
+    return states
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.parametrize("saves", [3, 4, 5])
+def test_two_runs_that_take_turns(launch, order, saves):
+    launch(in_one_loop, order, saves)
+    plain = random.Random(1)
+    numbers = [plain.random() for _ in range(6)]
+    assert launch(in_one_loop, order, 6) == {"a": numbers[0::2], "b": numbers[1::2]}
+
+
+def test_neither_of_two_runs_saves_once_one_has_wound_the_other_back(launch):
+    launch(in_one_loop, "ab", 5, "a")
+    with pytest.raises(ReplayError, match="Resume last the run"):
+        launch(in_one_loop, "ab", 6, "a")
+    assert len(launch(in_one_loop, "ba", 7, "a")["a"]) == 4
+
+
+def test_reseeding_reaches_a_subclass_of_a_generator(local_store):
+    run, dice = local_store.run("r"), Dice(1)
+    dice.sides = 6
+    run.save({"dice": dice, "same": dice}, allow_pickle=True)
+    states = [run.fork(name, reseed=seed).load(allow_pickle=True) for name, seed in zip("abc", (1, 1, 2), strict=True)]
+    assert all(s["dice"] is s["same"] and (type(s["dice"]), s["dice"].sides) == (Dice, 6) for s in states)
+    a, b, c = (state["dice"].random() for state in states)
+    assert a == b
+    assert len({a, c, dice.random()}) == 3
+
+
+def test_reseeding_refuses_a_jax_key(local_store):
+    jax = pytest.importorskip("jax")
+    (run := local_store.run("r")).save({"key": jax.random.key(0)})
+    with pytest.raises(UsageError, match="JAX key"):
+        run.fork("f", reseed=1)

@@ -1,0 +1,137 @@
+"""Records that follow a checkpoint within its step, and events that are appended before they are applied."""
+
+import random
+
+import pytest
+
+from pagestore import ReplayError
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+class CrashError(Exception):
+    pass
+
+
+class Order:
+    all = []  # noqa: RUF012
+
+
+def events(run):
+    return [entry.event for entry in run.journal()]
+
+
+def crashed(launch, job, *arguments):
+    with pytest.raises(CrashError):
+        launch(job, *arguments)
+
+
+@pytest.mark.parametrize("is_zero_based", [True, False])
+def test_a_job_that_does_the_unexpected_is_told_once_and_then_finishes(launch, is_zero_based):
+    def job(store, name, crash):
+        random.seed(1)
+        run = store.run(name)
+        seen, done = run.resume(list)
+        for step in range(done + 1, 5):
+            seen.append(random.random())
+            if is_zero_based and step == 2:
+                run.append(seen[-1], step - 1)
+            if is_zero_based and step == crash:
+                raise CrashError
+            run.save(seen, step)
+            if not is_zero_based and step == 2:
+                run.append(random.random(), step)
+            if step == crash:
+                raise CrashError
+        return seen, events(run)
+
+    crashed(launch, job, "r", 2)
+    with pytest.raises(ReplayError, match="launch the job again"):
+        launch(job, "r", None)
+    assert launch(job, "r", None) == launch(job, "straight", None)
+
+
+def test_a_step_that_is_taken_again_must_give_its_state_again(launch):
+    def job(store, gain):
+        run = store.run("r")
+        total, done = run.resume(int)
+        for step in range(done + 1, 4):
+            run.save(total := total + gain, step)
+            if step < 3:
+                run.append(total, step)
+
+    launch(job, 1)
+    with pytest.raises(ReplayError, match="its state at step 3 differs"):
+        launch(job, 2)
+
+
+def test_a_new_record_in_the_tail_is_kept(local_store):
+    for launched in "aab":
+        run = local_store.run("r")
+        run.resume(int)
+        with run.commit(0) as commit:
+            commit.append(launched)
+            commit.emit(launched)
+    assert events(run) == [effect.effect for effect in run.outbox.pending()] == ["a", "b"]
+
+
+def test_an_event_in_init_and_a_new_handle_for_each_call(launch):
+    def job(store, crash):
+        def log(step):
+            store.run("r").append(step, step)
+            if step == crash:
+                raise CrashError
+
+        def init():
+            run.append("start", 0)
+            if crash == 0:
+                raise CrashError
+            return 0
+
+        run = store.run("r")
+        for step in range(run.resume(init)[1] + 1, 4):
+            log(step)
+        return events(store.run("r"))
+
+    for crash in 0, 2:
+        crashed(launch, job, crash)
+    assert launch(job, None) == ["start", 1, 2, 3]
+
+
+def test_mesa_goes_on_after_events_that_follow_its_saves(launch):
+    mesa = pytest.importorskip("mesa")
+    from pagestore.engines.mesa import attach
+
+    def job(store, until, lost=None):
+        model = attach(run := store.run("r"), mesa.Model(seed=1), allow_pickle=True)
+        while model.steps < until:
+            model.step()
+            if model.steps != lost:
+                run.append(model.steps, model.steps)
+        return events(run)
+
+    launch(job, 2)
+    launch(job, 3, 3)
+    assert launch(job, 4) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("until", [1, 2])
+@pytest.mark.parametrize("outside", ["random", "Order.all"])
+def test_what_events_cannot_lead_to_is_an_error_and_the_steps_can_be_taken_again(launch, outside, until):
+    def apply(seen, event):
+        return [*seen, random.random()] if outside == "random" else [*seen, event]
+
+    def job(store, name, until, resume_with=apply):
+        random.seed(1)
+        run = store.run(name)
+        seen, done = run.resume(list, apply=resume_with)
+        for step in range(done + 1, until + 1):
+            random.random() if outside == "random" else Order.all.append([])
+            run.append(len(Order.all), step)
+            seen = apply(seen, len(Order.all))
+        return seen
+
+    launch(job, "r", until)
+    with pytest.raises(ReplayError, match=r"(apply changes random|outside apply.*Order.all).*without apply="):
+        launch(job, "r", 4)
+    assert launch(job, "r", 4, None) == launch(job, "straight", 4)
