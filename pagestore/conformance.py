@@ -1,9 +1,14 @@
 """The conformance suite: it holds a blob store to each rule of the contract, and then keeps a store on it."""
 
+import logging
+import multiprocessing
 import random
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
 from typing import TypeAlias
 
 import numpy as np
@@ -17,6 +22,10 @@ Connect: TypeAlias = Callable[[], BlobStore]
 
 _RIVALS = 6
 _ROUNDS = 12
+_SWAPS = 50
+_PROCESSES = 3
+_SECONDS_FOR_A_PROCESS = 120
+_COUNTER = "heads/counter"
 _ALL_BYTES = bytes(range(256))
 _LONGEST_KEY = "heads/A-z_0.9~=2F".ljust(200, "x")
 
@@ -25,7 +34,8 @@ def check_blob_store(connect: Connect, *, listed: int = 1100) -> None:
     """Test a blob store, and raise a `BackendError` that names the first rule that it breaks.
 
     `connect` is called several times. Each call returns a handle on the same place, which must be empty (`UsageError`
-    if it is not) and is left holding a small store. `listed` is how many packs are written to try a long listing.
+    if it is not) and is left holding a small store. `listed` is how many packs, and how many records, are written
+    to try a long listing. Forked processes call `connect` too, and race; a warning is logged if they cannot reach it.
     No test can show that a write survives a power cut, or that a race is never lost.
     """
     blobs = connect()
@@ -35,9 +45,11 @@ def check_blob_store(connect: Connect, *, listed: int = 1100) -> None:
     if any(True for start in ("", "heads/", "packs/") for _ in blobs.objects(start)):
         raise UsageError(f"{blobs.location} is not empty; check a blob store in a place that can be thrown away")
     _check_records(blobs, connect())
+    _check_versions(blobs, connect())
     _check_packs(blobs, connect())
     _check_listing(blobs, connect(), listed)
     _check_races([connect() for _ in range(_RIVALS // 2)] * 2)
+    _check_processes(blobs, connect)
     _check_store(blobs, connect())
 
 
@@ -61,6 +73,27 @@ def _check_records(writer: BlobStore, reader: BlobStore) -> None:
         _require(writer.get(key) == (b"second", second), "a put_if that fails changes nothing")
         etags = [blob.etag for blob in reader.objects(key)]
         _require(etags in ([""], [second]), "objects gives a record, with its current etag or with none")
+
+
+def _check_versions(writer: BlobStore, reader: BlobStore) -> None:
+    key, large = "heads/versions", random.Random(1).randbytes((1 << 20) + 1001)
+    etags = [writer.put_if(key, large, None).etag]
+    _require(reader.get(key) == (large, etags[0]), "get gives a large record whole")
+    bodies = [b"%04d" % number * 1000 for number in range(_SWAPS)]
+
+    def swap_all() -> None:
+        for body in bodies:
+            etag = writer.put_if(key, body, etags[-1]).etag
+            _require(etag, "put_if with the current etag succeeds")
+            _require(etag not in etags, "a record's etag changes with its body, even at once and at the same size")
+            etags.append(etag)
+
+    with ThreadPoolExecutor(1) as pool:
+        swapping = pool.submit(swap_all)
+        while not swapping.done():
+            stored = reader.get(key)
+            _require(stored and stored.body in (large, *bodies), "get during a swap gives the old record or the new")
+        swapping.result()
 
 
 def _check_packs(writer: BlobStore, reader: BlobStore) -> None:
@@ -93,6 +126,10 @@ def _check_listing(writer: BlobStore, reader: BlobStore, count: int) -> None:
     writer.delete([key for key, _ in packs])
     _require(sizes("packs/") == [("packs/check-0", 1)], "delete removes all the packs that it is given, and no other")
     writer.delete(["packs/check-0"])
+    records = sorted(f"heads/check_{number}" for number in range(count))
+    with ThreadPoolExecutor(_RIVALS) as pool:
+        list(pool.map(lambda key: writer.put_if(key, b"x", None), records))
+    _require([key for key, _ in sizes("heads/check_")] == records, "objects gives each record once and at once")
 
 
 def _check_races(rivals: list[BlobStore]) -> None:
@@ -112,6 +149,59 @@ def _check_races(rivals: list[BlobStore]) -> None:
     with ThreadPoolExecutor(len(rivals)) as pool:
         for number in range(_ROUNDS):
             race(f"heads/race-{number}", race(f"heads/race-{number}", None))
+
+
+def _check_processes(blobs: BlobStore, connect: Connect) -> None:
+    """Processes raise one counter. Two swaps that succeed from one version leave it below the number of successes."""
+    context, pipes = multiprocessing.get_context("fork"), []
+    with ExitStack() as stack:
+        for _ in range(_PROCESSES):
+            ours, theirs = map(stack.enter_context, context.Pipe())
+            process = context.Process(target=_count, args=(connect, theirs))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)  # about threads; a child that hangs is given up
+                process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+            theirs.close()
+            pipes.append(ours)
+        blobs.put_if(_COUNTER, b"0", None)  # Only now, so that a forked copy of a store in memory lacks it.
+        if None in _ask(pipes):
+            logging.getLogger("pagestore").warning(
+                "only threads were raced: no other process reaches %s", blobs.location
+            )
+            return
+        wins = _ask(pipes)
+    _require(None not in wins, "get and put_if work in several processes at once")
+    stored = blobs.get(_COUNTER)
+    _require(
+        stored and int(stored.body) == sum(filter(None, wins)),
+        "of several processes' put_if from one version, one succeeds",
+    )
+
+
+def _ask(pipes: list[Connection]) -> list[int | None]:
+    """Let all the processes take their next step. None is from one that cannot."""
+    answers: list[int | None] = [None] * len(pipes)
+    with suppress(EOFError, OSError):
+        for pipe in pipes:
+            pipe.send(None)
+        for number, pipe in enumerate(pipes):
+            answers[number] = pipe.recv() if pipe.poll(_SECONDS_FOR_A_PROCESS) else None
+    return answers
+
+
+def _count(connect: Connect, pipe: Connection) -> None:
+    pipe.recv()
+    blobs = connect()
+    pipe.send(0 if blobs.get(_COUNTER) else None)
+    pipe.recv()
+    wins = 0
+    for _ in range(2 * _SWAPS):
+        if not (stored := blobs.get(_COUNTER)):
+            return
+        wins += bool(blobs.put_if(_COUNTER, b"%d" % (int(stored.body) + 1), stored.etag).etag)
+    pipe.send(wins)
 
 
 def _check_store(here: BlobStore, there: BlobStore) -> None:

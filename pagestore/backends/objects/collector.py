@@ -6,6 +6,7 @@ holds. Killed at any point, it leaves only garbage for the next collection.
 
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -53,18 +54,21 @@ class Collector:
         self.cost = 0  # of the last collection, in small commits
 
     def collect(self, effort: Effort, *, dry_run: bool, ignoring: str | None = None) -> GcReport:
+        if dry_run:
+            return self._collect(effort, dry_run=True, ignoring=ignoring)
+        self._heads.check_writable()
         try:
-            return self._collect(effort, dry_run=dry_run, ignoring=ignoring)
-        except NoRoomError:
-            if dry_run:
-                raise
-        # A sweep takes back what the compaction had written, and may make room for a smaller one.
-        self._sweep(self._heads.epoch())
-        return self._collect(FRUGAL, dry_run=False, ignoring=None)
+            with suppress(NoRoomError):
+                return self._collect(effort, dry_run=False, ignoring=None)
+            self._blobs.spend_reserve()
+            # A sweep takes back what the compaction had written, and may make room for a smaller one.
+            self._sweep(self._heads.epoch())
+            return self._collect(FRUGAL, dry_run=False, ignoring=None)
+        finally:
+            if self._blobs.lagging:
+                self._blobs.lagging.keep_reserve()
 
     def _collect(self, effort: Effort, *, dry_run: bool, ignoring: str | None) -> GcReport:
-        if not dry_run:
-            self._heads.check_writable()
         attempt = 0
         while True:
             epoch = self._heads.epoch()

@@ -23,6 +23,7 @@ from pagestore.backends.objects.folder_files import (
     require_in_place,
 )
 from pagestore.backends.objects.folder_records import Records
+from pagestore.backends.objects.folder_reserve import RESERVE, keep_reserve, spend_reserve
 from pagestore.backends.objects.folder_roster import DOORS, Roster
 from pagestore.backends.objects.layout import EPOCH_KEY, FORMAT_KEY, HEADS, PACKS
 from pagestore.backends.objects.requests import in_parallel
@@ -50,9 +51,11 @@ class FolderBlobs:
     def get(self, key: str) -> Stored | None:
         with self._explained():
             stored = self._records.get(_path(key))
-            if stored is None or not stored.body:
-                require_in_place(self._files)
-            elif key == FORMAT_KEY:
+            if stored is None and layout.is_head_key(key) and key in self._members():
+                self._records.expect(_path(key))  # Or a run whose head is lost would start again from nothing.
+                stored = self._records.get(_path(key))
+            require_in_place(self._files)
+            if stored and stored.body and key == FORMAT_KEY:
                 self._records.expect(_path(EPOCH_KEY))  # It was made first.
             return stored
 
@@ -123,7 +126,7 @@ class FolderBlobs:
         folder = start[: start.rfind("/") + 1]
         with self._explained():
             require_in_place(self._files)
-            keys = {folder + name for name in names_in(self._files, _path(folder))} - set(_FOLDERS)
+            keys = {folder + name for name in names_in(self._files, _path(folder))} - {*_FOLDERS, RESERVE}
             keys = {key for key in keys if key.startswith(start) and not key.startswith(_IDENTITY)}
             drafts = {final for key in keys if folder == PACKS and (final := drafted(key))} - keys
             yield from (Listed(key, 0) for key in sorted(drafts))
@@ -135,17 +138,31 @@ class FolderBlobs:
         with self._explained():
             require_in_place(self._files)
             listed = [HEADS + name for name in names_in(self._files, _path(HEADS))]
-            with suppress(FormatError):  # Only a collector cannot do without the roster.
-                listed += self._roster.members()
-            return self._expected(key for key in listed if key.startswith(start))
+            return self._expected(key for key in (*listed, *self._members()) if key.startswith(start))
 
     def enrol(self, key: str) -> int:
         with self._explained():
+            require_in_place(self._files)
             return self._roster.enrol(key)
 
     def roll_call(self, epoch: int) -> list[str]:
         with self._explained():
             return self._expected(self._roster.roll_call(epoch, self.head_keys(HEADS)))
+
+    def spend_reserve(self) -> bool:
+        with self._explained():
+            require_in_place(self._files)
+            return spend_reserve(self._files, SHARED)
+
+    def keep_reserve(self) -> None:
+        with suppress(OSError, BackendError):
+            require_in_place(self._files)
+            keep_reserve(self._files, SHARED)
+
+    def _members(self) -> tuple[str, ...]:
+        with suppress(FormatError):  # Only a collector cannot do without the roster.
+            return self._roster.members()
+        return ()
 
     def _expected(self, keys: Iterable[str]) -> list[str]:
         """These heads exist, so from now on one that cannot be found is not taken for a run that was never made."""
@@ -169,6 +186,7 @@ class FolderBlobs:
             if error.errno not in (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY):
                 raise
         self._files.sync("")
+        keep_reserve(self._files, SHARED)
 
     def _find_identity(self) -> str:
         staleness = Staleness(self._files, SHARED)
@@ -234,8 +252,10 @@ def explain(folder: str, error: OSError) -> PagestoreError:
     if error.errno in NO_ROOM:
         return NoRoomError(
             f"{failure}: the disk is full, or a quota of bytes or of files is used up ({error.strerror}). Earlier "
-            "commits are intact. `pagestore prune` or `delete`, and then `gc`, make room, but need a little themselves"
+            "commits are intact. `pagestore prune` or `delete`, and then `gc`, make room"
         )
+    if error.errno == errno.EROFS:
+        return BackendError(f"{failure}: its filesystem is mounted read-only. To read it, pass readonly=True")
     if error.errno in NOT_ALLOWED:
         return BackendError(
             f"{failure}: permission is denied ({error}). To read it, pass readonly=True. To let a group write to it, "

@@ -9,6 +9,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import BinaryIO
 
 from pagestore.backends.durability import flush, sync
 from pagestore.backends.mounts import look_again
@@ -29,9 +30,6 @@ class Files:
         self.root = root
         self.readonly = readonly
         self.identity: str | None = None  # once the store is open, a file whose name no other store has
-        status = os.stat(root)
-        self._group = status.st_gid
-        self._mode = stat.S_IMODE(status.st_mode) & ~stat.S_ISVTX  # Members must be able to swap each other's heads.
 
     def names(self, folder: str) -> list[str]:
         with self._path(folder) as path:
@@ -48,10 +46,8 @@ class Files:
 
     def write(self, file: str, body: bytes) -> None:
         """Make a file under a name that is new. Its bytes are durable on return, and its name after `sync`."""
-        mode = self._mode & 0o666
         try:
-            with self._path(file) as path, open(os.open(path, os.O_WRONLY | os.O_CREAT, mode), "wb") as opened:
-                self._share(opened.fileno(), mode)
+            with self._path(file) as path, self._create(path, 0) as opened:
                 opened.write(body)
                 opened.flush()
                 flush(opened.fileno())
@@ -63,13 +59,17 @@ class Files:
     def occupy(self, file: str) -> None:
         """Make an empty file, which succeeds only if the server has nothing of this name."""
         with self._path(file) as path:
-            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self._mode & 0o666))
+            self._create(path, os.O_EXCL).close()
 
     def mkdir(self, folder: str) -> None:
         with self._path(folder) as path:
-            with suppress(FileExistsError):
-                os.mkdir(path, self._mode)
-            self._share(path, self._mode)
+            group, mode = self._access()
+            try:
+                os.mkdir(path, mode)
+            except FileExistsError:
+                if os.listdir(path):  # An empty one may be the work of this very call, if it was sent twice.
+                    return
+            _share(path, group, mode)
 
     def rename(self, old: str, new: str) -> None:
         with self._path(old) as path:
@@ -100,15 +100,27 @@ class Files:
                 raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
             raise
 
-    def _share(self, made: str | int, mode: int) -> None:
-        """Some filesystems have no owners or modes, and a user need not be in the root's group."""
+    def _create(self, path: str, flags: int) -> BinaryIO:
+        group, mode = self._access()
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags, mode & 0o666)
+        _share(descriptor, group, mode & 0o666)
+        return open(descriptor, "wb")
+
+    def _access(self) -> tuple[int, int]:
+        """The root's group and mode as they are now, since its owner may share it while a job runs."""
+        status = os.stat(self.root)
+        return status.st_gid, stat.S_IMODE(status.st_mode) & ~stat.S_ISVTX  # Members must swap each other's heads.
+
+
+def _share(made: str | int, group: int, mode: int) -> None:
+    """Some filesystems have no owners or modes, and a user need not be in the root's group."""
+    with suppress(OSError):
         status = os.stat(made)
-        if status.st_gid != self._group:
+        if status.st_gid != group:
             with suppress(OSError):
-                os.chown(made, -1, self._group)
+                os.chown(made, -1, group)
         if stat.S_IMODE(status.st_mode) != mode:
-            with suppress(OSError):
-                os.chmod(made, mode)
+            os.chmod(made, mode)
 
 
 class Staleness:
@@ -127,7 +139,8 @@ class Staleness:
         if self.has_lasted():
             raise BackendError(
                 f"for {STALE_SECONDS} seconds this host has not seen {self._files.root}/{self._name} as it must be on "
-                "the server. Open the store again; if that does not help, mount it with shorter cache times"
+                "the server. If an older copy has replaced the store, open it again; if not, mount it with shorter "
+                "cache times"
             )
         if self._patience.pauses > 2 and not self._files.readonly:
             # A client drops what it has cached of a directory when it changes that directory itself.
@@ -139,9 +152,10 @@ class Staleness:
 
 
 def require_in_place(files: Files) -> None:
+    """It opens a file, since a client asks the server about that, while it answers a `stat` from its cache."""
     try:
         if files.identity:
-            files.size(files.identity)
+            files.read(files.identity, 0, 0)
     except FileNotFoundError:
         raise BackendError(
             f"the store {files.root!r} was moved, deleted or replaced while it was open; open it where it is now"

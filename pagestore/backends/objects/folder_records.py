@@ -22,6 +22,7 @@ from pagestore.backends.objects.folder_files import (
     names_in,
     parent_of,
     prove_absent,
+    require_in_place,
 )
 from pagestore.errors import BackendError, CommitUnknownError, FormatError
 from pagestore.pages.backend import unused_revision
@@ -48,7 +49,7 @@ class Records:
             names = self._names(record)
             if names is None and record not in self._seen:
                 return None
-            if version := self._current(record, names or ()):
+            if version := self._current(record, self._undisputed(record, names or [])):
                 file = f"{record}/{version}{_RECORD}"
                 try:
                     return Stored(self._files.read(file), version)
@@ -59,7 +60,7 @@ class Records:
                     if staleness.has_lasted() and not self._files.readonly and prove_absent(self._files, file):
                         return Stored(b"", version)
                     self._files.look_again(file)
-            elif not names and staleness.has_lasted(_SECONDS_TO_MISS) and self._is_lost(record):
+            elif not names and staleness.has_lasted(_SECONDS_TO_MISS) and self._is_lost(record, names is None):
                 return _LOST
             elif names and staleness.has_lasted() and not _versions(names, _CURRENT):
                 raise FormatError(
@@ -77,7 +78,7 @@ class Records:
         self.expect(record, _number(old))
         staleness = Staleness(self._files, record)
         while True:
-            names = names_in(self._files, record)
+            names = self._undisputed(record, names_in(self._files, record))
             if self._current(record, names) not in (old, None) or self._seen[record] > _number(old):
                 return Swap(None)
             new = _new_version(_number(old) + 1)
@@ -140,10 +141,11 @@ class Records:
             return Swap(new)
         return Swap(None, resent=_number(current or new) > _number(new))
 
-    def _is_lost(self, record: str) -> bool:
+    def _is_lost(self, record: str, seems_gone: bool) -> bool:
         """The server lets an empty directory take a name only if nothing is under it. A reader goes by what it sees."""
         if self._files.readonly:
             return True
+        require_in_place(self._files)
         draft = draft_of(record)
         try:
             self._files.mkdir(draft)
@@ -151,6 +153,30 @@ class Records:
         except OSError as error:
             discard_draft(self._files, draft)
             return error.errno in (*NOT_ALLOWED, *NO_ROOM)
+        if seems_gone:
+            discard(self._files, record)
+        return True
+
+    def _undisputed(self, record: str, names: list[str]) -> list[str]:
+        """A listing during a swap may show two current versions. Two that stay come of merging copies of the store."""
+        staleness = Staleness(self._files, f"{record}/{_CURRENT}")
+        while len(rivals := _versions(names, _CURRENT)) > 1:
+            if sum(self._opens(f"{record}/{version}{_CURRENT}") for version in rivals) < 2:
+                break
+            if staleness.has_lasted(_SECONDS_TO_MISS):
+                raise FormatError(
+                    f"{self._files.root}/{record} has {len(rivals)} {_CURRENT} files, as when a store is copied over "
+                    "an earlier copy, and which is right cannot be told. Copy the store again, into an empty folder"
+                )
+            staleness.wait()
+            names = names_in(self._files, record)
+        return names
+
+    def _opens(self, file: str) -> bool:
+        try:
+            self._files.read(file, 0, 0)
+        except FileNotFoundError:
+            return False
         return True
 
     def _names(self, record: str) -> list[str] | None:

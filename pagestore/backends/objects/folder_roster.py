@@ -6,6 +6,7 @@ gone. So each head is either on the roster, or came through a later door and kno
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -75,8 +76,12 @@ class Roster:
         staleness = Staleness(self._files, door)
         while True:
             if names := names_in(self._files, door):
-                self._add(key for name in names if layout.is_head_key(key := HEADS + name.rpartition("~")[0]))
-            discard(self._files, *(f"{door}/{name}" for name in names), door)
+                self._add(filter(layout.is_head_key, map(_key_of, names)))
+            discard(self._files, *(f"{door}/{name}" for name in names))
+            for stray in (name for name in names if not layout.is_head_key(_key_of(name))):
+                with suppress(OSError):  # Another program's directory, which would keep the door open.
+                    self._files.rename(f"{door}/{stray}", f"{self._doors}/stray-{layout.nonce().hex()}")
+            discard(self._files, door)
             if prove_absent(self._files, door):
                 return
             staleness.wait()
@@ -100,3 +105,7 @@ class Roster:
                 "run `pagestore gc`, which makes it anew"
             )
         return layout.unseal(self._files.root, ROSTER_KEY, stored.body, RosterRecord), stored.etag
+
+
+def _key_of(name_in_a_door: str) -> str:
+    return HEADS + name_in_a_door.rpartition("~")[0]

@@ -31,6 +31,7 @@ _MARKERS = {
 }
 _WRONG_ETAG = f'"{"0" * 32}"'
 _PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+_SECONDS_BETWEEN_LOOKS = 30
 
 
 class Version(NamedTuple):
@@ -69,6 +70,7 @@ class Heads:
         self._known_epoch = 0
         self._seen: dict[str, Version] = {}
         self._gave_way_to: bytes | None = None
+        self._looked_at = time.monotonic()
 
     def open_store(self, *, create: bool) -> None:
         marker = self.blobs.get(FORMAT_KEY)
@@ -200,6 +202,18 @@ class Heads:
             version = self.read(name)
         return self.stamp(version, request.epoch)
 
+    def look_for_deletion(self, version: Version) -> None:
+        """MinIO lets a swap succeed if the key is gone, and its reply does not tell. So look now and then."""
+        if self.blobs.lagging or time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
+            return
+        if version.etag and self.blobs.get(layout.head_key(version.record.name)) is None:
+            raise BackendError(
+                f"the store {self.blobs.location!r}, or the head of {version.record.name!r} in it, was deleted while "
+                "it was open; save to a new store"
+            )
+        self._read_epoch()  # A commit since the last look may have put the head back.
+        self._looked_at = time.monotonic()
+
     def too_busy(self, name: str) -> BackendError:
         return BackendError(f"{name!r} in {self.blobs.location} changed under {MAX_SWAPS} swaps in a row; try again")
 
@@ -264,7 +278,9 @@ class Heads:
     def _read_epoch(self, newest: bool = False) -> tuple[EpochRecord, str]:
         stored = self.blobs.get(EPOCH_KEY, newest=newest)
         if stored is None:
-            raise FormatError(f"{self.blobs.location}/{EPOCH_KEY} is missing; copy the runs to a new store")
+            raise FormatError(
+                f"{self.blobs.location}/{EPOCH_KEY} is missing; copy the runs to a new store, unless this one was deleted"
+            )
         record = layout.unseal(self.blobs.location, EPOCH_KEY, stored.body, EpochRecord)
         self._known_epoch = max(self._known_epoch, record.epoch)
         return record, stored.etag

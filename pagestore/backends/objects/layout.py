@@ -3,7 +3,7 @@
 import os
 import re
 from typing import Annotated, TypeAlias, TypeVar
-from urllib.parse import quote, unquote_to_bytes
+from urllib.parse import quote, unquote, unquote_to_bytes
 
 import msgspec
 from blake3 import blake3
@@ -23,7 +23,7 @@ _READABLE_CHARACTERS = 120  # With the digest, within the 255 bytes that MinIO a
 _LONGEST_NAME_BYTES = 256
 _FAMILY = r"[0-9]{10}-[0-9a-f]{16}"
 _PACK_KEY = re.compile(rf"{PACKS}({_FAMILY}-[0-9]+)\.pack")
-_HEAD_KEY = re.compile(rf"{HEADS}[^/]*\.[0-9a-f]{{32}}\.head")
+_HEAD_KEY = re.compile(rf"{HEADS}(?!\._)([A-Za-z0-9_.~=-]{{0,{_READABLE_CHARACTERS}}})\.[0-9a-f]{{32}}\.head")
 
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
 Size: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_PART_BYTES)]
@@ -203,7 +203,10 @@ def head_name(key: str, remains: bytes) -> str:
 
 
 def is_head_key(key: str) -> bool:
-    return _HEAD_KEY.fullmatch(key) is not None
+    """Other programs make files that are named after ours, as macOS does with "._" in front."""
+    if not (match := _HEAD_KEY.fullmatch(key)):
+        return False
+    return len(match[1]) == _READABLE_CHARACTERS or head_key(unquote(match[1].replace("=", "%"))) == key
 
 
 def new_family(epoch: int) -> str:

@@ -17,6 +17,7 @@ _BYTES_FOR_A_COMMIT = 2 << 20
 _PAGES_FOR_A_COMMIT = 200
 _FIXED_COST = 10
 _WORK_FOR_A_COST = 6
+_BYTES_FOR_A_FILE = 64 << 10  # A file server has quotas of files too, and gives each a whole block.
 
 
 def collection_cost(heads: int, live_pages: int) -> int:
@@ -49,7 +50,8 @@ class Pacer:
         share = _share(name, head)
         work = (head.commits_since_stamp + head.bytes_since_stamp // _BYTES_FOR_A_COMMIT) / share
         needed = self._needed[1] if self._needed[0] == head.stamp else _WORK_FOR_A_COST * _FIXED_COST
-        if head.bytes_since_stamp < least_bytes * share or work < needed:
+        files = head.commits_since_stamp if self._blobs.lagging else 0
+        if max(head.bytes_since_stamp, files * _BYTES_FOR_A_FILE) < least_bytes * share or work < needed:
             return
         last, stored = UpkeepRecord(_FIXED_COST, 0, b""), self._blobs.get(UPKEEP_KEY)
         with suppress(FormatError):

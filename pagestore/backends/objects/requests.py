@@ -61,6 +61,9 @@ class Blobs:
         with self._request("list", start):
             yield from self.store.objects(start)
 
+    def spend_reserve(self) -> bool:
+        return self.lagging is not None and self.lagging.spend_reserve()
+
     def close(self) -> None:
         self._closed = True
         self._on_close()

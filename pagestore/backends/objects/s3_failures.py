@@ -65,6 +65,8 @@ def is_unsupported(error: Exception) -> bool:
 
 
 def may_pass(error: Exception) -> bool:
+    if code(error) == "404":  # The body was cut, and only it tells a missing key from a missing bucket.
+        return True
     return isinstance(error, CUT) or code(error) in TRY_AGAIN or status(error) in (408, 409, 429, 500, 502, 503, 504)
 
 

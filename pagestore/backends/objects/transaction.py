@@ -6,8 +6,8 @@ simply laid out again. A large one first pins what it needs in the head, and the
 
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import msgspec
@@ -23,7 +23,7 @@ from pagestore.backends.objects.layout import Entry, Extent, HeadRecord
 from pagestore.backends.objects.packs import PACK_BYTES, PackError, Packs, PackWriter
 from pagestore.backends.objects.source import FixedIndex, Source
 from pagestore.errors import CommitUnknownError, PagestoreError
-from pagestore.pages.backend import Head
+from pagestore.pages.backend import Head, NoRoomError, RetryError
 from pagestore.pages.form import Header, is_delta
 from pagestore.pages.page import PageId
 from pagestore.pages.ranks import is_sound, refit
@@ -125,9 +125,10 @@ class ObjectTransaction:
                 self._sort(entry)
 
     def commit(self, value: bytes | None, roots: Sequence[PageId]) -> Head:
-        with self._lock:
+        with self._lock, self._drawing_on_reserve(is_deletion=value is None):
             footing, commit_id = self._footing, layout.nonce()
             self._heads.check_writable()
+            self._heads.look_for_deletion(footing.version)
             if (footing.version.record.revision + 1) % _COMMITS_BETWEEN_LOOKS == 0:
                 footing.move_to(self._heads.give_way(footing.version))
             for _ in range(MAX_SWAPS):
@@ -167,6 +168,20 @@ class ObjectTransaction:
         with self._lock:
             self._footing.reload(newest=newest)
             self._sort_spare()
+
+    @contextmanager
+    def _drawing_on_reserve(self, *, is_deletion: bool = False) -> Iterator[None]:
+        """On a full disk, only the commits that lead to freeing space may use the reserve.
+
+        A prune or a run's deletion begins by keeping the old history for undo.
+        """
+        try:
+            yield
+        except NoRoomError as error:
+            may_draw = is_deletion or self._footing.version.record.name.startswith(UNDO)
+            if may_draw and self._heads.blobs.spend_reserve():
+                raise RetryError(str(error)) from None
+            raise
 
     def _stored(self, page_id: PageId) -> Entry | None:
         """A page that cannot be found is absent, whatever the reason, and so is stored again."""
@@ -224,7 +239,8 @@ class ObjectTransaction:
 
     def _hold(self) -> PackWriter:
         self._heads.check_writable()
-        pin = self._footing.hold()
+        with self._drawing_on_reserve():
+            pin = self._footing.hold()
         self._writer = self._writer or PackWriter(self._packs, pin.family)
         self._sort_spare()
         return self._writer
