@@ -2,10 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pagestore.background import PendingSave
-from pagestore.checkpoint import Archive, Checkpoint
+from pagestore.checkpoint import Archive, Checkpoint, PendingSave, compare
 from pagestore.commit import Commit
-from pagestore.compare import Difference, compare
 from pagestore.errors import (
     BackendError,
     CommitUnknownError,
@@ -25,6 +23,7 @@ from pagestore.errors import (
 from pagestore.history.archives import ArchiveParticipant, EnginePages, PageRoot
 from pagestore.history.environment import Environment, Plugin
 from pagestore.history.retention import Retention
+from pagestore.inspect.difference import Difference
 from pagestore.pages.backend import StatePageProvider
 from pagestore.run import Run
 from pagestore.store import Store, open

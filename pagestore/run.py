@@ -1,106 +1,103 @@
-"""A handle on a named timeline: the calls that change it. Its bases have those that read it, and how a change lands."""
+"""A handle on a run, which is a named timeline of checkpoints and records."""
 
-import random
-import time as clock
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial
+from contextlib import contextmanager
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from pagestore.after_fork import now_and_after_fork
-from pagestore.author import Author
-from pagestore.awaitables import not_awaitable
-from pagestore.background import PendingSave, Saver
-from pagestore.checkpoint import Checkpoint
-from pagestore.commit import Commit, next_step
-from pagestore.errors import (
-    ConflictError,
-    NotFoundError,
-    UsageError,
-)
-from pagestore.forking import checked_seed, name_is_taken, new_fork, require_same_fork
+from pagestore.checkpoint import Checkpoint, PendingSave
+from pagestore.commit import Commit
+from pagestore.errors import ConflictError, NotFoundError, UsageError
+from pagestore.history import lookup, series
 from pagestore.history.archives import ArchiveParticipant
-from pagestore.history.branching import create_branch
-from pagestore.history.environment import Environment, require_environment
-from pagestore.history.journal import Reducer, require_no_events_after
-from pagestore.history.moments import require_no_unrecorded_steps
+from pagestore.history.decisions import Decisions
+from pagestore.history.environment import Environment
+from pagestore.history.journal import JournalEntry, Reducer, read_journal
 from pagestore.history.outbox import Outbox
-from pagestore.history.params import capture_params, require_params
-from pagestore.history.pruning import PruneReport, plan_prune, pruned, require_prunable
-from pagestore.history.redo import Redo
+from pagestore.history.params import read_params
+from pagestore.history.pruning import PruneReport
 from pagestore.history.retention import Retention
-from pagestore.history.tags import note_tags_changed
-from pagestore.history.timeline import Timeline
-from pagestore.history.undo import undoable
-from pagestore.history.view import RUN, TAG, View
-from pagestore.names import checked_name, checked_step, checked_time
-from pagestore.resuming import part_at_a_load, resumed
-from pagestore.run_committer import RunCommitter
-from pagestore.succession import Succession
-from pagestore.surroundings.attributes import ABSENT
-from pagestore.surroundings.keeper import Keeper, left_as_they_are
-from pagestore.surroundings.stored import Surroundings
-from pagestore.trees.drafts import PageDraft
-from pagestore.trees.writer import DraftWriter
+from pagestore.history.timeline import Origin
+from pagestore.history.view import View
+from pagestore.history.writing import forking, launching, migrating, trimming
+from pagestore.history.writing.open_run import OpenRun
+from pagestore.history.writing.resuming import part_at_a_load
+from pagestore.support.awaitables import not_awaitable
+from pagestore.support.backoff import Backoff
+from pagestore.support.names import checked_name, checked_step
+from pagestore.values.paths import as_path
 
 if TYPE_CHECKING:
     from pagestore.store import Store
 
 Result = TypeVar("Result")
 
-_jitter = random.SystemRandom()  # The simulation may depend on the shared generator's state.
 
+class Run:
+    """A handle on a run. Get one from `store.run(name)`. It can be pickled for other processes.
 
-class Run(RunCommitter):
-    """Its view of the run moves only with its own commits and `refresh`. Get one from `store.run(name)`."""
+    Its view of the run moves only with its own commits and `refresh`. Any call that changes the run is durable when it
+    returns, and may raise these:
 
-    def __init__(self, store: "Store", view: View, environment: Environment | None) -> None:
+        ConflictError: Someone else has changed the run since this handle read it. Nothing was applied.
+        CommitUnknownError: The connection was lost at the last moment. Call `refresh` and look.
+        BackendError: The disk or the service failed or refused. Nothing was applied.
+
+    Attributes:
+        name: The run's name.
+        store: The store that it is in.
+        declared_environment: What `store.run` was given as `environment=`.
+    """
+
+    def __init__(self, store: "Store", opened: OpenRun) -> None:
         self.store = store
-        self.name = view.name
-        self.declared_environment = environment
-        self._view = view
-        self._author = _author(store, view.name, environment, is_new_run=view.head.value is None)
-        self._saver: Saver | None = None
-        now_and_after_fork(self, Run._reset_lock)
-
-    @property
-    def view(self) -> View:
-        """Internal: the run as this handle knows it, once its background saves have landed."""
-        self.wait()
-        return self._view
+        self.name = opened.name
+        self.declared_environment = opened.author.environment
+        self._open = opened
 
     @property
     def step(self) -> int | None:
         """The newest step, counting background saves that are under way; None in a new run."""
-        self._settle(self.store.background_queue)
-        queued = self._saver.newest_step if self._saver else None
-        return (self._author.redo or self._view.timeline).step if queued is None else queued
+        return self._open.step
 
     @property
-    def _redo(self) -> Redo | None:
-        self.wait()
-        return self._author.redo
+    def time(self) -> float | None:
+        """The latest simulated time that a commit gave."""
+        return (self._open.redo or self._open.view.timeline).time
+
+    @property
+    def origin(self) -> Origin | None:
+        """The `run` and the `step` that this one was forked from."""
+        return self._open.view.timeline.origin
+
+    @property
+    def params(self) -> Any:
+        """The parameters that it was started or forked with, or None."""
+        self._open.params_were_read = True
+        return read_params(self._open.view)
+
+    @property
+    def environment(self) -> Environment | None:
+        """The environment of the newest commit."""
+        return self._open.view.read(lambda view: view.context.environment)
+
+    @property
+    def retention(self) -> Retention | None:
+        """The standing policy that `set_retention` gave it."""
+        return self._open.view.timeline.retention
+
+    @property
+    def decisions(self) -> Decisions:
+        """A read-only mapping of the records that `commit.decide` has added."""
+        view, redo = self._open.view, self._open.redo
+        return Decisions(view, redo.decisions if redo else view.timeline.decisions.end.size)
 
     @property
     def outbox(self) -> Outbox:
-        return Outbox(lambda: self.view.newest(), self.store.require_writable)
+        """The effects that `commit.emit` has added, and which of them have been delivered."""
+        return Outbox(lambda: self._open.view.newest(), self._open.store.require_writable)
 
-    def refresh(self) -> None:
-        """Catch up with what others have committed."""
-        with self._lock:
-            known = self.view
-            newest = known.newest()
-            policy = known.timeline.retention
-            if policy and policy != Timeline.from_bytes(known.head.value).retention:
-                newest.timeline = newest.timeline.with_policy(policy)  # It waits for this handle's first commit.
-            if newest.head.revision != known.head.revision:
-                self._author.redo = None
-            self._view = newest
-
-    def wait(self) -> None:
-        """Wait for this handle's background saves, and raise the error of one that failed."""
-        self._settle(0)
+    # Saving
 
     @overload
     def save(
@@ -149,30 +146,11 @@ class Run(RunCommitter):
 
         Raises:
             UnsupportedValueError: A part of the state cannot be saved. The message has its path.
-            ConflictError: Someone else has changed the run since this handle read it.
+            UsageError: The step or the time goes back, or the step has a checkpoint already.
         """
-        with self._changing(self.store.background_queue - 1 if background else 0):
-            at = next_step(self.name, self.step, step)
-            when = None if time is None else checked_time(time)
-            snapshot = self._author.snapshot(self._view, state, meta, allow_pickle)
-            if background:
-                return self._in_background(at, when, snapshot.drafts(), lambda commit: commit._save_snapshot(snapshot))
-            return self._checkpoint(at, when, lambda commit: commit._save_snapshot(snapshot))
-
-    @contextmanager
-    def commit(self, step: int | None = None, *, time: float | None = None) -> Iterator[Commit]:
-        """All that the `with` block does lands together when it ends, or none of it does."""
-        with self._changing(), self._then_upkeep(), self._settling_outcome():
-            with closing(Commit(self._view, self._author, step, time)) as commit:
-                yield commit
-                self._author.succession.before_a_commit(self._view)
-                self._view = commit._land()
-            self._note_commit(commit.step, is_saved=commit.checkpoint is not None)
-
-    def append(self, event: Any, step: int | None = None, *, time: float | None = None) -> None:
-        """Commit one event."""
-        with self._changing():
-            self._commit(step, time, lambda commit: commit.append(event))
+        if background:
+            return PendingSave(self._open.save_in_background(state, step, time, meta, allow_pickle))
+        return Checkpoint(self._open.save(state, step, time, meta, allow_pickle))
 
     def update(
         self,
@@ -184,12 +162,50 @@ class Run(RunCommitter):
         meta: Any = None,
         allow_pickle: bool = False,
     ) -> Checkpoint:
-        """Save the newest state with these paths set and then those deleted, reading only the pages that they touch."""
+        """Like `save`, of the newest state with changes. Only the pages that those touch are read and written.
+
+        Args:
+            changes: A dict from path to value. They are set in order.
+            delete: Paths that are then deleted, in order.
+
+        Raises:
+            NotFoundError: The run has no checkpoint, or a path leads nowhere.
+            ReplayError: The run has events after its newest checkpoint.
+        """
         deletions = list(delete) if isinstance(delete, Iterator) else delete  # An attempt may be repeated.
-        with self._changing():
-            return self._checkpoint(
+        with self._open.changing():
+            stored = self._open.checkpoint(
                 step, time, lambda commit: commit.update(changes, deletions, meta=meta, allow_pickle=allow_pickle)
             )
+        return Checkpoint(stored)
+
+    @contextmanager
+    def commit(self, step: int | None = None, *, time: float | None = None) -> Iterator[Commit]:
+        """A `Commit` for a `with` block. All that the block does lands when it ends, or none of it if it raises.
+
+        `step` and `time` are as for `save`, except that a step may have any number of commits with no checkpoint.
+        """
+        with self._open.commit_block(step, time) as opened:
+            yield Commit(opened)
+
+    def append(self, event: Any, step: int | None = None, *, time: float | None = None) -> None:
+        """Commit one event to the journal. `step` and `time` are as for `commit`."""
+        with self._open.changing():
+            self._open.commit(step, time, lambda commit: commit.append(event))
+
+    def add_participant(self, name: str, participant: ArchiveParticipant) -> None:
+        """Ask `participant` for its roots at each checkpoint of this handle, and keep them as archives `name/root`."""
+        if not hasattr(participant, "archive_roots"):
+            kind = type(participant).__name__
+            raise UsageError(f"a participant needs a method archive_roots(pages); a {kind} has none")
+        self.wait()
+        self._open.author.participants[checked_name(name, "a participant")] = participant
+
+    def wait(self) -> None:
+        """Wait for this handle's background saves, and raise the error of one that failed."""
+        self._open.wait()
+
+    # Reading
 
     def resume(
         self, init: Callable[[], Any], params: Any = None, *, apply: Reducer | None = None, allow_pickle: bool = False
@@ -202,71 +218,102 @@ class Run(RunCommitter):
         Args:
             params: Stored with a new run, and compared with those of one that exists.
             apply: `apply(state, event)` returns the next state. With it, the state is that of the newest event.
+            allow_pickle: Store and load lambdas, closures and local classes by value.
 
         Raises:
             EnvironmentMismatchError: The run has other parameters, or another environment than this handle declares.
             ReplayError: Only `apply`, or the driver, can lead to the newest state.
         """
-        if not callable(init):
-            raise UsageError("resume takes a function that builds the first state, such as lambda: state")
-        timeline = self.view.timeline
-        is_cut_off_in_init = timeline.checkpoints.newest is None and timeline.tails.size is not None
-        if timeline.step is None or (is_cut_off_in_init and timeline.step == 0):
-            self.store.require_writable()
-            params_draft = capture_params(self.view, params)
-            self._author.redo = None if timeline.step is None else Redo.at_the_start(self.view)
-            state = self._first_state(init, apply)
-            return state, self._start(params_draft, lambda commit: commit.save(state, allow_pickle=allow_pickle))
-        self._require_same_setting(params)
-        return self._resumed(lambda saved: saved.load_with_surroundings(allow_pickle), apply, may_go_back=True)
+        return launching.start_or_resume(self._open, init, params, apply, allow_pickle)
 
-    def migrate(
-        self, function: Callable[[Any], Any], *, apply: Reducer | None = None, allow_pickle: bool = False
-    ) -> Checkpoint:
-        """Move on to this handle's declared environment, by saving `function(newest state)` in that state's place.
+    def load(
+        self,
+        step: int | None = None,
+        *,
+        time: float | None = None,
+        path: Any = (),
+        apply: Reducer | None = None,
+        allow_pickle: bool = False,
+    ) -> Any:
+        """The newest state, or the one at `step` or `time`, or only the part of it at `path`.
 
-        It takes no step. The result's `corrected` is the checkpoint of the state before.
+        Nothing in the process changes; `resume` is what also restores random generators and class attributes.
+
+        Args:
+            path: A tuple of keys, indexes, attribute names and slices, or one key.
+            apply: Load the nearest checkpoint, and run `state = apply(state, event)` on the events after it.
+            allow_pickle: Trust everything in the store, including code that was saved by value.
+
+        Raises:
+            NotFoundError: That step has no state, the one at that time was pruned, or it has nothing at `path`.
+            ReplayError: The state needs events, and there is no `apply`.
+            UnsupportedValueError: A class is not imported or has changed, or a package is not in the store's `trust`.
+            EnvironmentMismatchError: This handle declares another environment than the state was saved under.
         """
-        if self.declared_environment is None:
-            raise UsageError("declare the environment to move on to, with store.run(name, environment=...)")
-        old = Run(self.store, self.view, self.environment)
-        if apply is not None and old.checkpoint().journal_position < old.view.timeline.journal.end.size:
-            with left_as_they_are():  # So that there is a checkpoint of the state before.
-                state, step = old._resumed(lambda checkpoint: checkpoint.load_with_surroundings(allow_pickle), apply)
-                with old._changing():
-                    is_taken = old.checkpoint().step == step
-                    old._checkpoint(step, None, lambda c: c.save(state, allow_pickle=allow_pickle), correcting=is_taken)
-            self._view = old.view
-        require_no_events_after(self.view, self.checkpoint()._entry)
-        state, kept = self.checkpoint().load_with_surroundings(allow_pickle)
-        state = not_awaitable(function(state), "the migration")
-        if state is None:
-            raise UsageError("the migration returned None; it must return the new state")
-        streams = {} if self.view.timeline.is_inherited(self.checkpoint()._entry) else kept.generators
-        kept = replace(kept, generators=streams, state=ABSENT if kept.state is ABSENT else state)
-        with self._changing():
-            snapshot = self._author.snapshot(self._view, state, None, allow_pickle, kept)
-            return self._checkpoint(None, None, lambda c: c._save_snapshot(snapshot), correcting=True, migrating=True)
+        view, keys, environment = self._open.view, as_path(path), self.declared_environment
+        step, time = lookup.checked_point(view, step, time)
+        if not keys:
+            part_at_a_load(view, self._open.author.keeper)
+        return lookup.load_state(
+            view, step, time, keys, apply=apply, environment=environment, allow_pickle=allow_pickle
+        )
 
-    def retry(self, change: Callable[["Run"], Result], *, attempts: int = 100) -> Result:
-        """Call `change(run)`, which reads and commits, again on a refreshed view after each `ConflictError`."""
-        for attempt in range(attempts - 1):
-            self.refresh()
-            try:
-                return not_awaitable(change(self), "the change")
-            except ConflictError:
-                clock.sleep(_jitter.uniform(0, 0.001 * 2 ** min(attempt, 8)))
-        self.refresh()
-        return not_awaitable(change(self), "the change")
+    def series(
+        self,
+        path: Any,
+        start: int | None = None,
+        stop: int | None = None,
+        *,
+        every: int | None = None,
+        allow_pickle: bool = False,
+    ) -> dict[int, Any]:
+        """The value at `path` by step, ready for `pandas.Series`. Only the pages that hold those values are read.
 
-    def add_participant(self, name: str, participant: ArchiveParticipant) -> None:
-        """Ask `participant` for its roots at each checkpoint of this handle, and keep them as `name/root`."""
-        if not hasattr(participant, "archive_roots"):
-            raise UsageError(
-                f"a participant needs a method archive_roots(pages); a {type(participant).__name__} has none"
-            )
-        self.wait()
-        self._author.participants[checked_name(name, "a participant")] = participant
+        Steps whose state has no such path are left out, and so are those that a writer prunes meanwhile.
+
+        Args:
+            path: As for `load`, such as `("u", np.s_[5, :])` or `("people", np.s_[:], "wealth")`.
+            start: The first step to take.
+            stop: The step to end before.
+            every: Take only the steps that are multiples of this.
+            allow_pickle: Trust everything in the store, including code that was saved by value.
+
+        Raises:
+            NotFoundError: The run has no commit, or none of these checkpoints has the path.
+        """
+        view = self._open.view
+        if view.timeline.step is None:
+            raise NotFoundError(f"there is no run {self.name!r}, or it has no commit yet")
+        checkpoints = series.thinned(lookup.list_checkpoints(view, start, stop), every)
+        return series.values_at(checkpoints, as_path(path), allow_pickle=allow_pickle)
+
+    def checkpoint(self, step: int | None = None, *, time: float | None = None) -> Checkpoint:
+        """The checkpoint at exactly `step`, or the last at or before `time`, or the newest. Else `NotFoundError`."""
+        view = self._open.view
+        return Checkpoint(lookup.find_checkpoint(view, *lookup.checked_point(view, step, time)))
+
+    def checkpoints(
+        self, start: int | None = None, stop: int | None = None, *, last: int | None = None
+    ) -> list[Checkpoint]:
+        """The checkpoints with `start <= step < stop`, oldest first; with `last`, only so many of the newest."""
+        return list(map(Checkpoint, lookup.list_checkpoints(self._open.view, start, stop, last)))
+
+    def journal(self, start: int | None = None, stop: int | None = None) -> Iterator[JournalEntry]:
+        """The kept events with `start <= step < stop`, oldest first, read as they are needed.
+
+        Each entry has `position`, `step`, `time` and `event`.
+
+        Raises:
+            NotFoundError: A prune has dropped the events at `start`.
+            ReplayError: The journal has a gap, or a segment that does not belong.
+        """
+        steps = (None if step is None else checked_step(step) for step in (start, stop))
+        entries = read_journal(self._open.view, *steps)
+        if (redo := self._open.redo) is None:
+            return entries
+        return takewhile(lambda entry: entry.position < redo.events, entries)
+
+    # Branching and trimming
 
     def fork(
         self,
@@ -289,162 +336,108 @@ class Run(RunCommitter):
             NotFoundError: That step has no checkpoint, and no events lead to it.
             ConflictError: The name is taken by any other run.
         """
-        self.store.require_writable()
-        author, seed = _author(self.store, checked_name(name, "a run"), None), checked_seed(reseed)
-        if time is not None:
-            step = self._step_at(step, time)
-            self.view.read(partial(require_no_unrecorded_steps, step=step, time=time))
-        try:
-            view = new_fork(self.view, author, self._step_or_newest(step), params, seed)
-        except ConflictError:
-            view = self._view.at(self.store.backend.head(RUN + name))
-            if not exist_ok:
-                raise name_is_taken(view) from None
-            require_same_fork(view, self.view, step, params, seed)
-        return Run(self.store, view, self.declared_environment)
+        view = forking.fork_run(self._open, name, step, time, params, reseed, exist_ok=exist_ok)
+        return Run(self.store, OpenRun(self._open.store, view, self.declared_environment))
 
     def tag(self, name: str, step: int | None = None) -> Checkpoint:
-        """Pin a checkpoint under a name, against `prune`, `rewind` and `delete_run`. See `store.tags()`."""
-        self.store.require_writable()
-        checkpoint = self.checkpoint(step)
-        try:
-            create_branch(self.view, TAG + checked_name(name, "a tag"), checkpoint.step, alone=True)
-        except ConflictError:
-            if self.store.tagged(name) != checkpoint:
-                raise ConflictError(f"the tag {name!r} already names another checkpoint; delete it first") from None
-        note_tags_changed(self.store.backend)
-        return checkpoint
+        """Pin the checkpoint at `step`, or the newest, against `prune`, `rewind` and `delete_run`, and return it.
+
+        The name belongs to the store: see `store.tags`.
+
+        Raises:
+            NotFoundError: That step has no checkpoint.
+            ConflictError: The tag names another checkpoint already.
+        """
+        return Checkpoint(forking.tag_checkpoint(self._open, name, step))
 
     def rewind(self, step: int) -> None:
         """Drop the checkpoints, events, decisions and effects that came after `step`. `store.undo` reverses it.
 
-        Raises `NotFoundError` if the run's state at `step` is not kept, and `ConflictError` if this handle is behind.
+        Raises:
+            NotFoundError: The run's state at `step` is not kept.
         """
-        at = checked_step(step)
-        if at == self.view.timeline.step:
-            self.rewrite(lambda timeline, writer: timeline)  # It drops nothing, but a stale handle must hear of it.
-        else:
-            self.rewrite(lambda timeline, writer: timeline.rewound(writer.forms.reader, at), "rewind")
-            self._author.redo = None
+        trimming.rewind(self._open, checked_step(step))
 
     def prune(self, *, dry_run: bool = False, **rules: Any) -> PruneReport:
-        """Release the checkpoints that the rules of `Retention`, or with none the standing policy, do not keep.
+        """Release the checkpoints that the rules do not keep, and return the steps that went and that stayed.
 
         The newest and the tagged ones always stay. `store.undo` reverses it, until `store.gc` frees their pages.
-        Returns the steps that went and stayed; with `dry_run`, nothing changes.
+
+        Args:
+            dry_run: Only report.
+            rules: The fields of `Retention`, such as `keep_last=10`. With none, the standing policy applies.
+
+        Raises:
+            UsageError: A rule is unknown or out of range, or there is neither a rule nor a standing policy.
         """
         policy = self.retention if not rules and self.retention else Retention.of(rules)
-        with self._lock:
-            view = self.view
-            plan = self._retrying(lambda: plan_prune(view, view.timeline, view.reader, policy))
-            if not dry_run and view.head.value is not None:
-                action = "prune" if plan.released or plan.dropped_events else None
-                self.rewrite(lambda old, writer: pruned(view, old, writer, plan.released, plan.dropped_events), action)
-        return replace(plan, dry_run=dry_run)
+        return trimming.prune(self._open, policy, dry_run=dry_run)
 
     def set_retention(self, **rules: Any) -> None:
-        """Set this run's standing policy, with the rules of `Retention`. With no rules, keep everything again.
+        """Set this run's standing policy, with rules as for `prune`. With no rules, keep everything again.
 
         Later saves prune by it, and now and then free the space. What it releases cannot be undone. It applies to this
         run in this store alone, and not to its forks or copies.
         """
-        policy = Retention.of(rules) if rules else None
-        with self._lock:
-            with self._changing():
-                view = self._view
-                if policy:
-                    require_prunable(self.name, view.timeline, policy)
-                if view.head.value is None:  # It is stored with the run's first commit.
-                    self._view = view.at(view.head, view.timeline.with_policy(policy))
-                    return
-            self.rewrite(lambda timeline, writer: timeline.with_policy(policy))
+        trimming.set_policy(self._open, Retention.of(rules) if rules else None)
 
-    def rewrite(self, change: Callable[[Timeline, DraftWriter], Timeline], action: str | None = None) -> None:
-        """Internal: swap the head for a changed timeline. A change that names its `action` can be undone."""
+    def migrate(
+        self, function: Callable[[Any], Any], *, apply: Reducer | None = None, allow_pickle: bool = False
+    ) -> Checkpoint:
+        """Move on to this handle's declared environment, by saving `function(newest state)` in that state's place.
 
-        def attempt() -> None:
-            view = self._view
-            with closing(view.backend.begin(view.head)) as transaction:
-                timeline = change(view.timeline, DraftWriter(transaction))
-                with undoable(view.backend, view.head, action, timeline) if action else nullcontext():
-                    self._view = self._author.swap_head(view, transaction, timeline)
+        It takes no step. The result's `corrected` is the checkpoint of the state before. `apply` and `allow_pickle`
+        are as for `resume`.
 
-        with self._changing():
-            self._retrying(attempt)
+        Raises:
+            UsageError: The handle declares no environment, or `function` returns None.
+            ReplayError: The run has events after its newest checkpoint, and there is no `apply`.
+        """
+        return Checkpoint(migrating.migrate(self._open, function, apply, allow_pickle))
+
+    # Sharing a run with other writers
+
+    def refresh(self) -> None:
+        """Catch up with what others have committed."""
+        self._open.refresh()
+
+    def retry(self, change: Callable[["Run"], Result], *, attempts: int = 100) -> Result:
+        """Refresh, and return `change(run)`, which reads and commits. After a `ConflictError`, do both again.
+
+        Raises:
+            ConflictError: It lost all of its `attempts`.
+        """
+        backoff = Backoff(0.0005, 0.2)
+        while True:
+            self.refresh()
+            try:
+                return not_awaitable(change(self), "the change")
+            except ConflictError:
+                if backoff.pauses + 1 >= attempts:
+                    raise
+            backoff.pause()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.wait()
         return _reopen, (self.store, self.name, self.declared_environment)
 
     def __repr__(self) -> str:
-        return f"<Run {self.name!r} at step {self._view.timeline.step}>"
+        return f"<Run {self.name!r} at step {self._open.landed.timeline.step}>"
 
-    def _first_state(self, init: Callable[[], Any], apply: Reducer | None = None) -> Any:
-        self._author.has_no_apply = apply is None
-        self._author.start_a_new_run(self.view)
-        return not_awaitable(init(), "init")
+    def _repr_html_(self) -> str:
+        from pagestore.inspect.notebook import run_html
 
-    def _start(self, params: PageDraft | None, save: Callable[[Commit], None], time: float | None = None) -> int:
-        def build(commit: Commit) -> None:
-            save(commit)
-            if params:
-                commit._set_params(params)
-
-        with self._changing():
-            return self._checkpoint(0, time, build).step
-
-    def _require_same_setting(self, params: Any) -> None:
-        view = self.view
-        require_environment(self.environment, self.declared_environment, f"run {self.name!r}")
-        if params is None:
-            return
-        if view.timeline.params or not self._is_just_imported():
-            require_params(view, params)
-        elif not self.store.readonly and (draft := capture_params(view, params)):
-
-            def with_params(timeline: Timeline, writer: DraftWriter) -> Timeline:
-                changed = timeline.next_version()
-                changed.params = writer.write(draft)
-                return changed
-
-            self.rewrite(with_params)
-
-    def _is_just_imported(self) -> bool:
-        """Its one state came from a file, and has no parameters that others could differ from."""
-        checkpoint: Checkpoint | None = self.checkpoint()
-        while checkpoint and checkpoint.discontinuity and checkpoint.step == self.step:
-            if checkpoint.parent is None:
-                return True
-            checkpoint = checkpoint.corrected
-        return False
-
-    def _resumed(
-        self, load: Callable[[Checkpoint], tuple[Any, Surroundings]], apply: Reducer | None, may_go_back: bool = False
-    ) -> tuple[Any, int]:
-        """The newest state and its step, with the process set as it was then."""
-        return resumed(self.view, self._author, load, apply, may_go_back=may_go_back)
-
-    def _about_to_load(self) -> None:
-        part_at_a_load(self.view, self._author.keeper)
-
-    def _step_or_newest(self, step: int | None) -> int:
-        newest = (self._redo or self.view.timeline).step
-        if newest is None:
-            raise NotFoundError(f"run {self.name!r} has no commit yet")
-        return newest if step is None else checked_step(step)
+        return run_html(self._open)
 
 
-def _author(store: "Store", name: str, environment: Environment | None, *, is_new_run: bool = False) -> Author:
-    keeper = Keeper(watching=not store.readonly, is_new_run=is_new_run, name=name)
-    return Author(
-        store._signatures,
-        store.cache,
-        environment,
-        store.trust,
-        name,
-        keeper,
-        Succession(name, is_on=not store.readonly),
-    )
+def open_run_of(run: Run) -> OpenRun:
+    """The way behind the handle, for the layers of pagestore that stand above it."""
+    return run._open
+
+
+def view_of(run: Run) -> View:
+    """The run as the handle knows it, once its background saves have landed."""
+    return run._open.view
 
 
 def _reopen(store: "Store", name: str, environment: Environment | None) -> Run:

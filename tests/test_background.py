@@ -8,18 +8,19 @@ import pytest
 
 import pagestore
 from pagestore import BackendError, ConflictError
+from pagestore.store import backend_of
 
 
 @pytest.fixture
 def held(local_store, monkeypatch):
     """Commits wait until this event is set."""
-    event, begin = threading.Event(), local_store.backend.begin
+    event, begin = threading.Event(), backend_of(local_store).begin
 
     def wait_then_begin(head):
         assert event.wait(30)
         return begin(head)
 
-    monkeypatch.setattr(local_store.backend, "begin", wait_then_begin)
+    monkeypatch.setattr(backend_of(local_store), "begin", wait_then_begin)
     yield event
     event.set()
 
@@ -77,7 +78,7 @@ def test_saves_queued_behind_a_failure_fail_too(tmp_path, monkeypatch):
         assert queued.wait(30)
         raise BackendError("the disk is full")
 
-    monkeypatch.setattr(store.backend, "begin", fail)
+    monkeypatch.setattr(backend_of(store), "begin", fail)
     run = store.run("a")
     run.save(0, background=True)
     second = run.save(1, background=True)
@@ -99,7 +100,7 @@ def test_a_new_handle_sees_the_saves_of_one_that_was_dropped_and_their_copies_ar
     copies = []
     for step in range(5):
         pending = local_store.run("a").save(np.full(100_000, step), background=True)
-        copies.append(weakref.ref(pending._buffers[0]))
+        copies.append(weakref.ref(pending._queued.buffers[0]))
         assert pending.step == step
     assert local_store.runs() == ["a"]
     assert local_store.run("a").load()[0] == 4

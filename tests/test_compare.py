@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pagestore
-from pagestore.compare import compare
+from pagestore.checkpoint import compare
 from pagestore.pages.reader import PageReader
 from pagestore.values import names
 

@@ -14,6 +14,7 @@ import pytest
 import pagestore
 from pagestore.backends.local import opening
 from pagestore.backends.local.gate import Gate
+from pagestore.store import backend_of, open_store_of
 
 
 def ends(function):
@@ -81,7 +82,7 @@ def test_a_visitor_that_never_left_blocks_neither_its_own_thread_nor_others_once
 
 def test_a_handle_that_is_finalised_during_a_fork_or_an_open_is_closed_later(tmp_path):
     stores = [pagestore.open(tmp_path / "s")]
-    database = stores[0].backend._database
+    database = backend_of(stores[0])._database
 
     def drop_inside_the_locks():
         opening._before_fork()
@@ -100,7 +101,7 @@ def test_a_child_can_use_a_handle_that_another_thread_was_using_at_the_fork(loca
     run, inside, forked = local_store.run("a"), threading.Event(), threading.Event()
 
     def hold():
-        with run.commit(), local_store.cache._lock:
+        with run.commit(), open_store_of(local_store).cache._lock:
             inside.set()
             forked.wait(30)
 

@@ -13,9 +13,11 @@ import numpy as np
 import pytest
 
 import pagestore
-from pagestore import background, limits
 from pagestore.backends.objects.packs import Packs
+from pagestore.history.writing import background
 from pagestore.pages import chains, workers
+from pagestore.store import open_store_of
+from pagestore.support import limits
 
 MIB = 1 << 20
 
@@ -43,7 +45,7 @@ def cgroups(tmp_path, monkeypatch):
 def test_a_limit_on_the_job_counts_for_each_of_its_steps(cgroups):
     step = {"job/step/memory.max": "max", "job/step/cpu.max": "max 100000"}
     cgroups("0::/job/step", step | {"job/memory.max": str(800 * MIB), "job/cpu.max": "250000 100000"})
-    assert (pagestore.open("memory://").cache.capacity, limits.thread_limit()) == (100 * MIB, 3)
+    assert (open_store_of(pagestore.open("memory://")).cache.capacity, limits.thread_limit()) == (100 * MIB, 3)
 
 
 def test_the_first_version_of_cgroups_in_a_container(cgroups):
@@ -92,7 +94,7 @@ def test_memory_that_runs_out_in_the_middle_of_a_commit(store, monkeypatch):
         commit.append("kept")
         commit.save(u)
     assert failures[0] < 0
-    assert store.cache.capacity < u.nbytes
+    assert open_store_of(store).cache.capacity < u.nbytes
     np.testing.assert_equal(run.load(), u)
     monkeypatch.setattr(chains, "whole_form", lambda *_: np.empty(1 << 55))
     with pytest.raises(pagestore.LimitError, match="too little memory"):

@@ -7,17 +7,19 @@ from typing import Any
 
 from pagestore.analysis.numbers import as_stored_array
 from pagestore.analysis.plain import as_plain
-from pagestore.checkpoint import Checkpoint
 from pagestore.errors import UnsupportedValueError
+from pagestore.history.series import MISSING, read_series
+from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.inspect.summary import plain
-from pagestore.series import MISSING, read_series
 from pagestore.values.paths import Path, show_key
 from pagestore.values.read.root import StoredRoot
 from pagestore.values.read.source import decoding
 from pagestore.values.read.stored import Boxed, resolve
 
 
-def plain_series(checkpoints: Sequence[Checkpoint], paths: Sequence[Path]) -> Iterator[tuple[Checkpoint, list[Any]]]:
+def plain_series(
+    checkpoints: Sequence[StoredCheckpoint], paths: Sequence[Path]
+) -> Iterator[tuple[StoredCheckpoint, list[Any]]]:
     """Each checkpoint with its value at each path, as lists, dicts and scalars, or as `MISSING`."""
     for checkpoint, values in read_series(checkpoints, [partial(_look, path) for path in paths]):
         yield checkpoint, [value if value is MISSING else as_plain(value) for value in values]

@@ -11,9 +11,9 @@ import numpy as np
 
 from pagestore.analysis.numbers import as_stored_array, data_under_mask, dimensions_of, numeric_paths
 from pagestore.analysis.plain import as_array
-from pagestore.checkpoint import Checkpoint
 from pagestore.errors import NotFoundError, UnsupportedValueError
-from pagestore.series import read_series, unless_absent
+from pagestore.history.series import read_series, unless_absent
+from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.trees.drafts import Array
 from pagestore.values.dtypes import as_numbers
 from pagestore.values.handler import hashes_by_identity
@@ -84,7 +84,7 @@ class _Seen(NamedTuple):
     rows: dict[Any, int]
 
 
-def all_variables(checkpoints: Sequence[Checkpoint]) -> list[Variable]:
+def all_variables(checkpoints: Sequence[StoredCheckpoint]) -> list[Variable]:
     """Those that a few evenly spaced checkpoints have. Only one that changes among a sample is looked up in all."""
     found = read_series(_spread(checkpoints, _SEARCHED_STEPS), [numeric_paths])
     paths = list(dict.fromkeys(path for _, (paths,) in reversed(list(found)) for path in paths))
@@ -101,7 +101,7 @@ def all_variables(checkpoints: Sequence[Checkpoint]) -> list[Variable]:
     return variables
 
 
-def named_variables(checkpoints: Sequence[Checkpoint], paths: Sequence[Path]) -> list[Variable]:
+def named_variables(checkpoints: Sequence[StoredCheckpoint], paths: Sequence[Path]) -> list[Variable]:
     """Those at these paths, each looked up in every checkpoint."""
     return list(map(_variable, paths, _outlines(checkpoints, paths)))
 
@@ -143,13 +143,13 @@ def _dtype_for(stored: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def _spread(checkpoints: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
+def _spread(checkpoints: Sequence[StoredCheckpoint], count: int) -> list[StoredCheckpoint]:
     """The first, the second, the last, and some evenly between. The first is often unlike all others."""
     places = np.linspace(0, len(checkpoints) - 1, count - 1).round().astype(int).tolist()
     return [checkpoints[at] for at in sorted({*places, min(1, len(checkpoints) - 1)})]
 
 
-def _outlines(checkpoints: Sequence[Checkpoint], paths: Sequence[Path]) -> list[_Seen]:
+def _outlines(checkpoints: Sequence[StoredCheckpoint], paths: Sequence[Path]) -> list[_Seen]:
     def look(path: Path, seen: _Seen, root: StoredRoot) -> Outline:
         value = value_at(root, path)
         for key in value.keys:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from pagestore.analysis.variables import Outline, Variable, described, value_at
-from pagestore.checkpoint import Checkpoint
 from pagestore.errors import NotFoundError, UnsupportedValueError
-from pagestore.series import read_series
+from pagestore.history.series import read_series
+from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import require_room
 from pagestore.values.dtypes import as_numbers
@@ -19,7 +19,7 @@ from pagestore.values.read.parts import Found
 from pagestore.values.read.root import StoredRoot
 
 
-def read_window(checkpoints: Sequence[Checkpoint], variable: Variable, key: tuple[Any, ...]) -> Array:
+def read_window(checkpoints: Sequence[StoredCheckpoint], variable: Variable, key: tuple[Any, ...]) -> Array:
     """A row for each checkpoint. For each axis, `key` has an index, a rising slice or a list of indexes."""
     indexes = [np.arange(length)[each] for length, each in zip(variable.shape, key, strict=True)]
     # Lists are picked from the slice that spans them. Every axis is kept until the end, which makes padding simple.

@@ -14,10 +14,11 @@ from xarray.core import indexing
 
 from pagestore.analysis.variables import Variable, all_variables, named_variables
 from pagestore.analysis.windows import read_window
-from pagestore.checkpoint import Checkpoint
 from pagestore.errors import NotFoundError, UsageError
-from pagestore.run import Run
-from pagestore.series import thinned
+from pagestore.history.lookup import list_checkpoints
+from pagestore.history.series import thinned
+from pagestore.history.stored_checkpoint import StoredCheckpoint
+from pagestore.run import Run, view_of
 from pagestore.store import Store
 from pagestore.store import open as open_store
 from pagestore.trees.drafts import Array
@@ -99,7 +100,7 @@ class _OpenRun:
 class _Steps:
     """The checkpoints that a dataset was opened on, in a form that can be sent to other processes."""
 
-    def __init__(self, opened: "CachingFileManager[_OpenRun]", checkpoints: Sequence[Checkpoint]) -> None:
+    def __init__(self, opened: "CachingFileManager[_OpenRun]", checkpoints: Sequence[StoredCheckpoint]) -> None:
         self._opened = opened
         self.numbers = np.array([checkpoint.step for checkpoint in checkpoints], np.int64)
         self.ids = np.array([_short_id(checkpoint) for checkpoint in checkpoints], np.uint64)
@@ -109,11 +110,13 @@ class _Steps:
         with self._opened.acquire_context() as opened:
             return read_window(self._checkpoints(opened.run, places), variable, key)
 
-    def _checkpoints(self, run: Run, places: Array) -> list[Checkpoint]:
+    def _checkpoints(self, run: Run, places: Array) -> list[StoredCheckpoint]:
         steps: list[int] = self.numbers[places].tolist()
         is_dense = steps and steps[-1] - steps[0] < 16 * len(steps)
         spans = [(steps[0], steps[-1])] if is_dense else zip(steps, steps, strict=True)
-        by_id = {_short_id(each): each for first, last in spans for each in run.checkpoints(first, last + 1)}
+        by_id = {
+            _short_id(each): each for first, last in spans for each in list_checkpoints(view_of(run), first, last + 1)
+        }
         for step, wanted in zip(steps, self.ids[places].tolist(), strict=True):
             if wanted not in by_id:
                 raise NotFoundError(
@@ -191,7 +194,7 @@ def _dataset(
     every: int | None,
 ) -> xarray.Dataset:
     run = opened.acquire().run
-    checkpoints = thinned(run.checkpoints(start, stop), every)
+    checkpoints = thinned(list_checkpoints(view_of(run), start, stop), every)
     if not checkpoints:
         raise NotFoundError(f"run {run.name!r} has no checkpoint{' in that range' * ((start, stop) != (None, None))}")
     if paths is None:
@@ -249,5 +252,5 @@ def _only_run(store: Store) -> str:
     return names[0]
 
 
-def _short_id(checkpoint: Checkpoint) -> int:
-    return int(checkpoint.id[:16], 16)
+def _short_id(checkpoint: StoredCheckpoint) -> int:
+    return int(checkpoint.entry.id.hex()[:16], 16)

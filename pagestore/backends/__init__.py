@@ -11,7 +11,7 @@ from pagestore.backends.local.opening import open_database
 from pagestore.backends.mounts import is_shared_folder
 from pagestore.errors import NotFoundError, UsageError
 from pagestore.pages.backend import Backend
-from pagestore.signals import refuse_inside_a_busy_handler
+from pagestore.support.signals import refuse_inside_a_busy_handler
 
 if TYPE_CHECKING:
     from pagestore.backends.objects.blobs import BlobStore

@@ -17,10 +17,11 @@ from typing import Any
 import cloudpickle
 from msgspec.structs import replace
 
-from pagestore.awaitables import not_awaitable
 from pagestore.checking.insides import Insides
 from pagestore.errors import UsageError
+from pagestore.run import open_run_of
 from pagestore.store import open as open_store
+from pagestore.support.awaitables import not_awaitable
 from pagestore.surroundings import generators
 from pagestore.surroundings.attributes import frozen_data
 from pagestore.surroundings.classes import own_modules
@@ -102,7 +103,9 @@ def main(folder: str, name: str, resume_at: str | None = None) -> None:
             run = store.run(STRAIGHT)
             if resume_at is not None:
                 run = run.fork(name, step)
-                run.rewrite(lambda timeline, _: replace(timeline, provenance=None))  # A fork would get other streams.
+                open_run_of(run).rewrite(
+                    lambda timeline, _: replace(timeline, provenance=None)
+                )  # A fork would get other streams.
             state, _ = run.resume(model.init, allow_pickle=True)
             outcome.insides[step] = Insides.of(state)
             while step < model.steps:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pagestore.checking.trial import STRAIGHT, Model, Outcome, Trials
-from pagestore.compare import compare
+from pagestore.checkpoint import compare
 from pagestore.errors import UsageError
 from pagestore.inspect.difference import Difference
 from pagestore.store import open as open_store

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from pagestore import Run, UsageError
+from pagestore.checkpoint import as_stored
 from pagestore.cli.common import (
     confirmed,
     dry_run_option,
@@ -20,9 +21,12 @@ from pagestore.cli.common import (
 )
 from pagestore.history.undo import last_change
 from pagestore.history.view import TAG
+from pagestore.history.writing.open_run import OpenRun
 from pagestore.inspection import Loss, loss
 from pagestore.pages.backend import DamagedHeadError
-from pagestore.units import plural
+from pagestore.run import view_of
+from pagestore.store import backend_of, open_store_of
+from pagestore.support.units import plural
 
 UNTIL_GC = "`pagestore undo` reverses this, until `pagestore gc` frees the space."
 
@@ -59,7 +63,11 @@ def fork(
     """
     store = open_store(location, write=True)
     found = find_point(store, point)
-    source = found.require_run() if found.run else Run(store, found.checkpoint(time)._view, None)
+    source = (
+        found.require_run()
+        if found.run
+        else Run(store, OpenRun(open_store_of(store), as_stored(found.checkpoint(time)).view, None))
+    )
     origin = source.fork(name, found.step, time=time, reseed=reseed, exist_ok=exist_ok).origin
     assert origin is not None
     finish({"run": name, "origin": origin}, f"Forked {name!r} from {origin.run!r} at step {origin.step}.", as_json)
@@ -131,7 +139,7 @@ def delete(location: str, name: str, is_tag: bool, dry_run: bool, yes: bool, as_
     facts: dict[str, Any]
     try:
         if is_tag:
-            name = name if store.backend.head(TAG + name).value else name.removeprefix("@")
+            name = name if backend_of(store).head(TAG + name).value else name.removeprefix("@")
             step = store.tagged(name).step
             facts, what = {"tag": name, "step": step}, f"the tag {name!r} of step {step}"
         else:
@@ -164,9 +172,9 @@ def undo(location: str, name: str, as_json: bool) -> None:
       pagestore undo runs.pages baseline
     """
     store = open_store(location, write=True)
-    change = last_change(store.backend, name)
+    change = last_change(backend_of(store), name)
     run = store.undo(name)
-    action, count = change.action if change else "change", run.view.timeline.checkpoints.size
+    action, count = change.action if change else "change", view_of(run).timeline.checkpoints.size
     if run.name == name:
         sentence = f"Undid the {action} of {name!r}, which has"
     else:

@@ -20,7 +20,7 @@ import msgspec
 import pagestore
 from pagestore import Checkpoint, NotFoundError, PagestoreError, Run, Store, UsageError
 from pagestore.pages.backend import Progress, no_progress
-from pagestore.units import plural
+from pagestore.support.units import plural
 from pagestore.values.path_text import parse_path
 
 FAILED, MISUSED, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141

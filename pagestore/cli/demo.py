@@ -30,7 +30,8 @@ from pagestore.cli.common import (
 )
 from pagestore.history.undo import forget_change
 from pagestore.pages.backend import Progress
-from pagestore.units import plural, size
+from pagestore.store import backend_of
+from pagestore.support.units import plural, size
 
 _RUN = "demo"
 _SEED = 7
@@ -104,9 +105,9 @@ def demo(location: str, steps: int, side: int | None, as_json: bool) -> None:
 
     released = sum(len(branch.prune(dry_run=False, **_RETENTION).released) for branch in (run, gale))
     for branch in (run, gale):  # `store.gc` would end the undo of the user's own runs too.
-        forget_change(store.backend, branch.name)
+        forget_change(backend_of(store), branch.name)
     with progress_bars() as progress:
-        collected = store.backend.collect(dry_run=False, compact=False, progress=progress)
+        collected = backend_of(store).collect(dry_run=False, compact=False, progress=progress)
         checked = store.verify(progress=progress)
     tell(f"Pruned {plural(released, 'checkpoint')}, and gc freed {size(collected.deleted_bytes)}.")
     if as_json:

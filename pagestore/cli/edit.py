@@ -19,8 +19,8 @@ from pagestore.cli.common import (
     shared_option,
     store_argument,
 )
-from pagestore.names import checked_name, checked_step, checked_time
-from pagestore.units import plural
+from pagestore.support.names import checked_name, checked_step, checked_time
+from pagestore.support.units import plural
 from pagestore.values.paths import Path, show_path
 from pagestore.values.stand_ins import stand_ins
 

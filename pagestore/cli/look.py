@@ -7,11 +7,14 @@ from typing import Any
 import click
 
 from pagestore import Checkpoint, UsageError
+from pagestore.checkpoint import as_stored
 from pagestore.cli.common import Verb, emit_json, find_run, json_option, open_store, say, store_argument, table
 from pagestore.cli.space import footprint_facts, footprint_line
 from pagestore.inspection import meta_of
 from pagestore.maintenance.usage import listings
 from pagestore.pages.backend import DamagedHeadError
+from pagestore.run import view_of
+from pagestore.store import backend_of
 
 _NEWEST = 20
 _ID_DIGITS = 12
@@ -62,7 +65,7 @@ def facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
     names = "step", "time", "created", "id", "journal_position", "pickled", "discontinuity"
     meta = meta_of(checkpoint)
     facts = {name: getattr(checkpoint, name) for name in names}
-    return facts | {"state_hash": checkpoint.fingerprint.hash or None, "meta": meta.plain() if meta else {}}
+    return facts | {"state_hash": as_stored(checkpoint).fingerprint.hash or None, "meta": meta.plain() if meta else {}}
 
 
 @click.command()
@@ -77,7 +80,7 @@ def ls(location: str, as_json: bool) -> None:
       pagestore ls s3://bucket/runs --json
     """
     store, faults = open_store(location), list[DamagedHeadError]()
-    found = listings(store.backend, faults.append)
+    found = listings(backend_of(store), faults.append)
     if as_json:
         runs, tags = [run for run in found if not run.is_tag], [tag for tag in found if tag.is_tag]
         emit_json({"runs": runs, "tags": tags, "store": footprint_facts(store)})
@@ -133,11 +136,11 @@ def log(location: str, name: str, as_json: bool, **steps: Any) -> None:
                     sim_time(checkpoint.time),
                     local_time(checkpoint.created),
                     checkpoint.id[:_ID_DIGITS],
-                    checkpoint.fingerprint.hash[:_ID_DIGITS] or None,
+                    as_stored(checkpoint).fingerprint.hash[:_ID_DIGITS] or None,
                     f"{checkpoint.journal_position:,}",
                     meta_of(checkpoint),
                 ]
                 for checkpoint in checkpoints
             ),
         )
-    say_if_cut(len(checkpoints), last, run.view.timeline.checkpoints.size)
+    say_if_cut(len(checkpoints), last, view_of(run).timeline.checkpoints.size)

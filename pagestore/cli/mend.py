@@ -21,7 +21,7 @@ from pagestore.cli.common import (
 )
 from pagestore.maintenance.salvage import Loss, SalvageReport
 from pagestore.maintenance.verify import VerifyReport
-from pagestore.units import plural, size
+from pagestore.support.units import plural, size
 
 
 @click.command()

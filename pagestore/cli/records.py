@@ -7,6 +7,7 @@ import click
 from pagestore import inspection
 from pagestore.cli.common import emit_json, find_run, json_option, open_store, say, store_argument, table
 from pagestore.cli.look import range_options, say_if_cut, sim_time, step_range
+from pagestore.run import view_of
 from pagestore.values.path_text import parse_key
 
 
@@ -38,7 +39,7 @@ def journal(location: str, name: str, as_json: bool, **steps: Any) -> None:
     """
     start, stop, last = step_range(**steps)
     run = find_run(open_store(location), name)
-    events, chain = inspection.events(run, start, stop, last=last), run.view.timeline.journal
+    events, chain = inspection.events(run, start, stop, last=last), view_of(run).timeline.journal
     _print(events, "position", "event", as_json)
     say_if_cut(len(events), last, chain.log.size)
     if chain.start and (not events or events[0].position == chain.start):

@@ -20,7 +20,7 @@ from pagestore.cli.common import (
     yes_option,
 )
 from pagestore.history.pruning import PruneReport
-from pagestore.units import plural
+from pagestore.support.units import plural
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _BYTES = {"": 1, "b": 1} | {

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 import click
 
-from pagestore import Checkpoint, NotFoundError, UsageError
+from pagestore import NotFoundError, UsageError
 from pagestore.analysis.tables import cells_of, plain_series
 from pagestore.cli.common import emit_json, find_run, json_option, open_store, printable, store_argument, table
 from pagestore.cli.look import sim_time, step_range
-from pagestore.series import MISSING, thinned
+from pagestore.history.lookup import list_checkpoints
+from pagestore.history.series import MISSING, thinned
+from pagestore.history.stored_checkpoint import StoredCheckpoint
+from pagestore.run import view_of
 from pagestore.values.path_text import parse_path
 from pagestore.values.paths import no_such_path
 
@@ -22,7 +25,7 @@ _FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r", "\n"
 
 
 class _Row(NamedTuple):
-    checkpoint: Checkpoint
+    checkpoint: StoredCheckpoint
     values: dict[str, Any]  # by the text of their paths, without those that the state does not have
 
 
@@ -59,7 +62,7 @@ def series(
         raise UsageError("give --csv or --json, not both")
     paths = {text: parse_path(text) for text in texts}
     start, stop, _ = step_range(start, through, None, everything=True)
-    checkpoints = thinned(find_run(open_store(location), name).checkpoints(start, stop), every)
+    checkpoints = thinned(list_checkpoints(view_of(find_run(open_store(location), name)), start, stop), every)
     rows = [
         _Row(checkpoint, {text: value for text, value in zip(paths, values, strict=True) if value is not MISSING})
         for checkpoint, values in plain_series(checkpoints, list(paths.values()))

@@ -16,7 +16,7 @@ from pagestore.cli.common import (
 )
 from pagestore.cli.edit import max_bytes_option, overwrite_option
 from pagestore.exchange import PackedFile, PackReport
-from pagestore.units import plural, size
+from pagestore.support.units import plural, size
 
 
 @click.command()

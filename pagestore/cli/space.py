@@ -18,16 +18,17 @@ from pagestore.cli.common import (
     table,
 )
 from pagestore.maintenance.usage import glance
-from pagestore.units import plural, size
+from pagestore.store import backend_of
+from pagestore.support.units import plural, size
 
 
 def footprint_facts(store: Store) -> dict[str, Any]:
     """The store's real size and, if that takes no time to count, its garbage."""
-    return asdict(glance(store.backend))
+    return asdict(glance(backend_of(store)))
 
 
 def footprint_line(store: Store) -> str:
-    seen = glance(store.backend)
+    seen = glance(backend_of(store))
     parts = [f"{size(seen.reusable_bytes)} is free for new pages"] * bool(seen.reusable_bytes)
     if seen.garbage_bytes is not None:
         parts.insert(0, f"`pagestore gc` would free {size(seen.garbage_bytes)}")

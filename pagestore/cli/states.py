@@ -5,11 +5,13 @@ from dataclasses import fields
 import click
 
 from pagestore import Difference, Environment, compare
+from pagestore.checkpoint import as_stored
 from pagestore.cli.common import emit_json, find_point, json_option, open_store, path_option, say, store_argument
 from pagestore.cli.look import facts_of, local_time, sim_time
 from pagestore.cli.space import footprint_facts, footprint_line
 from pagestore.inspection import meta_of, params_of
-from pagestore.units import plural
+from pagestore.run import view_of
+from pagestore.support.units import plural
 from pagestore.values.paths import Path, show_path
 from pagestore.values.read.needs import Needs
 
@@ -58,14 +60,14 @@ def show(
         } | ({"needs": needs._asdict()} if list_needs else {})
         emit_json({"run" if found.run else "tag": found.name} | facts_of(checkpoint) | more)
         return
-    later = found.run.view.timeline.journal.end.size - checkpoint.journal_position if found.run else 0
+    later = view_of(found.run).timeline.journal.end.size - checkpoint.journal_position if found.run else 0
     lines = [
         ("run" if found.run else "tag", found.name),
         ("step", checkpoint.step),
         ("time", sim_time(checkpoint.time)),
         ("saved", local_time(checkpoint.created)),
         ("id", checkpoint.id),
-        ("state hash", checkpoint.fingerprint.hash + " (has pickled parts)" * checkpoint.pickled or None),
+        ("state hash", as_stored(checkpoint).fingerprint.hash + " (has pickled parts)" * checkpoint.pickled or None),
         ("needs", ", ".join(needs.classes) or None),
         ("needs trust", ", ".join(needs.packages) or None),
         ("retention", retention),
@@ -112,7 +114,10 @@ def diff(location: str, a: str, b: str, path: Path, limit: int, other_store: str
     old = find_point(store, a).checkpoint()
     new = find_point(store if other_store is None else open_store(other_store), b).checkpoint()
     found = compare(old, new, path=path, limit=limit + 1)
-    more, pickled = len(found) > limit, (old.pickled or new.pickled) and not old.fingerprint.equals(new.fingerprint)
+    more, pickled = (
+        len(found) > limit,
+        (old.pickled or new.pickled) and not as_stored(old).fingerprint.equals(as_stored(new).fingerprint),
+    )
     if as_json:
         emit_json({"differences": list(map(_as_json, found[:limit])), "more": more, "pickled_parts_skipped": pickled})
         return

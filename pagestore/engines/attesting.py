@@ -5,7 +5,7 @@ from typing import Any
 
 from pagestore.engines.sketch import Sketcher, covers_the_state
 from pagestore.errors import UnsupportedValueError
-from pagestore.history.placing import Evidence
+from pagestore.history.writing.placing import Evidence
 from pagestore.values.copies import fingerprint
 
 _SHARE_FOR_HASHES = 0.03

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from pagestore.checkpoint import Checkpoint
+from pagestore.checkpoint import Checkpoint, as_stored
 from pagestore.engines.evidence import Note
 from pagestore.errors import ReplayError, UnsupportedValueError
 from pagestore.surroundings.attributes import ABSENT, Place, count_from, is_counter
@@ -62,7 +62,7 @@ class Follower:
     def at_a_checkpoint(self, checkpoint: Checkpoint) -> None:
         if not (self._strict or self._changed_outside):
             return
-        kept, watch = checkpoint.surroundings(self._allow_pickle), self._keeper.watch
+        kept, watch = as_stored(checkpoint).surroundings(self._allow_pickle), self._keeper.watch
         for place, value in kept.attributes.items():
             if place in self._changed_outside:
                 # One that shares objects with the state would no longer do so.

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from pagestore.checkpoint import Checkpoint
-from pagestore.compare import compare
+from pagestore.checkpoint import Checkpoint, as_stored, compare
 from pagestore.engines.evidence import Input, may_be_equal, notes_of, recorded_inputs
 from pagestore.engines.sketch import covers_the_state, sketches_differ
 from pagestore.errors import NotFoundError, ReplayError
@@ -16,7 +15,7 @@ from pagestore.history.journal import fingerprint_of, first_whole_step
 from pagestore.history.segments import in_steps
 from pagestore.history.timeline import Witness
 from pagestore.inspect.difference import Difference
-from pagestore.run import Run
+from pagestore.run import Run, view_of
 from pagestore.values.fingerprints import Fingerprint
 
 _INPUTS_SHOWN = 20
@@ -71,7 +70,7 @@ class Mark(NamedTuple):
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, sketch: bytes = b"") -> "Mark":
-        return cls(checkpoint.journal_position, checkpoint.fingerprint, checkpoint, sketch)
+        return cls(checkpoint.journal_position, as_stored(checkpoint).fingerprint, checkpoint, sketch)
 
     @property
     def is_conclusive(self) -> bool:
@@ -91,8 +90,8 @@ class Mark(NamedTuple):
 
 def marks_from(run: Run, first: Checkpoint, last: int) -> dict[int, Mark]:
     """In the order of their steps."""
-    entries = run.view.read(lambda view: list(in_steps(view.timeline.witnesses, view.reader, first.step, last + 1)))
-    if (sequel := run.view.timeline.sequel) and sequel.witness.step <= last:
+    entries = view_of(run).read(lambda view: list(in_steps(view.timeline.witnesses, view.reader, first.step, last + 1)))
+    if (sequel := view_of(run).timeline.sequel) and sequel.witness.step <= last:
         entries.append(sequel.witness)
     marks = {
         entry.step: Mark(entry.start, fingerprint_of(witness), None, witness.sketch or b"")
@@ -154,18 +153,18 @@ def find_divergence(run: Run, other: Run) -> Divergence | None:
 
 
 def _oldest_checkpoint(run: Run) -> Checkpoint:
-    oldest = run.view.timeline.checkpoints.oldest
+    oldest = view_of(run).timeline.checkpoints.oldest
     return run.checkpoint(oldest.step if oldest else None)
 
 
 def _both_journal(run: Run, other: Run) -> bool:
-    return all(each.view.timeline.journal.log.newest for each in (run, other))
+    return all(view_of(each).timeline.journal.log.newest for each in (run, other))
 
 
 def _journal_difference(run: Run, other: Run, start: int | None, last: int) -> tuple[int, str] | None:
     if not _both_journal(run, other):
         return None
-    whole = max(each.view.read(first_whole_step) for each in (run, other))
+    whole = max(view_of(each).read(first_whole_step) for each in (run, other))
     if whole > (float("-inf") if start is None else start):
         start = int(whole)
     for pair in zip_longest(_happenings(run, start, last), _happenings(other, start, last)):

@@ -6,8 +6,6 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
-from pagestore import succession
-from pagestore.awaitables import not_awaitable
 from pagestore.checkpoint import Checkpoint
 from pagestore.engines.context import Context
 from pagestore.engines.evidence import ParamsHistory, archived, may_be_equal
@@ -20,10 +18,15 @@ from pagestore.engines.step import Calling, Step
 from pagestore.engines.waiting import Waiter, driven
 from pagestore.errors import ConflictError, NotFoundError, UsageError
 from pagestore.history.journal import Reducer
+from pagestore.history.lookup import last_step_by
 from pagestore.history.outbox import Effect
 from pagestore.history.params import read_params
-from pagestore.names import checked_step
-from pagestore.run import Run
+from pagestore.history.writing import succession
+from pagestore.history.writing.launching import require_same_setting
+from pagestore.run import Run, open_run_of, view_of
+from pagestore.store import open_store_of
+from pagestore.support.awaitables import not_awaitable
+from pagestore.support.names import checked_step
 from pagestore.surroundings import generators
 from pagestore.surroundings.generators import State
 from pagestore.surroundings.keeper import Keeper, left_as_they_are
@@ -117,23 +120,23 @@ class Driver:
             EnvironmentMismatchError: The run has other parameters, or another environment.
         """
         done = _stop_rule(until)
-        run.store.require_writable()
+        open_store_of(run.store).require_writable()
 
         async def work(waiter: Waiter) -> Any:
             recording = Recording(self._simulation, run, self._policy(), waiter, self._background, send)
             if run.step is None:
-                state, streams = await recording.start(params), run._author.keeper.kept_generators()
+                state, streams = await recording.start(params), open_run_of(run).author.keeper.kept_generators()
             else:
-                run._require_same_setting(params)
+                require_same_setting(open_run_of(run), params)
                 await recording.deliver()
                 if until is not None and not callable(until) and until < run.step:
                     return await self._loaded(run, nearest_checkpoint(run, until), until, waiter)
                 own_streams, trails = generators.read_all(), succession.trails()
                 state, streams = await self._recovered(run, waiter)
-                kept = run._author.keeper.streams
-                kept.set_out(Course(run.name, run.view.timeline.parts_at, {}), run.step, own_streams, trails)
-                run._author.succession.resume(run.view, kept, streams, own_streams, trails)
-            history = ParamsHistory.of(run).continued(_step_in(run, None) + 1, read_params(run.view))
+                kept = open_run_of(run).author.keeper.streams
+                kept.set_out(Course(run.name, view_of(run).timeline.parts_at, {}), run.step, own_streams, trails)
+                open_run_of(run).author.succession.resume(view_of(run), kept, streams, own_streams, trails)
+            history = ParamsHistory.of(run).continued(_step_in(run, None) + 1, read_params(view_of(run)))
             return await recording.advance(state, done, repeat(Calling()), history, streams)
 
         return self._driven(work, send)
@@ -149,7 +152,9 @@ class Driver:
         if time is None:
             at = _step_in(run, step)
             return self._driven(partial(self._loaded, run, nearest_checkpoint(run, at), at))
-        return self._driven(partial(checked_state_by_time, self._simulation, run, run._step_at(step, time), time))
+        return self._driven(
+            partial(checked_state_by_time, self._simulation, run, last_step_by(view_of(run), step, time), time)
+        )
 
     def replay(self, run: Run, until: int | None = None, *, start: int | None = None) -> Any:
         """Take the recorded steps again, from the oldest or from the checkpoint nearest `start`, and return the state.
@@ -173,7 +178,7 @@ class Driver:
             UsageError: A choice matches no input or several, or is of a type that its input never had.
             ConflictError: The name is taken by another scenario, or by one of a run that has since been replaced.
         """
-        run.store.require_writable()
+        open_store_of(run.store).require_writable()
         last = _step_in(run, until)
         scenario = Scenario(run, choices, last, allow_live)
         label, fork_step = {"name": name, "choices": scenario.identity}, scenario.fork_step
@@ -186,9 +191,9 @@ class Driver:
                         self._simulation, run, base, fork_step, waiter, keeper, beyond=True
                     )
                     fork = run.fork(name, fork_step)
-                    fork._author.keeper = keeper
+                    open_run_of(fork).author.keeper = keeper
                 else:
-                    fork = run.fork(name, fork_step, params=read_params(run.view), exist_ok=True)
+                    fork = run.fork(name, fork_step, params=read_params(view_of(run)), exist_ok=True)
                     if fork.step != fork_step and not _is_labelled(fork, label):
                         raise ConflictError(
                             f"run {name!r} exists, and not with these choices; use another name, or delete it"
@@ -213,7 +218,7 @@ class Driver:
         """The run's newest state, with the process set for its next step. `source` has the same steps, and more."""
         step, source = _step_in(run, None), source or run
         base = nearest_checkpoint(source, step)
-        return await checked_state(self._simulation, source, base, step, waiter, run._author.keeper)
+        return await checked_state(self._simulation, source, base, step, waiter, open_run_of(run).author.keeper)
 
 
 def _stop_rule(until: Until) -> Callable[[int, Any], bool]:

@@ -7,12 +7,14 @@ from functools import partial
 from signal import SIGTERM, raise_signal
 from typing import Any
 
-from pagestore.awaitables import not_awaitable
+from pagestore.checkpoint import as_stored
 from pagestore.engines.evidence import archived
 from pagestore.errors import NotFoundError, PagestoreError, UsageError
 from pagestore.history.params import read_params
-from pagestore.names import checked_name, checked_step
-from pagestore.run import Run
+from pagestore.run import Run, open_run_of, view_of
+from pagestore.store import open_store_of
+from pagestore.support.awaitables import not_awaitable
+from pagestore.support.names import checked_name, checked_step
 from pagestore.surroundings.generators import derived_seed
 from pagestore.values.copies import private_copy, state_hash
 from pagestore.values.nodes import SCALAR_TYPES
@@ -86,7 +88,7 @@ class Ensemble(Mapping[str, Run]):
         """
         if not callable(work):
             raise UsageError("work is a function of a run and a step, such as driver.record")
-        writer_id = self._warm_up.store.writer_id
+        writer_id = open_store_of(self._warm_up.store).id
         tasks = {name: partial(_advance, work, self[name], until, writer_id) for name in self.unfinished(until)}
         futures: dict[str, Future[None]] = {}
         failures: dict[str, BaseException] = {}
@@ -156,7 +158,7 @@ def table(
     for run in runs:
         params = _params_columns(run.params, {"run", "step", *paths})
         for checkpoint in run.checkpoints(start, stop):
-            values = checkpoint.read_state(partial(_values, paths), allow_pickle)
+            values = as_stored(checkpoint).read_state(partial(_values, paths), allow_pickle)
             rows.append(({"run": run.name, "step": checkpoint.step, **params}, values))
             found |= values.keys()
     if rows and (absent := [title for title in paths if title not in found]):
@@ -181,7 +183,7 @@ def _params_columns(params: Any, taken: set[str]) -> dict[str, Any]:
 
 def _advance(work: Work, run: Run, until: int, launcher_id: bytes) -> None:
     """It returns nothing, so that no state travels back from a worker."""
-    if run.store.writer_id == launcher_id:
+    if open_store_of(run.store).id == launcher_id:
         _work_on(work, run, until)
         return
     try:
@@ -196,7 +198,7 @@ def _advance(work: Work, run: Run, until: int, launcher_id: bytes) -> None:
 def _work_on(work: Work, run: Run, until: int) -> None:
     not_awaitable(work(run, until), "an ensemble's work", "advance the ensemble outside the event loop")
     run.refresh()
-    if not run._params_were_read and run.view.timeline.params:
+    if not open_run_of(run).params_were_read and view_of(run).timeline.params:
         # It is stored, so that a later launch, or a table, knows it too.
         with run.commit(run.step) as commit:
             commit.retain(_UNREAD_ARCHIVE, run.checkpoint().id)
@@ -208,7 +210,7 @@ def _require_no_repeats(runs: Iterable[Run]) -> None:
         last = run.checkpoint()
         if run.origin and last.step > run.origin.step and archived(run, _UNREAD_ARCHIVE) == last.id:
             twin = by_state.setdefault((last.step, last.state_hash), run)
-            if _identity(read_params(twin.view)) != _identity(read_params(run.view)):
+            if _identity(read_params(view_of(twin))) != _identity(read_params(view_of(run))):
                 raise UsageError(
                     f"members {twin.name!r} and {run.name!r} have different parameters, which nothing read, and the "
                     f"very same state at step {last.step}. Delete the members, and then use Ensemble(..., reseed=True) "

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, Self
 
-from pagestore.commit import Commit
 from pagestore.history.journal import DRIVER_EVENT, KIND, JournalEntry, first_whole_step, is_drivers
 from pagestore.history.segments import Segment
-from pagestore.run import Run
+from pagestore.history.writing.open_commit import OpenCommit
+from pagestore.run import Run, view_of
 from pagestore.values.copies import fingerprint
 from pagestore.values.fingerprints import Fingerprint
 from pagestore.values.names import Trust
@@ -126,15 +126,15 @@ def _outcome(note: Note) -> tuple[Any, bool]:
 
 def kept_journal(run: Run, start: int | None, stop: int | None) -> Iterator[JournalEntry]:
     """Like `run.journal`, but from the oldest kept event if some at `start` or later were dropped."""
-    return run.journal(None if start is None or start < run.view.read(first_whole_step) else start, stop)
+    return run.journal(None if start is None or start < view_of(run).read(first_whole_step) else start, stop)
 
 
 def sequel_of(run: Run) -> list[JournalEntry]:
     """The event that came next where the run was forked or rewound, if its newest step has no commit."""
-    if (sequel := run.view.timeline.sequel) is None:
+    if (sequel := view_of(run).timeline.sequel) is None:
         return []
     entry = sequel.event
-    event = run.view.read(lambda view: Segment.read(view.reader, entry, KIND, view.trust).value(0))
+    event = view_of(run).read(lambda view: Segment.read(view.reader, entry, KIND, view.trust).value(0))
     return [JournalEntry(entry.start, entry.step, entry.time, event)]
 
 
@@ -164,8 +164,10 @@ def by_step(entries: Iterable[JournalEntry], steps: range) -> Iterator[tuple[int
 
 def archived(run: Run, name: str) -> Any:
     """An archive as of the newest commit, which need not be a checkpoint. None if there is none."""
-    root = run.view.read(lambda view: view.context.archives.get(name))
-    return run.view.read(lambda view: StoredRoot(view.reader, root.page, Trust(view.trust)).load()) if root else None
+    root = view_of(run).read(lambda view: view.context.archives.get(name))
+    return (
+        view_of(run).read(lambda view: StoredRoot(view.reader, root.page, Trust(view.trust)).load()) if root else None
+    )
 
 
 @dataclass(frozen=True)
@@ -184,5 +186,5 @@ class ParamsHistory:
     def continued(self, step: int, params: Any) -> Self:
         return self if digest(self.at(step)) == digest(params) else type(self)(self.changes | {step: params})
 
-    def keep(self, commit: Commit) -> None:
+    def keep(self, commit: OpenCommit) -> None:
         commit.retain(_PARAMS_ARCHIVE, {first: value for first, value in self.changes.items() if first <= commit.step})

@@ -9,7 +9,7 @@ from pagestore.engines.attributes import Changes, set_counters
 from pagestore.engines.evidence import Note, digest
 from pagestore.engines.step import Step, inside_a_source
 from pagestore.errors import PagestoreError, ReplayError, UsageError
-from pagestore.names import checked_name
+from pagestore.support.names import checked_name
 from pagestore.values.copies import private_copy
 
 # How many seconds a recorded answer waits for its turn, beyond twice what it took. A scenario may have no such turn.

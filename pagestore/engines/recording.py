@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pagestore.commit import Commit
 from pagestore.engines.attesting import Attester
 from pagestore.engines.attributes import Changes, attribute_notes
 from pagestore.engines.evidence import ParamsHistory, notes_of, sequel_of
@@ -13,9 +12,11 @@ from pagestore.engines.simulation import Simulation
 from pagestore.engines.step import Calling, Mode, Step
 from pagestore.engines.streams import Streams
 from pagestore.engines.waiting import Waiter
-from pagestore.history.outbox import Effect
+from pagestore.history.outbox import Effect, deliveries
 from pagestore.history.params import capture_params
-from pagestore.run import Run
+from pagestore.history.writing.launching import commit_step_0
+from pagestore.history.writing.open_commit import OpenCommit
+from pagestore.run import Run, open_run_of, view_of
 from pagestore.surroundings.attributes import Place
 from pagestore.surroundings.generators import State
 
@@ -40,16 +41,19 @@ class Recording:
 
     def __post_init__(self) -> None:
         self._attester = Attester(is_observed=self.simulation.observe is not None)
+        self._open = open_run_of(self.run)
         self.run.wait()
-        self.run._author.redo = None  # The driver replays the steps after a checkpoint, and never commits them again.
+        self._open.author.redo = None  # The driver replays the steps after a checkpoint, and never commits them again.
 
     async def start(self, params: Any) -> Any:
         """Commit step 0 of a new run, and return its state."""
         run = self.run
-        params_draft = capture_params(run.view, params)
-        run._author.start_a_new_run(run.view)
+        params_draft = capture_params(view_of(run), params)
+        self._open.author.start_a_new_run(view_of(run))
         state = await self.simulation.new_state(self.waiter)
-        run._start(params_draft, self._build(state, 0, None, saving=True)[0], self.simulation.time_of(state))
+        commit_step_0(
+            self._open, params_draft, self._build(state, 0, None, saving=True)[0], self.simulation.time_of(state)
+        )
         return state
 
     async def advance(
@@ -62,8 +66,8 @@ class Recording:
     ) -> Any:
         """Go on from the state of the run's newest step."""
         run, policy, streams = self.run, self.policy, Streams(known_streams)
-        step, uid = run.step or 0, run.view.timeline.uid
-        keeper, finished = run._author.keeper, done(step, state)
+        step, uid = run.step or 0, view_of(run).timeline.uid
+        keeper, finished = self._open.author.keeper, done(step, state)
         self._settle_first_step(state, step, history, saving=finished and run.checkpoint().step != step)
         at_checkpoint = run.checkpoint().step == step
         changes = Changes(keeper)
@@ -75,7 +79,7 @@ class Recording:
                     step += 1
                     taken = Step(step, next(modes), history, self.waiter, keeper, uid)
                     state = await self.simulation.next_state(state, taken)
-                    run._params_were_read |= taken.has_read_params
+                    self._open.params_were_read |= taken.has_read_params
                     finished = done(step, state)
                     # Only a checkpoint keeps what a source has done to a class's container.
                     saving = policy.due(step) or finished or bool(taken.changed_by_sources)
@@ -105,46 +109,50 @@ class Recording:
 
     async def deliver(self) -> None:
         if self.send:
-            for effect in self.run.outbox._deliveries():
+            for effect in deliveries(self.run.outbox):
                 await self.waiter.result(self.send(effect), "send")
 
     def _settle_first_step(self, state: Any, step: int, history: ParamsHistory, *, saving: bool) -> None:
         """A step at which the run was cut has just been checked against its sequel, and now gets its own commit."""
         taken = None
         for entry in sequel_of(self.run):
-            taken = Step(step, Calling(), history, self.waiter, self.run._author.keeper)
+            taken = Step(step, Calling(), history, self.waiter, self._open.author.keeper)
             taken.notes += [note for note in notes_of(entry.event) or () if note.kind == "generator"]
         if taken or saving:
             self._commit(state, step, taken, saving=saving)
             self.run.wait()
 
     def _commit(self, state: Any, step: int, taken: Step | None, *, saving: bool) -> None:
-        run, time = self.run, self.simulation.time_of(state)
-        under_way = run.store.background_queue - 1 if saving else _STEPS_BEHIND_A_SAVE
-        with run._changing(under_way if self.background else 0):
+        time = self.simulation.time_of(state)
+        under_way = self.run.store.background_queue - 1 if saving else _STEPS_BEHIND_A_SAVE
+        with self._open.changing(under_way if self.background else 0):
             build, drafts = self._build(state, step, taken, saving=saving)
             if self.background:
-                run._in_background(step, time, drafts, build)
+                self._open.in_background(step, time, drafts, build)
             else:
-                run._commit(step, time, build)
+                self._open.commit(step, time, build)
 
     def _build(
         self, state: Any, step: int, taken: Step | None, *, saving: bool
-    ) -> tuple[Callable[[Commit], None], list[Any]]:
+    ) -> tuple[Callable[[OpenCommit], None], list[Any]]:
         """What makes the commit, which no longer looks at the state, and the drafts that still point into it."""
-        run, saved_form, label = self.run, self.simulation.saved_form(state), self.label
+        saved_form, label = self.simulation.saved_form(state), self.label
         evidence = self._attester.evidence(saved_form, step, is_saved=saving)
-        snapshot = run._author.snapshot(run._view, saved_form, None, self.simulation.allow_pickle) if saving else None
+        snapshot = (
+            self._open.author.snapshot(self._open.landed, saved_form, None, self.simulation.allow_pickle)
+            if saving
+            else None
+        )
         if taken:
             self.label = None
 
-        def build(commit: Commit) -> None:
-            commit._attest(evidence)
+        def build(commit: OpenCommit) -> None:
+            commit.attest(evidence)
             if taken:
                 taken.write(commit)
                 if label:
                     commit.retain(SCENARIO_ARCHIVE, label)
             if snapshot:
-                commit._save_snapshot(snapshot)
+                commit.save_snapshot(snapshot)
 
         return build, snapshot.drafts() if snapshot else []

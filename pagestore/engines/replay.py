@@ -6,9 +6,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from pagestore.awaitables import not_awaitable
-from pagestore.checkpoint import Checkpoint
-from pagestore.compare import compare
+from pagestore.checkpoint import Checkpoint, as_stored, compare
 from pagestore.engines.attributes import Follower
 from pagestore.engines.divergence import Divergence, DivergenceError, Mark, inputs_before, marks_from
 from pagestore.engines.evidence import Note, ParamsHistory, by_step, kept_journal, notes_of, sequel_of
@@ -21,8 +19,9 @@ from pagestore.errors import NotFoundError, ReplayError, UnsupportedValueError
 from pagestore.history.journal import JournalEntry
 from pagestore.history.moments import is_by
 from pagestore.history.segments import in_steps
-from pagestore.run import Run
+from pagestore.run import Run, view_of
 from pagestore.store import open as open_store
+from pagestore.support.awaitables import not_awaitable
 from pagestore.surroundings import generators
 from pagestore.surroundings.generators import State
 from pagestore.surroundings.keeper import Keeper, left_as_they_are
@@ -31,15 +30,15 @@ from pagestore.values.copies import fingerprint
 
 
 def nearest_checkpoint(run: Run, step: int) -> Checkpoint:
-    return run.checkpoint(run.view.read(lambda view: view.timeline.base_for(view.reader, step)).step)
+    return run.checkpoint(view_of(run).read(lambda view: view.timeline.base_for(view.reader, step)).step)
 
 
 def earliest_checkpoint(run: Run, until: int) -> Checkpoint:
     """The first from which the kept journal and the handle's environment reach `until`."""
-    base = run.view.read(lambda view: view.timeline.journal_base(view.reader))
-    dropped = run.view.timeline.journal.start
+    base = view_of(run).read(lambda view: view.timeline.journal_base(view.reader))
+    dropped = view_of(run).timeline.journal.start
     usable = [cp for cp in run.checkpoints(base.step if base else None, until + 1) if cp.journal_position >= dropped]
-    usable = [cp._under(run.declared_environment) if cp.step == until else cp for cp in usable]
+    usable = [_as_declared(cp, run) if cp.step == until else cp for cp in usable]
     starts = usable[:1] + [cp for cp in usable[1:] if cp.discontinuity] or [nearest_checkpoint(run, until)]
     first = starts.pop()
     while starts and starts[-1].environment == first.environment:
@@ -74,7 +73,7 @@ async def checked_state(
 async def checked_state_by_time(simulation: Simulation, run: Run, known: int, time: float, waiter: Waiter) -> Any:
     """`known` is the last committed step by that time. The steps that noted nothing have no recorded time."""
     base, step = nearest_checkpoint(run, known), known
-    following = run.view.read(lambda view: view.timeline.next_step_with_a_state(view.reader, known))
+    following = view_of(run).read(lambda view: view.timeline.next_step_with_a_state(view.reader, known))
     last = (run.step or 0) if following is None else following - 1
 
     def note_time(at: int, state: Any) -> None:
@@ -92,8 +91,8 @@ async def checked_state_by_time(simulation: Simulation, run: Run, known: int, ti
 
 
 def _step_to_check(run: Run, base: Checkpoint, step: int) -> int:
-    following = run.view.read(lambda view: next(in_steps(view.timeline.checkpoints, view.reader, step, None), None))
-    if following is None and (sequel := run.view.timeline.sequel):
+    following = view_of(run).read(lambda view: next(in_steps(view.timeline.checkpoints, view.reader, step, None), None))
+    if following is None and (sequel := view_of(run).timeline.sequel):
         following = sequel.witness
     best = step
     for at, mark in marks_from(run, base, following.step if following else run.step or 0).items():
@@ -149,7 +148,7 @@ class Replay:
 
     async def state_at(self, until: int) -> Any:
         run, base = self._run, self._base
-        if base.journal_position < run.view.timeline.journal.start and base.step < until:
+        if base.journal_position < view_of(run).timeline.journal.start and base.step < until:
             raise NotFoundError(f"the journal of {run.name!r} after step {base.step} was dropped")
         marks = marks_from(run, base, until)
         entries = chain(
@@ -190,16 +189,16 @@ class Replay:
         if step == self._only_checks:
             return
         if checkpoint and restarts:
-            start = checkpoint if is_before_the_end else checkpoint._under(self._run.declared_environment)
+            start = checkpoint if is_before_the_end else _as_declared(checkpoint, self._run)
             await self._restart(start, has_steps_to_take=is_before_the_end)
         await self._follow(events[len(included) :], may_step=False)
 
     async def _restart(self, checkpoint: Checkpoint, *, has_steps_to_take: bool) -> None:
         checkpoint.check_environment(self._run.declared_environment)
         first_values = self._first_values(checkpoint) if has_steps_to_take else {}
-        set_up = self._run.view.timeline.set_up
+        set_up = view_of(self._run).timeline.set_up
         if self._simulation.observe is None:
-            self._state, kept = checkpoint.load_with_surroundings(self._simulation.allow_pickle)
+            self._state, kept = as_stored(checkpoint).load_with_surroundings(self._simulation.allow_pickle)
             self._keeper.restore(replace(kept, attributes=first_values | kept.attributes), set_up)
             self._agreed_at = checkpoint.step
         elif checkpoint.discontinuity:
@@ -208,7 +207,7 @@ class Replay:
                 "only observed cannot be loaded from it; rewind or fork the run before that step"
             )
         else:
-            kept = checkpoint.surroundings(self._simulation.allow_pickle)
+            kept = as_stored(checkpoint).surroundings(self._simulation.allow_pickle)
             self._keeper.restore(Surroundings(attributes=first_values | kept.first_values), set_up)
             self._state = await self._simulation.new_state(self._waiter)
             self._keeper.streams.set(kept.generators)
@@ -219,7 +218,7 @@ class Replay:
         """Of the class attributes that the run changed only later, and that this process may have changed too."""
         newest = self._run.checkpoint()
         with suppress(UnsupportedValueError):
-            return {} if newest == checkpoint else newest.first_class_values()
+            return {} if newest == checkpoint else as_stored(newest).first_class_values()
         return {}
 
     async def _follow(self, events: list[JournalEntry], *, may_step: bool) -> None:
@@ -285,7 +284,7 @@ class Replay:
 
 def _unconfirmed(run: Run, step: int, divergence: Divergence) -> DivergenceError:
     """The code has changed, and nothing says whether that shows before the step at which the run was cut, or after."""
-    committed = run.view.read(lambda view: view.timeline.last_step_with_a_state(view.reader, step))
+    committed = view_of(run).read(lambda view: view.timeline.last_step_with_a_state(view.reader, step))
     reason = (
         f"{divergence.reason}. The run was forked or rewound before that, but nothing else can confirm step {step}, "
         f"which has no commit. To go on with other code, rewind to step {committed}, or first call "
@@ -299,3 +298,7 @@ def _before_corrections(checkpoint: Checkpoint | None) -> Mark | None:
     while checkpoint and checkpoint.discontinuity:
         checkpoint = checkpoint.corrected
     return Mark.of(checkpoint) if checkpoint else None
+
+
+def _as_declared(checkpoint: Checkpoint, run: Run) -> Checkpoint:
+    return Checkpoint(as_stored(checkpoint).as_under(run.declared_environment))

@@ -12,8 +12,8 @@ import numpy as np
 from pagestore.engines.evidence import Note, by_step, digest, inputs_of, notes_of, recorded_inputs
 from pagestore.engines.streams import streams_at
 from pagestore.errors import ReplayError, UsageError
-from pagestore.names import checked_name, checked_step
 from pagestore.run import Run
+from pagestore.support.names import checked_name, checked_step
 from pagestore.surroundings import generators
 from pagestore.values.copies import private_copy
 

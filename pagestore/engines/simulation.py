@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pagestore.awaitables import not_awaitable
 from pagestore.engines.context import Context
 from pagestore.engines.step import Step, require_state
 from pagestore.engines.waiting import Waiter
 from pagestore.history.journal import Reducer
+from pagestore.support.awaitables import not_awaitable
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, Protocol
 
-from pagestore.commit import Commit
 from pagestore.engines import streams
 from pagestore.engines.evidence import Note, ParamsHistory, as_event
 from pagestore.engines.waiting import Turns, Waiter
 from pagestore.errors import ReplayError, UsageError
 from pagestore.history.decisions import Key
+from pagestore.history.writing.open_commit import OpenCommit
 from pagestore.surroundings.attributes import Place
 from pagestore.surroundings.keeper import Keeper
 
@@ -117,7 +117,7 @@ class Step:
         self.mode.finish()
         return require_state(state, "the step function")
 
-    def write(self, commit: Commit) -> None:
+    def write(self, commit: OpenCommit) -> None:
         commit.append(as_event(self.notes))
         for key, record in self.records.items():
             commit.decide(key, record)

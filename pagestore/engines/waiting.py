@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from pagestore.awaitables import not_awaitable
+from pagestore.support.awaitables import not_awaitable
 
 if TYPE_CHECKING:
     import asyncio

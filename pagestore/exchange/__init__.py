@@ -2,8 +2,8 @@
 
 from pagestore.exchange.correction import Change, Correction, edit
 from pagestore.exchange.files import export, import_run, read_state, write_state
-from pagestore.exchange.packed import PackedFile
-from pagestore.exchange.share import PackReport
+from pagestore.maintenance.packed_file import PackedFile
+from pagestore.maintenance.packing import PackReport
 
 __all__ = [
     "Change",

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagestore.checkpoint import Checkpoint
-from pagestore.commit import Commit
+from pagestore.checkpoint import Checkpoint, as_stored
 from pagestore.errors import NotFoundError, UsageError
 from pagestore.exchange.cells import from_cells
 from pagestore.exchange.files import read_tree, reading
 from pagestore.exchange.notation import Reader, tag_of, unescaped
-from pagestore.exchange.output import FileName
 from pagestore.exchange.text import MAX_DEPTH, too_deep
 from pagestore.history.journal import require_no_events_after
-from pagestore.run import Run
+from pagestore.history.writing.open_commit import OpenCommit
+from pagestore.run import Run, open_run_of, view_of
+from pagestore.support.user_files import FileName
 from pagestore.values.copies import state_hash
 from pagestore.values.paths import Path, as_path, follow, show_path
 from pagestore.values.read.parts import find
@@ -71,7 +71,7 @@ def edit(
     The patch may name keys that the state lacks only with `add`, so that a misspelt one is an error.
     """
     newest, root = run.checkpoint(), as_path(path)
-    require_no_events_after(run.view, newest._entry)
+    require_no_events_after(view_of(run), as_stored(newest).entry)
     with reading(patch) as (stream, kind), stand_ins():
         tree = read_tree(stream, kind, max_bytes)
         wanted = list(_leaves(tree, (), Reader() if kind in ("toml", "json") else None))
@@ -82,7 +82,7 @@ def edit(
         return [change for change in found if change]
 
     with stand_ins():
-        changes = newest.read_state(compare)
+        changes = as_stored(newest).read_state(compare)
     described = [Change(show_path(at), _short(old), _short(new)) for at, old, new in changes]
     if dry_run or not changes:
         return Correction(described, None)
@@ -98,12 +98,12 @@ def edit(
         "changes": [change._asdict() for change in described],
     }
 
-    def correct(commit: Commit) -> None:
+    def correct(commit: OpenCommit) -> None:
         commit.update(assignments, deletions)
         commit.append(event)  # No reducer is ever given it, since replay starts again from a correction.
 
-    with run._changing(), stand_ins():
-        return Correction(described, run._checkpoint(None, None, correct, correcting=True))
+    with open_run_of(run).changing(), stand_ins():
+        return Correction(described, Checkpoint(open_run_of(run).checkpoint(None, None, correct, correcting=True)))
 
 
 def _leaves(tree: Any, keys: tuple[str, ...], notation: Reader | None) -> Iterator[tuple[tuple[str, ...], Any]]:

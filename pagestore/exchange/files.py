@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from pagestore.checkpoint import Checkpoint
+from pagestore.checkpoint import Checkpoint, as_stored
 from pagestore.errors import ConflictError, FormatError, LimitError, UnsupportedValueError, UsageError
 from pagestore.exchange import arrays, notation, text
-from pagestore.exchange.output import FileName, file_errors, new_file, open_existing
 from pagestore.run import Run
+from pagestore.support.user_files import FileName, file_errors, new_file, open_existing
 from pagestore.trees.drafts import Array
 from pagestore.values.copies import fingerprint, state_hash
 from pagestore.values.paths import Path, as_path, show_path
@@ -31,7 +31,7 @@ def export(checkpoint: Checkpoint, file: FileName, *, path: Any = (), overwrite:
         )
     with stand_ins():  # So it needs no class, and runs no hook.
         value = checkpoint.load(at)
-        if not at and fingerprint(value).equals(checkpoint.fingerprint) is False:
+        if not at and fingerprint(value).equals(as_stored(checkpoint).fingerprint) is False:
             raise UnsupportedValueError(
                 f"step {checkpoint.step} would not import to the same state with its types as they are defined here; "
                 "export a part with --path"

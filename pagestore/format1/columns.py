@@ -10,7 +10,7 @@ import numpy as np
 
 from pagestore.errors import FormatError, UnsupportedValueError
 from pagestore.format1.nodes import Pickled, Shared, SharedViews
-from pagestore.records import Record, unpack
+from pagestore.support.records import Record, unpack
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import fill_arrays, require_room
 from pagestore.values import nodes

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from pagestore.records import Record
+from pagestore.support.records import Record
 
 
 class Shared(Record, tag=10):

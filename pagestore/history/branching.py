@@ -14,7 +14,7 @@ from pagestore.history.timeline import Origin, Provenance, Timeline, state_hash_
 from pagestore.history.view import RUN, View
 from pagestore.pages.backend import Head, RetryError, Transaction, conflict, retrying
 from pagestore.pages.graph import Walk
-from pagestore.records import pack
+from pagestore.support.records import pack
 from pagestore.trees.writer import DraftWriter
 
 

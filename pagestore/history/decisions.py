@@ -13,8 +13,8 @@ from pagestore.history.key_index import TierCache, hash_keys
 from pagestore.history.segments import Segment, in_steps, read_segments
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import View
-from pagestore.names import checked_step
 from pagestore.pages.reader import PageReader
+from pagestore.support.names import checked_step
 from pagestore.trees.writer import DraftWriter
 from pagestore.values.copies import content_size
 

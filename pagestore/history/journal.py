@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from pagestore.awaitables import not_awaitable
 from pagestore.errors import NotFoundError, ReplayError
 from pagestore.history.log import Entry
 from pagestore.history.manifest import Manifest
 from pagestore.history.segments import Position, Segment, in_steps, read_segments
 from pagestore.history.timeline import STEP_WENT_ON, UNCOMPARABLE, Witness, flags_of
 from pagestore.history.view import View
+from pagestore.support.awaitables import not_awaitable
 from pagestore.values.copies import fingerprint
 from pagestore.values.fingerprints import Fingerprint
 

@@ -12,7 +12,7 @@ from blake3 import blake3
 
 from pagestore.pages.page import Buffer, Page, PageId
 from pagestore.pages.reader import PageReader
-from pagestore.records import Record, pack
+from pagestore.support.records import Record, pack
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import read_pages
 from pagestore.trees.tree import Leaf, build_tree, read_leaves

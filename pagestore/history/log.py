@@ -9,7 +9,7 @@ from typing import Self, TypeAlias
 from pagestore.errors import DamageError, FormatError
 from pagestore.pages.page import Page, PageId
 from pagestore.pages.reader import PageReader
-from pagestore.records import Record, pack, unpack
+from pagestore.support.records import Record, pack, unpack
 
 _FANOUT = 16
 

@@ -8,7 +8,7 @@ from pagestore.history.environment import Environment
 from pagestore.history.segments import Position
 from pagestore.pages.page import ID_BYTES, Page, PageId
 from pagestore.pages.reader import PageReader
-from pagestore.records import Record, pack, unpack
+from pagestore.support.records import Record, pack, unpack
 
 
 class _ManifestBody(Record):

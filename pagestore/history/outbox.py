@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-from pagestore.awaitables import not_awaitable
 from pagestore.errors import ConflictError, UsageError
 from pagestore.history.log import Entry
 from pagestore.history.segments import Segment
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import OUTBOX, View
 from pagestore.pages.backend import Backend, Head, RetryError, swap
-from pagestore.records import Record, pack, unpack
+from pagestore.support.awaitables import not_awaitable
+from pagestore.support.records import Record, pack, unpack
 from pagestore.values.copies import state_hash
 
 KIND = "effect"
@@ -105,19 +105,20 @@ class Outbox:
 
     def deliver(self, send: Callable[[Effect], object]) -> int:
         """Call `send` on each pending effect in order, acknowledge each after it returns, and count them."""
+        self._require_writable()
         count = 0
-        for effect in self._deliveries():
+        for effect in deliveries(self):
             not_awaitable(send(effect), "send", "await it for each of pending(), and then acknowledge that one")
             count += 1
         return count
 
-    def _deliveries(self) -> Iterator[Effect]:
-        """Each effect is acknowledged when the next is asked for."""
-        self._require_writable()
-        while effects := self.pending(256):
-            for effect in effects:
-                yield effect
-                self.acknowledge(effect.delivery_id)
+
+def deliveries(outbox: Outbox) -> Iterator[Effect]:
+    """The pending effects. Each is acknowledged when the next is asked for."""
+    while effects := outbox.pending(256):
+        for effect in effects:
+            yield effect
+            outbox.acknowledge(effect.delivery_id)
 
 
 def _unacknowledged(view: View, done: Acknowledged) -> Iterator[tuple[Segment, list[int]]]:

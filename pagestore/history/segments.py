@@ -14,7 +14,7 @@ import msgspec
 from pagestore.errors import FormatError, ReplayError
 from pagestore.history.log import Entry, Log
 from pagestore.pages.reader import PageReader
-from pagestore.records import Record
+from pagestore.support.records import Record
 from pagestore.trees.writer import DraftWriter
 from pagestore.values.copies import private_copy
 from pagestore.values.names import FULL_TRUST, Trust

@@ -9,7 +9,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from pagestore.pages.page import PageId
-from pagestore.records import Record
+from pagestore.support.records import Record
 
 
 class Tails(Record):

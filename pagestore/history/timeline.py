@@ -15,7 +15,7 @@ from pagestore.history.segments import Chain, Position, in_steps
 from pagestore.history.tails import Tails
 from pagestore.pages.page import ID_BYTES, PageId
 from pagestore.pages.reader import PageReader
-from pagestore.records import Record, pack, unpack
+from pagestore.support.records import Record, pack, unpack
 from pagestore.values.read.root import hash_of
 
 # The bits of a checkpoint's flags.

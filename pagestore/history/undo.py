@@ -18,12 +18,10 @@ from pagestore.history.outbox import Acknowledged, read_acknowledged, shared_eff
 from pagestore.history.segments import Chain
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import OUTBOX, RUN, View
-from pagestore.names import MAX_NAME_BYTES
-from pagestore.pages.backend import Backend, DamagedHeadError, Head, RetryError, conflict, retrying, swap
+from pagestore.pages.backend import UNDO, Backend, DamagedHeadError, Head, RetryError, conflict, retrying, swap
 from pagestore.pages.page import PageId
-from pagestore.records import Record, pack, unpack
-
-UNDO = "undo/"
+from pagestore.support.names import MAX_NAME_BYTES
+from pagestore.support.records import Record, pack, unpack
 
 
 class Change(Record):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from pagestore.units import plural
+from pagestore.support.units import plural
 from pagestore.values.paths import Path, show_path
 
 Kind: TypeAlias = Literal["added", "removed", "changed", "type", "shape", "cells", "order", "sharing"]

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from pagestore.errors import PagestoreError
+from pagestore.support.units import plural, size
 from pagestore.trees.arrays import PAGE_BYTES
 from pagestore.trees.drafts import Array
-from pagestore.units import plural, size
 from pagestore.values import dtypes
 from pagestore.values.copies import stored_copy
-from pagestore.values.paths import Path, contents_of, short_name, show_key
+from pagestore.values.paths import Path, contents_of, short_name, show_key, show_path
 from pagestore.values.read.cells import Grid, Selection
 from pagestore.values.read.gathering import read_arrays
 from pagestore.values.read.parts import find
+from pagestore.values.read.root import StoredRoot
+from pagestore.values.read.source import decoding
 from pagestore.values.read.stored import (
     Boxed,
     Collection,
@@ -59,6 +61,11 @@ class Summary:
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
+
+
+def summarise_state(root: StoredRoot, path: Path, depth: int, items: int) -> Summary:
+    with decoding():
+        return summarise(part_at(root.peek(), path), show_path(path), depth, items)
 
 
 def summarise(value: Any, key: str, depth: int, items: int) -> Summary:

@@ -14,12 +14,12 @@ from pagestore.history.outbox import Acknowledged, read_acknowledged, shared_eff
 from pagestore.history.pruning import plan_prune, pruned
 from pagestore.history.tags import note_tags_changed
 from pagestore.history.view import RUN, TAG, View
+from pagestore.history.writing.upkeep import Upkeep
 from pagestore.maintenance.transfer import transfer
-from pagestore.maintenance.upkeep import Upkeep
-from pagestore.names import checked_name
 from pagestore.pages.backend import Backend, DamagedHeadError, Head, Progress, no_progress, retrying, swap
 from pagestore.pages.page import PageId, checked_id
-from pagestore.records import pack
+from pagestore.support.names import checked_name
+from pagestore.support.records import pack
 from pagestore.trees.writer import DraftWriter
 
 

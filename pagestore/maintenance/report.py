@@ -5,12 +5,12 @@ import os
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from pagestore.exchange.output import new_file
 from pagestore.maintenance.report_costs import Branch, Costs, measure_costs
 from pagestore.maintenance.usage import Usage, measure
-from pagestore.markup import tag
 from pagestore.pages.backend import Backend, Progress, no_progress
-from pagestore.units import plural, size
+from pagestore.support.markup import tag
+from pagestore.support.units import plural, size
+from pagestore.support.user_files import new_file
 
 _COLOURS = ["#2a78d6", "#e0661b", "#1b9e77", "#b84fc2", "#c99a06", "#d6405c", "#1aa3b8", "#7d8590"]
 _MOST_PARTS, _MOST_POINTS = 25, 400

@@ -13,7 +13,7 @@ from pagestore.pages.backend import Backend, Progress
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
-from pagestore.records import Record
+from pagestore.support.records import Record
 from pagestore.values.paths import Described, Path, short_name, show_path
 from pagestore.values.read.columns import Separate
 from pagestore.values.read.root import StoredRoot

@@ -10,9 +10,8 @@ from typing import Self
 from pagestore.errors import DamageError, FormatError, NotFoundError
 from pagestore.history.retention import Retention
 from pagestore.history.timeline import Origin, state_of
-from pagestore.history.undo import UNDO
 from pagestore.history.view import RUN, TAG, View
-from pagestore.pages.backend import Backend, OnFault, Progress, no_progress, reraise
+from pagestore.pages.backend import UNDO, Backend, OnFault, Progress, no_progress, reraise
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader

@@ -59,6 +59,10 @@ class NoRoomError(BackendError):
     """The disk, or the address space that maps it, is full. Nothing was committed."""
 
 
+UNDO = "undo/"
+"""The names of the heads that keep what a change has released, until the next collection, begin with this."""
+
+
 def retrying(attempt: Callable[[], Result], before_again: Callable[[], None] = lambda: None) -> Result:
     for _ in range(_ATTEMPTS - 1):
         try:

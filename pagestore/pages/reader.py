@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import TypeAlias
 
 from pagestore.errors import CorruptPageError, MissingPageError
-from pagestore.limits import memory_limit
 from pagestore.pages.backend import FormSource, FormView
 from pagestore.pages.codecs import CODECS, PREDICTED
 from pagestore.pages.codecs.patch import array_behind
@@ -17,6 +16,7 @@ from pagestore.pages.page import Buffer, Octets, Page, PageId, octets, page_id, 
 from pagestore.pages.recent import RecentPages
 from pagestore.pages.smallest import can_predict_from
 from pagestore.pages.workers import parallel_map
+from pagestore.support.limits import memory_limit
 
 _REMEMBERED_BYTES = 48 << 20
 _OWN_RECENT_BYTES = 96 << 20  # enough for each thread to read one chain of predicted forms in order

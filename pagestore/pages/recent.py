@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from threading import RLock
 
-from pagestore.after_fork import now_and_after_fork
 from pagestore.pages.page import PageId
+from pagestore.support.after_fork import now_and_after_fork
 
 _ENTRY_BYTES = 1024  # about what Python and the ids add to each body
 

@@ -9,7 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from pagestore.limits import thread_limit
+from pagestore.support.limits import thread_limit
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -16,7 +16,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
-from pagestore.after_fork import now_and_after_fork
+from pagestore.support.after_fork import now_and_after_fork
 from pagestore.surroundings.attributes import ABSENT, Frozen, Place, count_from, frozen, glance, is_code, is_setting
 from pagestore.surroundings.generators import is_generator
 from pagestore.surroundings.importing import call_after_imports

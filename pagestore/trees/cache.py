@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from pagestore.after_fork import now_and_after_fork
 from pagestore.errors import LimitError
-from pagestore.limits import memory_limit
 from pagestore.pages.backend import FormSource
 from pagestore.pages.page import Buffer, Page, PageId, page_id
 from pagestore.pages.reader import PageReader
 from pagestore.pages.recent import RecentPages
+from pagestore.support.after_fork import now_and_after_fork
+from pagestore.support.limits import memory_limit
 
 Result = TypeVar("Result")
 Compression: TypeAlias = Literal["fast", "small"]

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from pagestore.errors import FormatError, LimitError
-from pagestore.limits import memory_limit
 from pagestore.pages.page import Octets, Page, PageId
 from pagestore.pages.reader import PageReader
 from pagestore.pages.workers import CORES, parallel_map
+from pagestore.support.limits import memory_limit
 from pagestore.trees.tree import read_leaves
 
 WORTH_THREADS = 256 << 10

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from pagestore.cycle_collector import paused_cycle_collector
 from pagestore.errors import UsageError
+from pagestore.support.cycle_collector import paused_cycle_collector
 from pagestore.trees.drafts import Array
 from pagestore.values import nodes, stand_ins
 from pagestore.values.bulk import Tags, types_in

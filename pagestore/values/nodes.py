@@ -7,7 +7,7 @@ of one kind are taken apart into columns of their parts, so that the work is don
 from typing import Any, Literal, TypeAlias
 
 from pagestore.format1.nodes import OldNode, OldPickle
-from pagestore.records import Record
+from pagestore.support.records import Record
 
 MAX_PAGE_ITEMS = 1 << 15  # of a long collection
 LONG_ITEMS = 512  # a collection with more items is paged

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pagestore.errors import FormatError
-from pagestore.records import pack
+from pagestore.support.records import pack
 from pagestore.values import dtypes, nodes
 from pagestore.values.bulk import types_in
 from pagestore.values.handler import Handler

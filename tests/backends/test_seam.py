@@ -17,6 +17,7 @@ from pagestore.backends.objects.s3 import S3Blobs
 from pagestore.blobs import Listed, Stored, Swap, check_blob_store
 from pagestore.errors import BackendError, CommitUnknownError, UsageError
 from pagestore.pages import backend as contract
+from pagestore.store import backend_of
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/sqlite_blobs.py"
 GIVES = {
@@ -45,8 +46,9 @@ class Only:
 
 
 @pytest.mark.parametrize("kind", ["lmdb", "folder"])
-def test_a_backend_needs_only_the_declared_members(new_location, tmp_path, kind):
-    store, copy = (pagestore.Store(Only(open_backend(new_location(kind)), contract.Backend)) for _ in range(2))
+def test_a_backend_needs_only_the_declared_members(new_location, tmp_path, kind, monkeypatch):
+    monkeypatch.setattr("pagestore.store.open_backend", lambda *a, **k: Only(open_backend(*a, **k), contract.Backend))
+    store, copy = (pagestore.open(new_location(kind)) for _ in range(2))
     run = store.run("a")
     run.set_retention(keep_last=3)
     for step in range(5):
@@ -69,11 +71,11 @@ def test_a_backend_needs_only_the_declared_members(new_location, tmp_path, kind)
 
 
 def test_backends_are_page_providers(store):
-    assert isinstance(store.backend, pagestore.StatePageProvider)
+    assert isinstance(backend_of(store), pagestore.StatePageProvider)
     with pytest.raises(pagestore.MissingPageError):
-        store.backend.get(bytes(32))
+        backend_of(store).get(bytes(32))
     saved = store.run("a").save({"a": 1})
-    assert all(map(store.backend.get, store.backend.links(saved.id)))
+    assert all(map(backend_of(store).get, backend_of(store).links(saved.id)))
 
 
 def test_a_shared_folder_conforms(tmp_path):

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 import pagestore
 from pagestore.cli import main
+from pagestore.store import backend_of
 from tests.damage import corrupt_page, delete_page, reached_pages
 
 LOOKS = [
@@ -37,7 +38,7 @@ def test_a_look_is_right_or_names_the_damage(local, harm, tmp_path):
     refused = set()
     with pagestore.open(local.location) as store:
         for page_id in reached_pages(store):
-            with store.backend.source().view() as view:
+            with backend_of(store).source().view() as view:
                 form = bytes(view.form(bytes.fromhex(page_id)))
             harm(store, page_id)
             for words in looks:
@@ -49,7 +50,7 @@ def test_a_look_is_right_or_names_the_damage(local, harm, tmp_path):
                     assert "verify" in result.stderr
                     assert len(result.stderr.splitlines()) <= 2
                     refused.add(words)
-            with store.backend._database.write() as table:
+            with backend_of(store)._database.write() as table:
                 table.put_forms({bytes.fromhex(page_id): form})
     assert refused >= set(LOOKS) - {("ls",), ("du",)}
     local("verify")

@@ -18,6 +18,7 @@ from pagestore import (
     state_hash,
 )
 from pagestore.engines import Choice, DivergenceError, Driver, SourceError, find_divergence, recorded_inputs
+from pagestore.run import view_of
 from tests.engines import shop
 
 OFFLINE = shop.driver(shop.unreachable)
@@ -54,9 +55,9 @@ def test_the_modes_agree_on_every_backend(store):
     assert calls == [1, 2, 4, 5, 7, 8]
     assert steps_of(run) == [0, 5, 8]
     assert run.decisions["day 2"] == {"buy": True}
-    revision = run.view.head.revision
+    revision = view_of(run).head.revision
     assert state_hash(OFFLINE.replay(run)) == state_hash(state) == hash_at(8) == run.checkpoint().state_hash
-    assert run.view.newest().head.revision == revision
+    assert view_of(run).newest().head.revision == revision
     fork = OFFLINE.scenario(run, "dear", [Choice("price", 100.0, step=4)])
     assert fork.load()["cash"] == state["cash"] - shop.price_of(4) + 100
 
@@ -115,7 +116,7 @@ def test_until_can_be_a_test_and_commits_get_their_time(run):
 
 def test_quiet_steps_cost_no_commit(run):
     Driver(lambda: 0, lambda count, context: count + 1, every_steps=500).record(run, 1000)
-    assert run.view.timeline.version == 5  # three checkpoints, and the steps right after two of them
+    assert view_of(run).timeline.version == 5  # three checkpoints, and the steps right after two of them
     assert run.load() == 1000
 
 

@@ -3,6 +3,7 @@ import pytest
 
 import pagestore
 from pagestore import NotFoundError, UsageError, exchange, state_hash
+from pagestore.run import view_of
 
 
 def start():
@@ -32,7 +33,7 @@ def patch(tmp_path):
 
 
 def test_a_patch_is_one_commit_that_says_what_it_changed(run, patch):
-    first, revision = run.checkpoint(), run.view.head.revision
+    first, revision = run.checkpoint(), view_of(run).head.revision
     text = """
         params = { dt = 1, size = [4, 5], debug."$delete" = true }
         agents.17.x = 5
@@ -48,7 +49,7 @@ def test_a_patch_is_one_commit_that_says_what_it_changed(run, patch):
             "grid": np.int16([[1, 2, 3], [0, 0, 7]]),
         }
     )
-    assert (run.view.head.revision, run.step, run.checkpoint().meta) == (revision + 1, 0, {"by": "engine"})
+    assert (view_of(run).head.revision, run.step, run.checkpoint().meta) == (revision + 1, 0, {"by": "engine"})
     assert state_hash(result.checkpoint.corrected.load()) == state_hash(start())
     (entry,) = run.journal()
     assert (entry.step, entry.event["reason"], entry.event["corrects"]) == (0, "typo", first.id)

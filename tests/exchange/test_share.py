@@ -6,10 +6,11 @@ import pytest
 
 import pagestore
 from pagestore.exchange import PackedFile
-from pagestore.exchange.packed import MAGIC, write_packed
 from pagestore.history.log import Log
+from pagestore.maintenance.packed_file import MAGIC, write_packed
 from pagestore.pages.chains import whole_form
 from pagestore.pages.page import Page
+from pagestore.run import open_run_of
 from tests.damage import delete_page, reached_pages, stored_pages
 from tests.maintenance.histories import add, everything, field, fields, pages_under
 
@@ -114,7 +115,7 @@ def test_a_head_that_does_not_match_its_pages_is_refused(memory, tmp_path):
         changed.checkpoints = Log([timeline.checkpoints.levels[0][::-1]])
         return changed
 
-    fields(memory).rewrite(reordered)
+    open_run_of(fields(memory)).rewrite(reordered)
     memory.pack("a", tmp_path / "a.pack")
     with pytest.raises(pagestore.FormatError, match="listed wrongly"):
         memory.unpack(tmp_path / "a.pack", "b")

@@ -4,6 +4,7 @@ import pytest
 
 from pagestore import MissingPageError, UsageError
 from pagestore.pages.reader import PageReader
+from pagestore.run import view_of
 from tests.damage import delete_page
 
 
@@ -84,7 +85,7 @@ def test_queries_page_by_results_and_by_bytes(store):
 def test_damage_is_not_absence(local_store):
     run = local_store.run("a")
     decide(run, {"a": 1})
-    delete_page(local_store, run.view.timeline.decisions.end.chain)
+    delete_page(local_store, view_of(run).timeline.decisions.end.chain)
     with pytest.raises(MissingPageError):
         run.decisions.get("a")
     with pytest.raises(MissingPageError):

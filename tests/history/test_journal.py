@@ -7,6 +7,7 @@ import pagestore
 from pagestore import ConflictError, MissingPageError, NotFoundError, ReplayError, UnsupportedValueError, UsageError
 from pagestore.history.log import Log
 from pagestore.history.segments import Chain
+from pagestore.run import open_run_of, view_of
 from tests.damage import delete_page
 
 
@@ -158,7 +159,7 @@ def test_events_are_captured_at_the_call_and_share_nothing(local_store):
 
 def test_a_range_reads_only_its_own_segments(local_store):
     run = counting_run(local_store, steps=60, every=100)
-    delete_page(local_store, next(run.view.timeline.journal.log.entries(run.view.reader)).id)
+    delete_page(local_store, next(view_of(run).timeline.journal.log.entries(view_of(run).reader)).id)
     assert [entry.event for entry in run.journal(40, 42)] == [40, 41]
     with pytest.raises(MissingPageError):
         list(run.journal())
@@ -169,12 +170,12 @@ def test_a_broken_chain_is_an_error(local_store, fault):
     run, other = counting_run(local_store, steps=3), local_store.run("b")
     for event in (7, 2):
         other.append(event, step=other.step + 1 if other.step else 1)
-    first, second, third = run.view.timeline.journal.log.levels[0]
-    foreign = other.view.timeline.journal.log.newest
+    first, second, third = view_of(run).timeline.journal.log.levels[0]
+    foreign = view_of(other).timeline.journal.log.newest
     entries = {"gap": [first, third], "reordering": [first, third, second], "another lineage": [first, foreign, third]}
-    broken = copy(run.view.timeline)
+    broken = copy(view_of(run).timeline)
     broken.journal = Chain(Log([entries[fault]]), broken.journal.end)
-    run.rewrite(lambda timeline, writer: broken)
+    open_run_of(run).rewrite(lambda timeline, writer: broken)
     for read in (lambda: list(run.journal()), lambda: run.load(apply=add)):
         with pytest.raises(ReplayError):
             read()

@@ -2,12 +2,13 @@ import pytest
 
 import pagestore
 from pagestore.history.log import Entry, Log
+from pagestore.store import backend_of
 from pagestore.trees.writer import DraftWriter
 
 
 @pytest.mark.parametrize("size", [0, 1, 16, 17, 272, 273, 700])
 def test_it_agrees_with_a_list(size):
-    backend = pagestore.open("memory://").backend
+    backend = backend_of(pagestore.open("memory://"))
     writer = DraftWriter(backend.begin(backend.head("test")))
     reader, write = writer.forms.reader, writer.write_page
     entries = [Entry(b"", n, 1, n // 2, None) for n in range(size)]

@@ -1,5 +1,7 @@
 import pytest
 
+from pagestore.run import view_of
+
 
 def emit(run, *effects, step=None):
     with run.commit(step) as commit:
@@ -36,7 +38,7 @@ def test_pruning_keeps_every_effect_that_is_not_acknowledged(store):
     run.prune(keep_last=1, drop_journal=True)
     store.gc()
     assert pending(run) == [5, 18, 19]
-    assert run.view.timeline.effects.start == 5
+    assert view_of(run).timeline.effects.start == 5
 
 
 def test_forks_and_rewinds(store):

@@ -6,7 +6,9 @@ import pytest
 import pagestore
 from pagestore import ConflictError, NotFoundError, UsageError
 from pagestore.history import undo
-from pagestore.maintenance import upkeep
+from pagestore.history.writing import upkeep
+from pagestore.run import view_of
+from pagestore.store import backend_of
 
 MISTAKES = {
     "prune": lambda store: store.run("r").prune(keep_last=1, drop_journal=True),
@@ -124,7 +126,7 @@ def test_only_the_last_change_is_kept(six_steps):
 def test_a_change_that_is_killed_before_it_lands_leaves_the_one_before(six_steps, goes_on):
     run = six_steps.run("r")
     run.prune(keep_last=3)
-    with pytest.raises(KeyboardInterrupt), undo.undoable(six_steps.backend, run.view.head, "deletion", None):
+    with pytest.raises(KeyboardInterrupt), undo.undoable(backend_of(six_steps), view_of(run).head, "deletion", None):
         raise KeyboardInterrupt
     if goes_on:
         run.save("later")

@@ -6,6 +6,7 @@ import pytest
 import pagestore
 from pagestore import ConflictError, NotFoundError, UsageError
 from pagestore.maintenance.copy import copy_runs
+from pagestore.store import backend_of
 
 STATE_BYTES = 400_000
 
@@ -17,7 +18,7 @@ def source():
 
 
 def copy(source, target, names=None, **options):
-    return copy_runs(source.backend, target.backend, names, **options)
+    return copy_runs(backend_of(source), backend_of(target), names, **options)
 
 
 def state(step, seed=0):
@@ -99,10 +100,10 @@ def test_a_run_that_diverged_stays_and_the_others_are_copied(source, store, how)
         run.rewind(0)
     grow(run, [2, 3])
     grow(source.run("b"), [0])
-    before = store.backend.head("run/a").value
+    before = backend_of(store).head("run/a").value
     with pytest.raises(ConflictError, match=r"run 'a'.*diverged"):
         copy(source, store)
-    assert store.backend.head("run/a").value == before
+    assert backend_of(store).head("run/a").value == before
     assert store.runs() == ["a", "b"]
 
 

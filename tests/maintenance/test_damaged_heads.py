@@ -8,6 +8,7 @@ import pagestore
 from pagestore import FormatError
 from pagestore.backends.local.table import HEAD
 from pagestore.backends.objects import layout
+from pagestore.store import backend_of
 from tests.backends.s3 import fake
 
 
@@ -29,7 +30,7 @@ class Site:
             key = "store/" + layout.head_key(name)
             self.bucket.objects[key] = flipped(self.bucket.objects[key])
         else:
-            with self.open() as store, store.backend._database.write() as table:
+            with self.open() as store, backend_of(store)._database.write() as table:
                 table.put(HEAD + name.encode(), flipped(bytes(table.get(HEAD + name.encode()))))
 
 

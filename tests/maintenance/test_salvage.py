@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import pagestore
+from pagestore.run import view_of
+from pagestore.store import backend_of
 from tests.damage import corrupt_page, delete_page, reached_pages
 from tests.maintenance.histories import Packs, add, everything, field, fields, largest_page
 
@@ -19,7 +21,9 @@ def steps(run):
 
 
 def segment(run, log, step):
-    return next(entry.id for entry in run.view.timeline.logs()[log].entries(run.view.reader) if entry.step == step)
+    return next(
+        entry.id for entry in view_of(run).timeline.logs()[log].entries(view_of(run).reader) if entry.step == step
+    )
 
 
 def salvaged(store, **options):
@@ -35,10 +39,10 @@ def test_exactly_the_affected_checkpoints_and_tags_go(local_store):
     delete_page(local_store, run.checkpoint(6).state_hash)
     with pytest.raises(pagestore.MissingPageError):
         local_store.gc()
-    heads = local_store.backend.heads()
+    heads = backend_of(local_store).heads()
     plan = local_store.salvage(dry_run=True)
     assert plan.dry_run and local_store.salvage(confirm=lambda plan: False) == plan
-    assert local_store.backend.heads() == heads
+    assert backend_of(local_store).heads() == heads
     losses = salvaged(local_store)
     assert list(losses.values()) == plan.losses
     assert {name: (loss.damaged, loss.deleted) for name, loss in losses.items()} == {
@@ -108,7 +112,7 @@ def test_lost_decisions_take_the_checkpoints_that_include_them(memory):
 
 def test_a_lost_index_of_decisions_is_built_again(memory):
     run = everything(memory)
-    delete_page(memory, run.view.timeline.key_index.tiers[0].root)
+    delete_page(memory, view_of(run).timeline.key_index.tiers[0].root)
     loss = salvaged(memory)["a"]
     assert (loss.decisions, loss.rewound_to) == (0, None)
     assert memory.run("a").decisions["2-1"] == {"at": 2}
@@ -116,7 +120,7 @@ def test_a_lost_index_of_decisions_is_built_again(memory):
 
 def test_a_lost_list_takes_the_checkpoints_in_it(memory):
     run = everything(memory)
-    corrupt_page(memory, run.view.timeline.checkpoints.levels[1][0].id)
+    corrupt_page(memory, view_of(run).timeline.checkpoints.levels[1][0].id)
     loss = salvaged(memory)["a"]
     assert (loss.unlisted, loss.events, steps(memory.run("a"))) == (16, 0, [16, 17, 18])
 
@@ -141,8 +145,8 @@ def test_a_delta_that_still_reads_is_kept_and_lets_go_of_its_bad_base(memory):
     changed = np.where(field(0) == mark, 0.5, field(0))
     run.save(changed)
     assert any(bytes.fromhex(base) in header.bases for header in reached_pages(memory).values())
-    with memory.backend._database.write() as table:  # Only the cell that the delta overwrites goes wrong.
-        page = pagestore.pages.reader.PageReader(memory.backend.source()).read(bytes.fromhex(base))
+    with backend_of(memory)._database.write() as table:  # Only the cell that the delta overwrites goes wrong.
+        page = pagestore.pages.reader.PageReader(backend_of(memory).source()).read(bytes.fromhex(base))
         wrong = page._replace(body=bytes(page.body[:-8]) + bytes(8))
         form = pagestore.pages.chains.whole_form(bytes.fromhex(base), wrong, headers[base].width)
         table.put_forms({bytes.fromhex(base): form})

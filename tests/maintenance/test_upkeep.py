@@ -10,7 +10,7 @@ import pytest
 
 import pagestore
 from pagestore.engines import Driver
-from pagestore.maintenance import upkeep
+from pagestore.history.writing import upkeep
 from tests.backends.s3 import fake
 from tests.damage import delete_page
 

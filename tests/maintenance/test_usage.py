@@ -6,6 +6,7 @@ import numpy as np
 
 from pagestore.maintenance.report_costs import measure_costs
 from pagestore.pages.backend import no_progress
+from pagestore.store import backend_of
 
 MIB = 1 << 20
 
@@ -45,7 +46,7 @@ def test_every_stored_byte_is_charged_to_one_part(local_store):
     for step in range(3):
         run.save({"fields": {"fixed": noise(0), "moving": noise(step + 1)}, "x": twice, "y": twice, "n": step})
     run.fork("b", 1).append("event")
-    costs = measure_costs(local_store.backend, no_progress)
+    costs = measure_costs(backend_of(local_store), no_progress)
     assert {part: count // MIB for part, count in costs.stored.items() if count >= MIB} == {
         "state['fields']['moving']": 3,
         "state['fields']['fixed']": 1,
@@ -60,7 +61,7 @@ def test_forks_follow_their_origins_even_in_a_cycle(local_store):
     local_store.run("a").fork("b").fork("c")
     local_store.delete_run("a")
     local_store.run("b").fork("a")
-    branches = measure_costs(local_store.backend, no_progress).branches
+    branches = measure_costs(backend_of(local_store), no_progress).branches
     assert [(branch.listing.name, branch.depth) for branch in branches] == [("a", 0), ("b", 1), ("c", 2)]
 
 

@@ -10,6 +10,8 @@ from pagestore.backends.local.table import HEAD
 from pagestore.history.log import Log
 from pagestore.history.segments import Chain
 from pagestore.pages.reader import PageReader
+from pagestore.run import open_run_of, view_of
+from pagestore.store import backend_of
 from tests import servers
 from tests.damage import corrupt_page, delete_page, reached_pages
 from tests.maintenance.histories import Packs, everything, field, fields, largest_page, loadable
@@ -93,7 +95,7 @@ def test_a_lost_list_of_checkpoints_is_named_with_its_size(memory):
     run = memory.run("a")
     for step in range(20):
         run.save(step)
-    corrupt_page(memory, run.view.timeline.checkpoints.levels[1][0].id)
+    corrupt_page(memory, view_of(run).timeline.checkpoints.levels[1][0].id)
     (fault,) = memory.verify().faults
     assert fault.parts == ["16 checkpoints of run 'a' from step 0 on, whose list cannot be read"]
 
@@ -106,7 +108,7 @@ def test_a_journal_with_a_segment_taken_out_is_a_problem(memory):
         changed.journal = Chain(Log([segments[:5] + segments[6:]]), timeline.journal.end)
         return changed
 
-    run.rewrite(without_one)
+    open_run_of(run).rewrite(without_one)
     (problem,) = memory.verify().problems
     assert "run 'a'" in problem and "broken at step 7" in problem
 
@@ -114,7 +116,7 @@ def test_a_journal_with_a_segment_taken_out_is_a_problem(memory):
 def test_it_goes_on_past_a_head_that_cannot_be_read(memory):
     memory.run("a").save(1)
     delete_page(memory, memory.run("b").save(2).state_hash)
-    with memory.backend._database.write() as table:
+    with backend_of(memory)._database.write() as table:
         table.put(HEAD + b"run/a", bytes(40))
     report = memory.verify()
     assert named(report) == {("b", 0)}
@@ -154,7 +156,7 @@ def test_a_prune_and_gc_under_the_check_are_not_damage(memory, monkeypatch, comp
     assert not report.problems
     assert {fault.page_id for fault in report.faults} <= ({other.state_hash} if damaged else set())
     assert named(memory.verify()) == ({("other", 0)} if damaged else set())
-    assert len(memory.backend.damaged(run.view.head)) == damaged
+    assert len(backend_of(memory).damaged(view_of(run).head)) == damaged
 
 
 @pytest.mark.parametrize("backend", ["moto", "minio"])

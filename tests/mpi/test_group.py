@@ -18,6 +18,7 @@ from pagestore.engines.mpi.saving import Assembly
 from pagestore.history import deletion
 from pagestore.pages.backend import RetryError
 from pagestore.pages.page import Page
+from pagestore.store import backend_of
 from pagestore.trees.writer import DraftWriter
 from tests.values.test_slices import random_key
 from tools.bench.mpi import costs
@@ -330,7 +331,7 @@ def test_bad_blocks_and_calls_are_refused(memory):
 
 
 def test_a_failed_write_or_commit_is_raised_on_all_and_the_group_goes_on(store, monkeypatch):
-    real, calls = type(store.backend).contribute, itertools.count()
+    real, calls = type(backend_of(store)).contribute, itertools.count()
 
     def contribute(*arguments):
         if next(calls) == 3:
@@ -348,7 +349,7 @@ def test_a_failed_write_or_commit_is_raised_on_all_and_the_group_goes_on(store, 
         with pytest.raises(ConflictError):
             group.save(state, 2)
 
-    monkeypatch.setattr(type(store.backend), "contribute", contribute)
+    monkeypatch.setattr(type(backend_of(store)), "contribute", contribute)
     on_ranks(2, program)
     assert [checkpoint.step for checkpoint in store.run("r").checkpoints()] == [0, 1]
     assert store.gc().pending_bytes == 0
@@ -417,7 +418,7 @@ def test_all_ranks_can_overwrite_the_run_at_once(store, monkeypatch):
 
 
 def test_a_commit_never_names_the_pages_of_a_rank_that_died_and_was_collected(local_store):
-    backend, page = local_store.backend, Page(b"a rank's own")
+    backend, page = backend_of(local_store), Page(b"a rank's own")
     with closing(backend.begin(backend.head("run/r"))) as transaction:
         contribution = backend.contribute(transaction.invite([], None), None)
         root = DraftWriter(contribution).write_page(page)

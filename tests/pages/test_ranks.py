@@ -11,14 +11,15 @@ from pagestore.pages.chains import Base, patch_form, whole_form
 from pagestore.pages.form import least_rank, parse_header, with_rank
 from pagestore.pages.graph import Walk, on_cycles
 from pagestore.pages.page import Page, page_id
+from pagestore.store import backend_of
 from tests.backends.s3.pages import changed, commit, noise, restore, whole
 
 
 def misranked(store):
     """The stored forms that break the rule in docs/format.md, as each head sees them."""
     found = set()
-    for head in store.backend.heads():
-        headers = dict(Walk(store.backend.source(head, cached=False)).visit(head.roots))
+    for head in backend_of(store).heads():
+        headers = dict(Walk(backend_of(store).source(head, cached=False)).visit(head.roots))
         for key, header in headers.items():
             if any(
                 header.rank < least_rank(header.codec, [headers[base].rank] * len(header.bases))
@@ -161,13 +162,13 @@ def test_a_chain_that_is_too_long_loads_and_compaction_mends_it(store):
     with pytest.MonkeyPatch.context() as patch:  # Any rank is stored, as it could be in format 1.
         patch.setattr("pagestore.backends.local.admission.refit", lambda *_: ())
         patch.setattr(s3_transaction, "refit", lambda *_: ())
-        commit(store.backend, "other/chain", *forms)
+        commit(backend_of(store), "other/chain", *forms)
     assert len(misranked(store)) == 9
-    assert restore(store.backend, "other/chain") == bodies
+    assert restore(backend_of(store), "other/chain") == bodies
     before = store.gc().live_bytes
     assert store.gc(compact=True).reencoded_pages == 9
     assert not misranked(store)
-    assert restore(store.backend, "other/chain") == bodies
+    assert restore(backend_of(store), "other/chain") == bodies
     assert store.gc().live_bytes < before + 40_000  # None of them had to be made whole.
 
 
@@ -179,7 +180,7 @@ def test_verify_names_what_a_cycle_has_destroyed_and_the_run_goes_on(new_locatio
             saved[step:] = [saved[-1] + (np.arange(8000) == step)]
             store.run("r").save(saved[step])
         one, two = (Base(page_id(u.tobytes()), None, u.tobytes()) for u in saved[1:3])
-        with store.backend._database.write() as table:
+        with backend_of(store)._database.write() as table:
             form = patch_form(one.id, Page(one.body), 8, two._replace(header=table.header(two.id)), 1)
             table.put_forms({one.id: form})
     with pagestore.open(location, readonly=True) as store:

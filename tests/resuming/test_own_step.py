@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from pagestore import ConflictError, NotFoundError, ReplayError, UsageError, exchange
 from pagestore.engines import Driver
+from pagestore.run import open_run_of
 
 
 def crashed_at_13(store, event=lambda step: step):
@@ -112,7 +113,7 @@ def test_a_fork_of_format_1_is_recognised_by_its_history(local_store):
     run = local_store.run("warm")
     run.resume(dict, {"seed": 0})
     fork = run.fork("member", params={"seed": 1})
-    fork.rewrite(lambda timeline, _: replace(timeline, provenance=None))
+    open_run_of(fork).rewrite(lambda timeline, _: replace(timeline, provenance=None))
     assert run.fork("member", params={"seed": 1}, exist_ok=True).origin == ("warm", 0)
     other = local_store.run("warm", overwrite=True)
     other.resume(list, {"seed": 0})

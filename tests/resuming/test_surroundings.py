@@ -11,6 +11,7 @@ import pytest
 
 import pagestore
 from pagestore import ConflictError, UsageError
+from pagestore.checkpoint import as_stored
 from pagestore.engines import Driver, Ensemble
 from pagestore.surroundings.stored import Surroundings
 
@@ -85,7 +86,7 @@ def test_they_last_through_an_update_a_copy_and_a_collection(local_store):
 def test_a_program_that_uses_none_keeps_none(local_store):
     run = local_store.run("r")
     run.resume(dict)
-    assert run.save({"x": 1}).surroundings() == Surroundings()
+    assert as_stored(run.save({"x": 1})).surroundings() == Surroundings()
 
 
 def test_an_attribute_that_cannot_be_saved_is_left_out_with_a_warning(local_store, caplog):

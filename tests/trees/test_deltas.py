@@ -5,6 +5,7 @@ import pytest
 
 import pagestore
 from pagestore import MissingPageError
+from pagestore.checkpoint import as_stored
 from tests.damage import corrupt_page, delete_page, reached_pages, stored_pages
 
 ROWS = 250_000  # of 24 bytes
@@ -149,7 +150,7 @@ def test_a_page_whose_cut_has_gone_is_a_delta_on_both_of_its_parts():
     items = rng.random(40_000).tolist()
     with pagestore.open("memory://") as store:
         run = store.run("r")
-        sizes = run.save(items).read_state(lambda root: [chunk.size for chunk in root.peek().item_chunks()])
+        sizes = as_stored(run.save(items)).read_state(lambda root: [chunk.size for chunk in root.peek().item_chunks()])
         before = store.usage().stored_bytes
         items[sizes[0] - 1] = 0.5
         assert run.save(items).load() == items

@@ -10,10 +10,11 @@ import pytest
 from pcodec import ChunkConfig, standalone
 
 import pagestore
-from pagestore.cycle_collector import paused_cycle_collector
 from pagestore.pages import codecs, reader
 from pagestore.pages.codecs import CODECS, PREDICTED
 from pagestore.pages.workers import CORES
+from pagestore.store import open_store_of
+from pagestore.support.cycle_collector import paused_cycle_collector
 from pagestore.trees import arrays
 from pagestore.trees.cache import SaveCache
 from tests.damage import corrupt_page, delete_page
@@ -165,7 +166,7 @@ def test_a_state_that_returns_to_an_earlier_one(small_pages):
 @pytest.mark.parametrize("pages", [0, 2, 7, 100])
 def test_the_cache_stays_within_its_budget_and_chains_are_bounded(pages, small_pages, decoded):
     with small_store(cache_bytes=pages * PAGE) as store:
-        run, cache = store.run("a"), store.cache
+        run, cache = store.run("a"), open_store_of(store).cache
         for step in range(20):
             assert run.save(swing(step)).load().tobytes() == swing(step).tobytes()
             kept = sum(len(body) for body in cache._runs.get("a", [{}])[0].values())
@@ -198,7 +199,7 @@ def test_steps_read_in_order_decode_each_form_once_in_little_memory(small_pages,
         forms = sum(header.codec == PREDICTED for header in numbers(store))
         for step in range(30):
             assert_swings(store.run("a"), [step])
-            assert store.cache.recent.nbytes < 11 * swing(0).nbytes
+            assert open_store_of(store).cache.recent.nbytes < 11 * swing(0).nbytes
         assert forms > 80
         assert len(decoded) <= forms + 6
 

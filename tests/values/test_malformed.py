@@ -14,7 +14,7 @@ from pagestore import CorruptPageError, FormatError, LimitError, NotFoundError, 
 from pagestore.format1.nodes import Shared, SharedViews
 from pagestore.pages.page import Page
 from pagestore.pages.reader import PageReader
-from pagestore.records import pack
+from pagestore.support.records import pack
 from pagestore.values import nodes
 from pagestore.values.copies import Scratch
 from pagestore.values.edit import edited

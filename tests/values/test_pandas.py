@@ -9,6 +9,7 @@ import pytest
 
 import pagestore
 from pagestore import UnsupportedValueError, state_hash
+from pagestore.checkpoint import as_stored
 from pagestore.inspect.summary import plain
 from tests.values.exact import assert_same, round_trip
 from tests.values.pages import pages_of
@@ -169,7 +170,7 @@ def test_text_and_zones_do_not_depend_on_what_pandas_prefers_here(run, storage):
     checkpoint = run.save(built())
     with pd.option_context("mode.string_storage", storage):
         assert state_hash(built()) == state_hash(run.load()) == checkpoint.state_hash
-    stored = checkpoint.read_state(lambda root: plain(root.peek()))
+    stored = as_stored(checkpoint).read_state(lambda root: plain(root.peek()))
     assert stored[0]["$value"][0][:2] == ["string", None]
     assert stored[1]["$value"][1] == ["named", "Europe/Paris"]
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pagestore import NotFoundError, UnsupportedValueError, UsageError, state_hash
+from pagestore.checkpoint import as_stored
 from pagestore.values.read.stored import resolve
 from tests.values.exact import assert_same
 from tests.values.samples import Agent, Frozen, Pair, Slotted
@@ -42,7 +43,7 @@ def test_changes_at_page_boundaries(run, kind, item):
     run.save(state)
     for turn in range(12):
         keys = list(state["c"]) if kind is dict else range(len(state["c"]))
-        chunks = run.checkpoint().read_state(lambda root: resolve(root.peek().item(0)).item_chunks())
+        chunks = as_stored(run.checkpoint()).read_state(lambda root: resolve(root.peek().item(0)).item_chunks())
         ends = list(accumulate(chunk.size for chunk in chunks))
         near = sorted({min(rng.choice([1, *ends]) + rng.choice([-2, -1, 0]), len(keys) - 1) % len(keys) for _ in "abc"})
         changes = {("c", keys[near[0]]): item(-turn)}

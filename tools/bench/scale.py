@@ -14,6 +14,7 @@ import psutil
 
 import pagestore
 from pagestore.pages.page import Page
+from pagestore.store import backend_of
 from pagestore.trees.writer import DraftWriter
 from tools.bench.calls import compared, run_parts
 from tools.bench.measure import digest, disk_bytes, graph_digest, mb, ms, require, timed, times
@@ -130,11 +131,11 @@ def collection(root: Path, scale: float) -> Iterator[list[str]]:
     rng, nodes = np.random.default_rng(0), int(5000 * scale)
     with pagestore.open(root) as store:
         for name in ("live", "dead"):
-            with closing(store.backend.begin(store.backend.head(f"bench/{name}"))) as transaction:
+            with closing(backend_of(store).begin(backend_of(store).head(f"bench/{name}"))) as transaction:
                 write = DraftWriter(transaction).write_page
                 roots = [write(Page(b"", tuple(write(Page(rng.bytes(100))) for _ in range(99)))) for _ in range(nodes)]
                 head = transaction.commit(b"", [write(Page(b"", tuple(roots)))])
-        with closing(store.backend.begin(head)) as transaction:
+        with closing(backend_of(store).begin(head)) as transaction:
             transaction.commit(None, ())
         context = multiprocessing.get_context("spawn")
         started, stop, longest, reports = context.Event(), context.Event(), context.Value("d"), []

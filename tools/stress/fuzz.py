@@ -22,9 +22,9 @@ from pagestore import PagestoreError, Store
 from pagestore.backends.local.heads import pack_head
 from pagestore.backends.local.table import HEAD
 from pagestore.backends.objects import layout
-from pagestore.exchange.packed import Description, PackedFile, write_packed
 from pagestore.history.log import Entry, Log
 from pagestore.history.timeline import Timeline
+from pagestore.maintenance.packed_file import Description, PackedFile, write_packed
 from pagestore.pages import zstd
 from pagestore.pages.chains import whole_form
 from pagestore.pages.codecs import CODECS, PCO, PREDICTED, pco, predicted
@@ -34,7 +34,8 @@ from pagestore.pages.graph import Walk
 from pagestore.pages.overlay import Overlay
 from pagestore.pages.page import Page, page_id
 from pagestore.pages.reader import PageReader
-from pagestore.records import pack
+from pagestore.store import backend_of
+from pagestore.support.records import pack
 from pagestore.trees.reading import fill_arrays
 from pagestore.trees.tree import read_leaves
 from tools.stress import specimen
@@ -93,7 +94,7 @@ class Decoders:
             self.timeline = Timeline.from_bytes(self.description.timeline)
             self.packed_forms = {page: packed.form(page) for page, _ in Walk(packed).visit(self.timeline.roots())}
         self.headers = dict(sorted(reached_headers(self.store).items()))
-        self.pages = {page: PageReader(self.store.backend.source()).read(page) for page in self.headers}
+        self.pages = {page: PageReader(backend_of(self.store).source()).read(page) for page in self.headers}
         self.trees = [
             page for page, (body, links, _) in self.pages.items() if len(body) == 1 + 16 * len(links) and body[0] < 8
         ]
@@ -103,7 +104,7 @@ class Decoders:
         codec = chance.choice(sorted({header.codec for header in self.headers.values()}))
         victim = chance.choice([page for page, header in self.headers.items() if header.codec == codec])
         header, page = self.headers[victim], self.pages[victim]
-        with self.store.backend.view() as table:
+        with backend_of(self.store).view() as table:
             form = table.form(victim)
             recipe, payload = Recipe(*header[:6]), form[header.header_bytes :]
             claimed = page
@@ -146,7 +147,7 @@ class Decoders:
                 forms |= {base: pack_form(base, page, recipe, payload) for base in bases}
                 recipe = Recipe(PREDICTED, width, bases, 4 * layer + 4)
         forms[wanted] = pack_form(wanted, page, recipe, [mutated_bytes(chance, b"".join(payload))])
-        with self.store.backend.view() as table:
+        with backend_of(self.store).view() as table:
             assert bytes(PageReader(Overlay(forms, table)).read(wanted).body) == page.body
 
     def trees_of_pages(self, chance: Random) -> None:
@@ -158,7 +159,7 @@ class Decoders:
             nodes = [Page(b"\0" + body[1:17] * 256, links[:1] * 256)]
             for height in range(1, chance.randint(2, 9)):
                 nodes.append(Page(bytes([height]) + body[1:17] * 256, (page_id(*nodes[-1]),) * 256))
-        with self.store.backend.view() as table:
+        with backend_of(self.store).view() as table:
             forms = {page_id(*node): whole_form(page_id(*node), node) for node in nodes}
             reader, root = PageReader(Overlay(forms, table)), page_id(*nodes[-1])
             read_leaves(root, lambda pages: list(map(reader.read, pages)))
@@ -183,11 +184,11 @@ class Decoders:
         self._use_packed(chance, mutated_record(chance, self.description.timeline), {})
 
     def local_heads(self, chance: Random) -> None:
-        stored, name = pack_head(self.store.backend.head("run/main")), b"run/main"
+        stored, name = pack_head(backend_of(self.store).head("run/main")), b"run/main"
         record = mutated_record(chance, stored[16:])
         with pagestore.open("memory://") as store:
             self.store.copy_to(store, ["main"])
-            with store.backend._database.write() as table:
+            with backend_of(store)._database.write() as table:
                 table.put(HEAD + name, blake3(name + b"\0" + record).digest(16) + record)
             _use(store, chance)
 

@@ -18,6 +18,7 @@ import psutil
 
 import pagestore
 from pagestore.engines.mpi import Block, Group
+from pagestore.run import view_of
 from tools.stress.children import PATIENCE_SECONDS, Report, children
 from tools.stress.sites import NewSite, Site, low_limits, require_sound
 
@@ -95,7 +96,7 @@ def run_groups(new_site: NewSite, seed: int, count: int) -> Counter[str]:
                 state = checkpoint.load()
                 assert state["step"] == checkpoint.step and np.array_equal(state["u"], _field(checkpoint.step))
             require_sound(store)
-            counts.update(kills=1, collections=len(collector.heard), kills_inside_a_commit=run.view.head.pending)
+            counts.update(kills=1, collections=len(collector.heard), kills_inside_a_commit=view_of(run).head.pending)
             counts["saves"] = acknowledged
     with site.open() as store:
         site.require_nothing_left(store)

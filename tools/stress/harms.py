@@ -7,11 +7,12 @@ from pagestore.backends.local.slabs import NUMBER_BYTES
 from pagestore.backends.local.table import LARGE, PAGE, SLAB
 from pagestore.pages.form import Recipe, pack_form
 from pagestore.pages.page import Page
+from pagestore.store import backend_of
 
 
 def corrupt_header(store: Store, page_id: str) -> None:
     key = bytes.fromhex(page_id)
-    with store.backend._database.write() as table:
+    with backend_of(store)._database.write() as table:
         place = bytes(table.get(PAGE + key))
         name = SLAB + place[:NUMBER_BYTES]
         for holder in (name, LARGE + key):
@@ -26,7 +27,7 @@ def corrupt_header(store: Store, page_id: str) -> None:
 def close_cycle(store: Store, page_id: str) -> None:
     """Base the lowest delta under this one on this one. Every header stays sound, and every page is there."""
     lowest = top = bytes.fromhex(page_id)
-    with store.backend.view() as table:
+    with backend_of(store).view() as table:
         while table.header(base := table.header(lowest).bases[0]).bases:
             lowest = base
         bases = (top, *table.header(lowest).bases[1:])
@@ -39,7 +40,7 @@ def lower_rank(store: Store, page_id: str) -> None:
 
 
 def _rewrite_header(store: Store, page_id: bytes, **fields: Any) -> None:
-    with store.backend._database.write() as table:
+    with backend_of(store)._database.write() as table:
         header = table.header(page_id)._replace(**fields)
         payload = bytes(table.form(page_id)[header.header_bytes :])
         page = Page(bytes(header.body_bytes), header.links, header.domain)

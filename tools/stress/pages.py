@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from pagestore import CorruptPageError, DamageError, MissingPageError, PagestoreError, Store
+from pagestore.store import backend_of, open_store_of
 from tests import damage
 from tools.stress import specimen
 from tools.stress.harms import PACK_HARMS, corrupt_header
@@ -26,10 +27,10 @@ def _restored_afterwards(store: Store) -> Iterator[None]:
     def keys(table: Any) -> list[bytes]:
         return [key for first in range(256) for key in table.keys(bytes([first]))]
 
-    with store.backend.view() as table:
+    with backend_of(store).view() as table:
         entries = {key: bytes(table.get(key)) for key in keys(table)}
     yield
-    with store.backend._database.write() as table:
+    with backend_of(store)._database.write() as table:
         for key in keys(table):
             table.delete(key)
         for key, entry in entries.items():
@@ -64,7 +65,7 @@ def _check_harmed(store: Store, expected: dict[str, Any], error: type[PagestoreE
     for name in ("branch", "new"):
         with suppress(*[DamageError] * (name == "branch")):
             store.run(name).save(state)
-            store.cache.clear()
+            open_store_of(store).cache.clear()
             saved = store.run(name)
             try:
                 require_equal(f"a save to {name!r} after verify", fingerprint(saved.load()), fingerprint(state))

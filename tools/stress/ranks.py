@@ -4,6 +4,7 @@ import struct
 from typing import NamedTuple
 
 from pagestore import DamageError, Store
+from pagestore.store import backend_of
 
 _FIXED = struct.Struct("<BBBBBHIII")
 _ID_BYTES = 32
@@ -41,8 +42,8 @@ def rank_breaches(store: Store, head_name: str) -> set[str]:
 
 def _forms_read_by(store: Store, head_name: str) -> dict[bytes, _Form]:
     """On S3 each head has an index of its own, and two heads may read different forms of one page."""
-    head = store.backend.head(head_name)
-    source, forms = store.backend.source(head), {}
+    head = backend_of(store).head(head_name)
+    source, forms = backend_of(store).source(head), {}
     level = {(root, True) for root in head.roots}  # A page, and whether its links count. Those of a mere base do not.
     seen = set(level)
     while level:

@@ -17,6 +17,7 @@ from pagestore.backends.mounts import SHARED
 from pagestore.pages.codecs import CODECS
 from pagestore.pages.form import Header
 from pagestore.pages.graph import Walk
+from pagestore.store import backend_of
 from tests import damage, servers
 from tests.backends.s3 import fake
 from tools.stress.ranks import require_ranked
@@ -33,7 +34,7 @@ _LOW_LIMITS = {
     "history.key_index._IN_HEAD": 3,
     "history.key_index._PER_PAGE": 8,
     "pages.bulk._BATCH_BYTES": 96 << 10,
-    "maintenance.upkeep._LEAST_BYTES": 64 << 10,
+    "history.writing.upkeep._LEAST_BYTES": 64 << 10,
     _LOCAL_BATCH: 24 << 10,
     "backends.local.collector._SCANNED_PER_BATCH": 32,
     "backends.local.collector._SLABS_PER_BATCH": 2,
@@ -173,8 +174,8 @@ def _caching_mount(source: str, target: str) -> Iterator[str]:
 def reached_headers(store: pagestore.Store) -> dict[bytes, Header]:
     """The header of each page that a head keeps, on any backend."""
     headers: dict[bytes, Header] = {}
-    for head in store.backend.heads():
-        headers.update(Walk(store.backend.source(head)).visit(head.roots))
+    for head in backend_of(store).heads():
+        headers.update(Walk(backend_of(store).source(head)).visit(head.roots))
     return headers
 
 
@@ -195,5 +196,5 @@ def form_kinds(store: pagestore.Store) -> Counter[str]:
 def require_sound(store: pagestore.Store) -> None:
     report = store.verify()
     assert report.ok, f"verify found {report.faults[:2]} {report.problems[:2]}"
-    for head in store.backend.heads():
+    for head in backend_of(store).heads():
         require_ranked(store, head.name)

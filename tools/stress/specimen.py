@@ -6,6 +6,7 @@ from typing import Any
 
 import pagestore
 from pagestore import Store
+from pagestore.store import open_store_of
 from tools.stress.sites import form_kinds
 from tools.stress.states import apply, fingerprint, first_state
 
@@ -19,12 +20,12 @@ _FORMS = {f"{kind} forms" for kind in ("raw", "zstd", "lanes", "pco", "patch", "
 
 def fill(store: Store) -> None:
     """Most steps are saved with `compression="small"`, and the last without, whatever the handle has."""
-    given, store.cache.compression = store.cache.compression, "small"
+    given, open_store_of(store).cache.compression = open_store_of(store).cache.compression, "small"
     run = store.run("main", environment=_ENVIRONMENT)
     state, _ = run.resume(first_state, params={"rate": 0.5})
     for step, changes in enumerate(_CHANGES, 1):
         if step == _SAVED[-1]:
-            store.cache.compression = "fast"
+            open_store_of(store).cache.compression = "fast"
         with run.commit(step, time=step / 2) as commit:
             for change in changes:
                 commit.append((change, step))
@@ -38,7 +39,7 @@ def fill(store: Store) -> None:
                 commit.retain("engine", pagestore.PageRoot(commit.pages.put("engine", b"root", [leaf])))
             if step in _SAVED:
                 commit.save(state, meta={"step": step} if step == 2 else None)
-    store.cache.compression = given
+    open_store_of(store).cache.compression = given
     run.tag("pinned", 2)
     run.fork("branch", 3).save(apply(run.load(3), ("poke", 99)))
     run.prune(keep_last=3)  # Step 1 is then kept only as its deltas' base.

@@ -13,6 +13,7 @@ import pytest
 
 from pagestore import ConflictError, MissingPageError, NotFoundError, Run, UsageError
 from pagestore.pages.backend import Progress, no_progress
+from pagestore.run import view_of
 from tests import damage
 from tools.stress.model import (
     Committed,
@@ -171,7 +172,7 @@ class Subject:
     def _follow_policy(self, name: str) -> None:
         """A policy may put its pruning off. When it does prune, it releases just what a prune would."""
         model, run = self.models[name], self.run(name)
-        pruned, timeline = self._pruned(model, model.policy), run.view.timeline
+        pruned, timeline = self._pruned(model, model.policy), view_of(run).timeline
         if (timeline.checkpoints.size, timeline.journal.start) != (len(model.checkpoints), model.journal_start):
             self.models[name] = pruned
             require_equal("the checkpoints that the policy keeps", timeline.checkpoints.size, len(pruned.checkpoints))

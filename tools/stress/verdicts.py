@@ -4,6 +4,7 @@ from collections import Counter
 from random import Random
 
 from pagestore import Checkpoint, DamageError, Store
+from pagestore.store import backend_of
 from tests import damage
 from tools.stress import harms
 from tools.stress.model import require_equal
@@ -60,7 +61,7 @@ def check_verdicts_after_damage(site: Site, store: Store, chance: Random) -> Cou
 
 def _load_everything(store: Store) -> Loads:
     loads: Loads = {}
-    for head in [*store.backend.heads("run/"), *store.backend.heads("tag/")]:
+    for head in [*backend_of(store).heads("run/"), *backend_of(store).heads("tag/")]:
         kind, _, name = head.name.partition("/")
         try:
             checkpoints = store.run(name).checkpoints() if kind == "run" else [store.tagged(name)]

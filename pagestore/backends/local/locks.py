@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from pagestore.backends.local.folder import READ_TURN, WRITE_TURN, WRITERS, Folder
 from pagestore.backends.local.table import TOKEN_BYTES
-from pagestore.signals import refuse_inside_a_busy_handler
+from pagestore.support.signals import refuse_inside_a_busy_handler
 
 Result = TypeVar("Result")
 

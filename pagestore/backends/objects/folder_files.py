@@ -14,8 +14,8 @@ from typing import BinaryIO
 from pagestore.backends.durability import flush, sync
 from pagestore.backends.mounts import look_again
 from pagestore.backends.objects import layout
-from pagestore.backends.objects.requests import Patience
 from pagestore.errors import BackendError
+from pagestore.support.backoff import Backoff
 
 DRAFT = ".draft"
 STALE_SECONDS = 90  # NFS clients keep what they know of a directory for up to 60.
@@ -129,10 +129,10 @@ class Staleness:
     def __init__(self, files: Files, name: str) -> None:
         self._files = files
         self._name = name
-        self._patience = Patience(first_pause=0.001, longest_pause=1)
+        self._backoff = Backoff(first_pause=0.001, longest_pause=1)
 
     def has_lasted(self, seconds: float = STALE_SECONDS) -> bool:
-        return self._patience.seconds >= seconds
+        return self._backoff.seconds >= seconds
 
     def wait(self) -> None:
         require_in_place(self._files)
@@ -142,13 +142,13 @@ class Staleness:
                 "the server. If an older copy has replaced the store, open it again; if not, mount it with shorter "
                 "cache times"
             )
-        if self._patience.pauses > 2 and not self._files.readonly:
+        if self._backoff.pauses > 2 and not self._files.readonly:
             # A client drops what it has cached of a directory when it changes that directory itself.
             for beside in (self._name, f"{self._name}/wake"):
                 with suppress(OSError):
                     prove_absent(self._files, draft_of(beside))
         self._files.look_again(self._name)
-        self._patience.pause()
+        self._backoff.pause()
 
 
 def require_in_place(files: Files) -> None:

@@ -279,7 +279,7 @@ class Heads:
         stored = self.blobs.get(EPOCH_KEY, newest=newest)
         if stored is None:
             raise FormatError(
-                f"{self.blobs.location}/{EPOCH_KEY} is missing; copy the runs to a new store, unless this one was deleted"
+                f"{self.blobs.location}/{EPOCH_KEY} is missing; unless the store was deleted, copy the runs out"
             )
         record = layout.unseal(self.blobs.location, EPOCH_KEY, stored.body, EpochRecord)
         self._known_epoch = max(self._known_epoch, record.epoch)

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from pagestore.after_fork import now_and_after_fork
 from pagestore.backends.objects import layout
 from pagestore.backends.objects.layout import Extent, Ref
 from pagestore.backends.objects.requests import Blobs, in_background
 from pagestore.errors import BackendError, CorruptPageError, DamageError, LimitError, MissingPageError, UsageError
-from pagestore.limits import memory_limit
 from pagestore.pages import zstd
 from pagestore.pages.page import Buffer, PageId
+from pagestore.support.after_fork import now_and_after_fork
+from pagestore.support.limits import memory_limit
 
 Part = TypeVar("Part")
 

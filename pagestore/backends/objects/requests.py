@@ -1,8 +1,6 @@
 """A store handle's way to its blob store, and the threads on which its requests run."""
 
 import os
-import random
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,14 +10,12 @@ from typing import TypeVar
 from pagestore.backends.objects.blobs import BlobStore, LaggingBlobStore, Listed, Stored, Swap, UnansweredError
 from pagestore.errors import BackendError, PagestoreError, UsageError
 from pagestore.pages.workers import start_work
-from pagestore.signals import refuse_inside_a_busy_handler
+from pagestore.support.signals import refuse_inside_a_busy_handler
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 REQUESTS_AT_ONCE = 16
-
-_jitter = random.SystemRandom()  # The global generator may be a simulation's, and must not be advanced.
 
 
 class Blobs:
@@ -82,33 +78,6 @@ class Blobs:
             if not self._foreign or isinstance(error, PagestoreError | MemoryError):
                 raise
             raise failure(f"cannot {verb} {self.location}/{key}: {error!r}") from error
-
-
-class Patience:
-    """Pauses between attempts, which double up to `longest_pause`, and the time that they have taken."""
-
-    def __init__(self, first_pause: float = 0.05, longest_pause: float = 5) -> None:
-        self.pauses = 0
-        self._pause = first_pause
-        self._longest_pause = longest_pause
-        self._paused = 0.0
-        self._began = time.monotonic()
-
-    @property
-    def seconds(self) -> float:
-        return max(self._paused, time.monotonic() - self._began)
-
-    def pause(self) -> None:
-        seconds = self._pause * _jitter.uniform(0.5, 1)
-        sleep(seconds)
-        self.pauses += 1
-        self._paused += seconds
-        self._pause = min(2 * self._pause, self._longest_pause)
-
-
-def sleep(seconds: float) -> None:
-    """Every wait for a blob store goes through here."""
-    time.sleep(seconds)
 
 
 def in_background(request: Callable[[], Result]) -> Future[Result]:

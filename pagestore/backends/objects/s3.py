@@ -11,11 +11,12 @@ from botocore import UNSIGNED, exceptions, handlers
 from botocore.config import Config
 from botocore.loaders import Loader, create_loader
 
-from pagestore.after_fork import now_and_after_fork
 from pagestore.backends.objects import s3_failures as failures
 from pagestore.backends.objects.blobs import Listed, Stored, Swap, UnansweredError
-from pagestore.backends.objects.requests import REQUESTS_AT_ONCE, Patience
+from pagestore.backends.objects.requests import REQUESTS_AT_ONCE
 from pagestore.errors import BackendError, FormatError, PagestoreError, UsageError
+from pagestore.support.after_fork import now_and_after_fork
+from pagestore.support.backoff import Backoff
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -112,15 +113,15 @@ class S3Blobs:
     def delete(self, keys: Sequence[str]) -> dict[str, str]:
         refused: dict[str, str] = {}
         for at in range(0, len(keys), _KEYS_PER_DELETE):
-            batch, patience = keys[at : at + _KEYS_PER_DELETE], Patience()
+            batch, backoff = keys[at : at + _KEYS_PER_DELETE], Backoff()
             while True:
                 failed = self._retry("delete", batch[0], partial(self._delete, batch))
-                is_last = patience.pauses + 1 == _ATTEMPTS_TO_DELETE
+                is_last = backoff.pauses + 1 == _ATTEMPTS_TO_DELETE
                 refused |= {key: code for key, code in failed.items() if is_last or code not in failures.TRY_AGAIN}
                 batch = [key for key in failed if key not in refused]
                 if not batch:
                     break
-                patience.pause()
+                backoff.pause()
         return refused
 
     def close(self) -> None:
@@ -213,7 +214,7 @@ class S3Blobs:
         return {error["Key"].removeprefix(self._prefix): error["Code"] for error in reply.get("Errors", ())}
 
     def _retry(self, verb: str, key: str, request: Callable[[], Result]) -> Result:
-        patience = Patience()
+        backoff = Backoff()
         while True:
             try:
                 result = request()
@@ -223,9 +224,9 @@ class S3Blobs:
                 if self._owns_client and verb in ("read", "list") and isinstance(error, exceptions.NoCredentialsError):
                     self._client, self._anonymous = None, True
                     continue
-                if not self._is_worth_another(error, patience):
+                if not self._is_worth_another(error, backoff):
                     failure = f"cannot {verb} {self.location}/{key}"
-                    explained = failures.explain(error, failure, self._name, patience, anonymous=self._anonymous)
+                    explained = failures.explain(error, failure, self._name, backoff, anonymous=self._anonymous)
                     if failures.may_pass(error):
                         self._has_worked = False  # So that tidying up after this failure does not wait all over again.
                     if self._anonymous or failures.is_about_credentials(error):
@@ -236,16 +237,16 @@ class S3Blobs:
             else:
                 self._has_worked = True
                 return result
-            patience.pause()
+            backoff.pause()
 
-    def _is_worth_another(self, error: Exception, patience: Patience) -> bool:
-        attempts = patience.pauses + 1
+    def _is_worth_another(self, error: Exception, backoff: Backoff) -> bool:
+        attempts = backoff.pauses + 1
         if failures.is_about_credentials(error):  # Those that have worked may have been renewed since.
-            return self._has_worked and attempts < _ATTEMPTS and patience.seconds < self._wait_seconds
+            return self._has_worked and attempts < _ATTEMPTS and backoff.seconds < self._wait_seconds
         if not failures.may_pass(error):
             return False
         if self._has_worked:  # So the settings are right, and the server or the network is likely to come back.
-            return patience.seconds < self._wait_seconds
+            return backoff.seconds < self._wait_seconds
         return attempts < (_ATTEMPTS_TO_CONNECT if failures.is_about_connecting(error) else _ATTEMPTS)
 
 

@@ -5,8 +5,8 @@ import ssl
 import urllib3
 from botocore import exceptions
 
-from pagestore.backends.objects.requests import Patience
 from pagestore.errors import BackendError, NotFoundError, PagestoreError
+from pagestore.support.backoff import Backoff
 
 _THROTTLED = {"SlowDown", "Throttling", "ThrottlingException", "RequestLimitExceeded", "TooManyRequestsException"}
 _THROTTLED |= {"KMS.ThrottlingException", "RequestThrottled", "TooManyRequests"}
@@ -84,7 +84,7 @@ def status(error: Exception) -> int:
     return 0
 
 
-def explain(error: Exception, failure: str, bucket: str, patience: Patience, *, anonymous: bool) -> PagestoreError:
+def explain(error: Exception, failure: str, bucket: str, backoff: Backoff, *, anonymous: bool) -> PagestoreError:
     if code(error) == "NoSuchBucket":
         return NotFoundError(f"there is no bucket {bucket!r}; create it, or check the name and the endpoint")
     if isinstance(error, exceptions.NoCredentialsError) or (anonymous and status(error) in (400, 401, 403)):
@@ -93,17 +93,17 @@ def explain(error: Exception, failure: str, bucket: str, patience: Patience, *, 
     if isinstance(error, exceptions.ClientError):
         message = error.response.get("Error", {}).get("Message") or ""
         said = f"the server says {status(error)} {code(error)!r}, {message[:500]!r}"
-    return BackendError(f"{failure} ({said}): {_cure(error, said.lower(), patience)}")
+    return BackendError(f"{failure} ({said}): {_cure(error, said.lower(), backoff)}")
 
 
-def _cure(error: Exception, said: str, patience: Patience) -> str:
+def _cure(error: Exception, said: str, backoff: Backoff) -> str:
     if code(error) in _BAD_CREDENTIALS:
         return "the server rejects the credentials; renew or correct them"
     if is_about_credentials(error):
         return "the credentials are expired or incomplete; renew or correct them"
     if may_pass(error):
         return (
-            f"{patience.pauses + 1} attempts failed in {patience.seconds:.0f} seconds; check the endpoint and the "
+            f"{backoff.pauses + 1} attempts failed in {backoff.seconds:.0f} seconds; check the endpoint and the "
             "network. PAGESTORE_S3_WAIT_SECONDS sets how long a store that has worked waits for its server"
         )
     for words, cure in _CURES if status(error) else ():

@@ -23,7 +23,7 @@ from pagestore.backends.objects.layout import Entry, Extent, HeadRecord
 from pagestore.backends.objects.packs import PACK_BYTES, PackError, Packs, PackWriter
 from pagestore.backends.objects.source import FixedIndex, Source
 from pagestore.errors import CommitUnknownError, PagestoreError
-from pagestore.pages.backend import Head, NoRoomError, RetryError
+from pagestore.pages.backend import UNDO, Head, NoRoomError, RetryError
 from pagestore.pages.form import Header, is_delta
 from pagestore.pages.page import PageId
 from pagestore.pages.ranks import is_sound, refit

@@ -10,7 +10,8 @@ from pagestore.engines.mesa.internals import StepHook, require_model
 from pagestore.engines.mesa.parameters import record_parameters, require_same_parameters
 from pagestore.engines.policy import CheckpointPolicy
 from pagestore.errors import UsageError
-from pagestore.run import Run
+from pagestore.history.writing.launching import first_state
+from pagestore.run import Run, open_run_of
 
 
 def attach(
@@ -40,7 +41,7 @@ def attach(
     if not is_factory:
         require_model(model)
     if run.step is None:
-        chosen = run._first_state(model if is_factory else lambda: model)
+        chosen = first_state(open_run_of(run), model if is_factory else lambda: model)
         require_model(chosen)
         StepHook.require_none_on(chosen)
         save(run, chosen, allow_pickle=allow_pickle)

@@ -6,12 +6,13 @@ from typing import Any, Literal, overload
 
 import mesa
 
-from pagestore.background import PendingSave
-from pagestore.checkpoint import Checkpoint
+from pagestore.checkpoint import Checkpoint, PendingSave, as_stored
 from pagestore.engines.mesa.internals import require_model
 from pagestore.engines.mesa.state import model_of, state_of
 from pagestore.errors import EnvironmentMismatchError, FormatError, NotFoundError, UsageError
-from pagestore.run import Run
+from pagestore.history.stored_checkpoint import StoredCheckpoint
+from pagestore.history.writing.resuming import part_at_a_load, resumed
+from pagestore.run import Run, open_run_of
 from pagestore.surroundings.stored import Surroundings
 
 _LAYOUT = "2"
@@ -72,22 +73,23 @@ def load(run: Run, step: int | None = None, *, allow_pickle: bool = False) -> An
         EnvironmentMismatchError: It was saved under another version of Mesa, or another environment.
         UnsupportedValueError: A class is not defined, or a package is not trusted.
     """
-    checkpoint = run.checkpoint(step)
-    run._about_to_load()
+    checkpoint, opened = as_stored(run.checkpoint(step)), open_run_of(run)
+    part_at_a_load(opened.view, opened.author.keeper)
     return _model_in(run, checkpoint, partial(checkpoint.load, allow_pickle=allow_pickle))
 
 
 def resume(run: Run, allow_pickle: bool) -> Any:
     """The newest model, with the process's generators and class attributes as they were when it was saved."""
 
-    def model_and_surroundings(checkpoint: Checkpoint) -> tuple[Any, Surroundings]:
+    def model_and_surroundings(checkpoint: StoredCheckpoint) -> tuple[Any, Surroundings]:
         loaded = cache(partial(checkpoint.load_with_surroundings, allow_pickle))
         return _model_in(run, checkpoint, lambda: loaded()[0]), loaded()[1]
 
-    return run._resumed(model_and_surroundings, None, may_go_back=True)[0]
+    opened = open_run_of(run)
+    return resumed(opened.view, opened.author, model_and_surroundings, None, may_go_back=True)[0]
 
 
-def _model_in(run: Run, checkpoint: Checkpoint, load_state: Callable[[], Any]) -> Any:
+def _model_in(run: Run, checkpoint: StoredCheckpoint, load_state: Callable[[], Any]) -> Any:
     what = f"step {checkpoint.step} of run {run.name!r}"
     if run.declared_environment is not None:
         checkpoint.check_environment(run.declared_environment)

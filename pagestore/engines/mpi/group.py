@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from pagestore.checkpoint import Checkpoint
-from pagestore.commit import Commit
 from pagestore.engines.mpi.agreement import note_group
 from pagestore.engines.mpi.blocks import show_route
 from pagestore.engines.mpi.merging import look_closer
@@ -20,12 +19,16 @@ from pagestore.engines.mpi.restoring import Restorer
 from pagestore.engines.mpi.saving import Assembly, Memory, Share, Stored
 from pagestore.engines.mpi.starting import FirstState, Start, streams_by_rank
 from pagestore.errors import DamageError, UsageError
+from pagestore.history.lookup import find_checkpoint
 from pagestore.history.params import capture_params
+from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.history.view import View
-from pagestore.names import checked_step, checked_time
+from pagestore.history.writing.launching import require_same_setting
+from pagestore.history.writing.open_commit import OpenCommit
+from pagestore.history.writing.resuming import resumed
 from pagestore.pages.backend import FormSource, Head
-from pagestore.resuming import resumed
-from pagestore.run import Run
+from pagestore.run import Run, open_run_of
+from pagestore.support.names import checked_step, checked_time
 from pagestore.surroundings.stored import Surroundings
 from pagestore.trees.drafts import PageDraft
 from pagestore.values.names import Trust
@@ -60,6 +63,7 @@ class Group:
         if not hasattr(comm, "Ibarrier"):
             raise UsageError(f"a Group takes an mpi4py communicator, and not a {type(comm).__name__}")
         self.run = run
+        self._open = open_run_of(run)
         self._ranks = Ranks(comm)
         self._memory = Memory()
         note_group(comm)
@@ -81,7 +85,7 @@ class Group:
                 has values that belong to the ranks of a job of another size.
         """
         run, memory, trust = self.run, self._memory, Trust(self.run.store.trust)
-        run._author.succession.is_on = False  # It knows of one stream for a run, and each rank has its own.
+        self._open.author.succession.is_on = False  # It knows of one stream for a run, and each rank has its own.
         state: Any = None
         first: FirstState
         params_draft: PageDraft | None = None  # on rank 0
@@ -101,11 +105,11 @@ class Group:
         def lead(ask: Ask) -> tuple[bool, int]:
             nonlocal params_draft
             run.refresh()
-            if is_new := run.view.timeline.step is None:
-                run.store.require_writable()
-                params_draft = capture_params(run.view, params)
+            if is_new := self._open.view.timeline.step is None:
+                self._open.store.require_writable()
+                params_draft = capture_params(self._open.view, params)
             else:
-                run._require_same_setting(params)
+                require_same_setting(self._open, params)
             starts: list[Start] = ask("build", None)
             _require_same("the run", tuple(start.run_name for start in starts))
             if is_new:
@@ -121,7 +125,7 @@ class Group:
         }
         is_new, step = self._ranks.together(lead, tasks)
         # A change through one rank's handle, such as `update`, must not store that rank's surroundings as everyone's.
-        run._author.keeper.is_following = False
+        self._open.author.keeper.is_following = False
         if is_new:
             self._save(state, 0, None, None, allow_pickle, params_draft)
         return state, step
@@ -174,15 +178,15 @@ class Group:
             look_closer(summaries, ask)
             assembly = Assembly(run, self._memory, shares[0], list(summaries), meta)
 
-            def build(commit: Commit) -> None:
-                commit._require_free_step()
+            def build(commit: OpenCommit) -> None:
+                commit.require_free_step()
                 assembly.build(commit, ask)
                 if params:
-                    commit._set_params(params)
+                    commit.set_params(params)
 
-            with run._changing():
-                assembly.landed(run._checkpoint(steps[0], times[0], build)._entry.id)
-            return run.view.head
+            with self._open.changing():
+                assembly.landed(self._open.checkpoint(steps[0], times[0], build).entry.id)
+            return self._open.view.head
 
         tasks: dict[str, Callable[[Any], Any]] = {
             "describe": describe,
@@ -194,20 +198,20 @@ class Group:
         finally:
             for share in shares:
                 share.close()
-        newest = run.view.timeline.checkpoints.newest
+        newest = self._open.view.timeline.checkpoints.newest
         assert newest is not None
-        return Checkpoint(run.view, newest)
+        return Checkpoint(StoredCheckpoint(self._open.view, newest))
 
     def _lead_reading(self, ask: Ask, starts: list[Start], first: FirstState, loaded: Callable[[], Outline]) -> int:
         """Have all ranks read the newest checkpoint, and return its step. `loaded` outlines what rank 0 then has."""
-        run, memory, trust = self.run, self._memory, Trust(self.run.store.trust)
-        checkpoint, timeline = run.checkpoint(), run.view.timeline
-        made, is_inherited = timeline.provenance, timeline.is_inherited(checkpoint._entry)
+        memory, trust = self._memory, Trust(self.run.store.trust)
+        checkpoint, timeline = find_checkpoint(self._open.view), self._open.view.timeline
+        made, is_inherited = timeline.provenance, timeline.is_inherited(checkpoint.entry)
         is_reseeded = bool(made and made.reseed and timeline.origin and timeline.origin.step == checkpoint.step)
         has_parted = timeline.parts_at is not None and timeline.parts_at <= checkpoint.step
 
         def plan(view: View) -> tuple[list[Plan], list[Stored], Notes, int]:
-            planner = Planner(view, checkpoint._entry.id, starts, not (is_inherited or is_reseeded))
+            planner = Planner(view, checkpoint.entry.id, starts, not (is_inherited or is_reseeded))
             notes = saved = planner.saved
             if planner.asked.is_new_to(saved):
                 summaries = ask("describe init", None)
@@ -217,12 +221,12 @@ class Group:
                 planner.require_none_stored(made_for_a_rank(first.outline, summaries, planner.asked.arrays, saved))
             return *planner.plans(), planner.asked.noted_as_first(notes), saved.ranks
 
-        plans, stored, notes, ranks_before = run.view.read(plan)
+        plans, stored, notes, ranks_before = self._open.view.read(plan)
         how = is_reseeded, streams_by_rank(starts), first.fork_seeds if has_parted else None
-        ask("read", [_ToRead(run.view.head, plan, *how) for plan in plans])
+        ask("read", [_ToRead(self._open.view.head, plan, *how) for plan in plans])
         if ranks_before == 1 < len(starts):
             notes = with_copies(notes, loaded().summary(trust), checkpoint.step)
-        memory.checkpoint, memory.stored, memory.notes = checkpoint._entry.id, stored, notes
+        memory.checkpoint, memory.stored, memory.notes = checkpoint.entry.id, stored, notes
         return checkpoint.step
 
     def _read(self, order: _ToRead, first: Outline, trust: Trust) -> Any:
@@ -231,26 +235,26 @@ class Group:
             state, kept = restorer.load(first)
             return state, restorer.surroundings(kept, order.is_reseeded, order.differ_by_rank)
 
-        def load(checkpoint: Checkpoint) -> tuple[Any, Surroundings]:
+        def load(checkpoint: StoredCheckpoint) -> tuple[Any, Surroundings]:
             with suppress(DamageError):  # A collection may have moved the pages, and then only the head can say where.
-                return restore(self.run.store.backend.excerpt_source(order.plan.excerpts))
+                return restore(self._open.store.backend.excerpt_source(order.plan.excerpts))
             return checkpoint.read(lambda reader: restore(reader.source))
 
         for route, block in first.blocks.items():
             if block.array.size and not block.array.flags.writeable:
                 raise UsageError(f"the Block at {show_route(route)} is read-only, so resume cannot fill it")
         if self._ranks.rank == 0:
-            return self.run._resumed(load, None)[0]
+            return resumed(self._open.view, self._open.author, load, None)[0]
         # Whatever the run has after its last checkpoint is rank 0's, and so are the streams that go with it.
         self._follow(order.head)
-        view = self.run.view
+        view = self._open.view
         alone = view.at(view.head, replace(view.timeline, streams={}))
-        return resumed(alone, self.run._author, load, None)[0]
+        return resumed(alone, self._open.author, load, None)[0]
 
     def _follow(self, head: Head) -> None:
         """Rank 0 alone reads the head, and the others' handles take it from there."""
         if self._ranks.rank:
-            self.run._view = self.run.view.at(head)
+            self._open.landed = self._open.view.at(head)
 
 
 def _require_same(what: str, given: tuple[Any, ...]) -> None:

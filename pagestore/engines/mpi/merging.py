@@ -10,7 +10,7 @@ from pagestore.engines.mpi.outline import Opened, Outline, Sample, Summary, Tie
 from pagestore.engines.mpi.ranks import Ask
 from pagestore.errors import UsageError
 from pagestore.pages.page import PageId
-from pagestore.records import pack
+from pagestore.support.records import pack
 from pagestore.trees.drafts import LABEL_BYTES, PageDraft
 from pagestore.values import dtypes, nodes
 from pagestore.values.handlers import DICT, LIST, TUPLE

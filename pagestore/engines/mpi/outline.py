@@ -12,7 +12,7 @@ import numpy as np
 
 from pagestore.engines.mpi.blocks import BLOCK, INSIDE, Block, Layout, Piece, Route, links_among, show_route
 from pagestore.errors import UnsupportedValueError, UsageError
-from pagestore.records import pack
+from pagestore.support.records import pack
 from pagestore.trees.drafts import Array
 from pagestore.trees.writer import draft_id
 from pagestore.values.bulk import deal, flatten, types_in

@@ -12,7 +12,7 @@ from pagestore.engines.mpi.rebuilding import blocks_for, bunches_for
 from pagestore.pages.backend import FormSource
 from pagestore.pages.page import Octets, Page, PageId
 from pagestore.pages.reader import PageReader
-from pagestore.records import pack
+from pagestore.support.records import pack
 from pagestore.surroundings import generators
 from pagestore.surroundings.generators import State
 from pagestore.surroundings.reseeding import reseeded_streams

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
-from pagestore.author import Snapshot
-from pagestore.commit import Commit
 from pagestore.engines.mpi.blocks import Piece, Route
 from pagestore.engines.mpi.divisions import Division
 from pagestore.engines.mpi.merging import differing, gathered, merged, tiled
@@ -16,9 +14,12 @@ from pagestore.engines.mpi.outline import CLASSES, STREAMS, Outline, Summary
 from pagestore.engines.mpi.ranks import Ask
 from pagestore.engines.mpi.resizing import still_copied
 from pagestore.errors import DamageError, UnsupportedValueError
+from pagestore.history.writing.author import Snapshot
+from pagestore.history.writing.open_commit import OpenCommit
 from pagestore.pages.backend import Contribution, Transaction
 from pagestore.pages.page import PageId
-from pagestore.run import Run
+from pagestore.run import Run, open_run_of, view_of
+from pagestore.store import backend_of, open_store_of
 from pagestore.surroundings import generators
 from pagestore.surroundings.attributes import ABSENT
 from pagestore.surroundings.generators import State
@@ -72,10 +73,10 @@ class Share:
     """One rank's side of one save."""
 
     def __init__(self, run: Run, rank: int, memory: Memory, state: Any, allow_pickle: bool) -> None:
-        run.store.require_writable()
+        open_store_of(run.store).require_writable()
         self.trust, self.allow_pickle = Trust(run.store.trust), allow_pickle
-        run._author.keeper.watch.add_those_shared_with(state)
-        kept = run._author.keeper.capture(ABSENT, self.trust, allow_pickle)
+        open_run_of(run).author.keeper.watch.add_those_shared_with(state)
+        kept = open_run_of(run).author.keeper.capture(ABSENT, self.trust, allow_pickle)
         classes = dict(kept.value) if kept else {}
         # The keeper takes a stream for unused if the run has brought it back to where it stood before `init`.
         now = generators.read_all()
@@ -88,10 +89,10 @@ class Share:
 
     def write(self, order: _Order) -> _Written:
         """It may be asked again, with a new invitation, if maintenance has got in the way of the commit."""
-        memory, cache = self._memory, self._run.store.cache
+        memory, cache = self._memory, open_store_of(self._run.store).cache
         self.close()
         earlier, memory.contribution = memory.contribution if order.has_receipt else None, None
-        contribution = memory.contribution = self._run.store.backend.contribute(order.invitation, earlier)
+        contribution = memory.contribution = backend_of(self._run.store).contribute(order.invitation, earlier)
         writer = DraftWriter(cast(Transaction, contribution), cache.check_out(self._key))
         trees = {}
         for route, block in self.outline.blocks.items():
@@ -109,7 +110,7 @@ class Share:
         return self.outline.digests(routes, self.trust)
 
     def capture(self, values: list[Any], key: str, about: object = None) -> Capture:
-        cache = self._run.store.cache
+        cache = open_store_of(self._run.store).cache
         memo = Memo(cache.take((Memo, key)))
         captured = capture(values, trust=self.trust, allow_pickle=self.allow_pickle, memo=memo, about=about)
         cache.put((Memo, key), memo, memo.nbytes)
@@ -141,11 +142,11 @@ class Assembly:
         copied = still_copied(notes, summaries[0], self._own)
         aliases = sorted((tie[:2] for tie in self._ties if tie.is_alias and tie.other in self._arrays), key=repr)
         self._notes = division.noted_in(msgspec.structs.replace(notes, own=own, copied=copied, aliases=aliases))
-        self._meta = run._author.capture_meta(meta)
+        self._meta = open_run_of(run).author.capture_meta(meta)
         self._stored: list[Stored] = []
 
-    def build(self, commit: Commit, ask: Ask) -> None:
-        memory, transaction, newest = self._memory, commit._transaction, self._run.view.timeline.checkpoints.newest
+    def build(self, commit: OpenCommit, ask: Ask) -> None:
+        memory, transaction, newest = self._memory, commit.transaction, view_of(self._run).timeline.checkpoints.newest
         is_known = newest is not None and newest.id == memory.checkpoint
         before = memory.stored if is_known else [Stored({})] * self._ranks
         # A receipt is good only if its commit lands.
@@ -160,7 +161,7 @@ class Assembly:
         self._stored = [each.stored for each in written]
         for stored in self._stored:
             transaction.include(stored.receipt or b"")
-        commit._save_snapshot(self._snapshot(any(each.is_pickled for each in written)))
+        commit.save_snapshot(self._snapshot(any(each.is_pickled for each in written)))
 
     def landed(self, checkpoint: PageId) -> None:
         self._memory.checkpoint, self._memory.stored = checkpoint, self._stored
@@ -168,7 +169,7 @@ class Assembly:
 
     def _earlier_notes(self) -> Notes:
         """A group that has not resumed goes on from the newest checkpoint's, if as many ranks saved that."""
-        notes, view = self._memory.notes, self._run.view
+        notes, view = self._memory.notes, view_of(self._run)
         if notes is None and (newest := view.timeline.checkpoints.newest):
             with suppress(DamageError, UnsupportedValueError):  # A new state does not depend on an old one.
                 notes = view.read(lambda at: read_notes(at, newest.id))

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from pagestore.engines.mpi.blocks import Layout
 from pagestore.engines.mpi.outline import Outline
 from pagestore.errors import UsageError
-from pagestore.run import Run
+from pagestore.history.writing.launching import first_state
+from pagestore.run import Run, open_run_of
 from pagestore.surroundings import generators
 from pagestore.surroundings.generators import State
 from pagestore.surroundings.keeper import is_plain
@@ -35,10 +36,10 @@ class FirstState:
                 self.fork_seeds[name] = generators.derived_seed(generators.checksum(self._streams_before[name]), fork)
             return init()
 
-        self.state = run._first_state(noting_streams)
+        self.state = first_state(open_run_of(run), noting_streams)
         self.streams = generators.read_all()
         self.moved = [name for name, stream in self.streams.items() if stream != self._streams_before.get(name)]
-        (watch := run._author.keeper.watch).look()
+        (watch := open_run_of(run).author.keeper.watch).look()
         settings = {".".join(place): value for place, value in watch.values().items() if is_plain(value)}
         self.outline = Outline(self.state, settings, allow_pickle)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pagestore.pages.page import Buffer, octets
-from pagestore.records import pack
+from pagestore.support.records import pack
 from pagestore.trees.reading import read_pages
 
 _PAGES_PER_SEARCH = 32

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NewType, Self
 
-from pagestore.cycle_collector import paused_cycle_collector
 from pagestore.errors import FormatError, LimitError, PagestoreError
 from pagestore.pages.page import Page, PageId
-from pagestore.records import unpack
+from pagestore.support.cycle_collector import paused_cycle_collector
+from pagestore.support.records import unpack
 from pagestore.trees.drafts import LABEL_BYTES
 from pagestore.trees.reading import WORTH_THREADS, read_pages, require_room
 from pagestore.trees.tree import Leaf, read_leaves

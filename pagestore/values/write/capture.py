@@ -9,9 +9,9 @@ from typing import Any
 
 from blake3 import blake3
 
-from pagestore.cycle_collector import paused_cycle_collector
 from pagestore.errors import LimitError, UnsupportedValueError
 from pagestore.format1.hashes import has_format_1_form
+from pagestore.support.cycle_collector import paused_cycle_collector
 from pagestore.trees.drafts import Array, BlobDraft, Draft, PageDraft
 from pagestore.values import nodes
 from pagestore.values.addresses import addresses

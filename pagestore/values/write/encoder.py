@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pagestore.records import pack
+from pagestore.support.records import pack
 from pagestore.trees.drafts import Array
 from pagestore.values import nodes
 from pagestore.values.addresses import FEW

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pagestore.records import pack
+from pagestore.support.records import pack
 from pagestore.trees.drafts import Array, ArrayDraft, BlobDraft
 from pagestore.values import dtypes, nodes
 from pagestore.values.addresses import FEW, lengths

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pagestore.records import pack
+from pagestore.support.records import pack
 from pagestore.values.bulk import flatten, types_in
 from pagestore.values.handlers import ARRAY, DICT, FROZENSET, SET, Table
 

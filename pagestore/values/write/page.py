@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from pagestore.records import pack
+from pagestore.support.records import pack
 from pagestore.trees.drafts import LABEL_BYTES, BlobDraft, Draft, PageDraft
 from pagestore.values.nodes import Data, Elsewhere, Link, Node
 

@@ -15,6 +15,7 @@ import pytest
 import pagestore
 from pagestore import BackendError, FormatError, NotFoundError, UsageError
 from pagestore.backends.local import folder
+from pagestore.store import backend_of
 from tests.damage import stored_pages
 
 FORK = multiprocessing.get_context("fork")
@@ -65,7 +66,7 @@ def test_more_killed_readers_than_slots(local_store, monkeypatch):
         held = []
         with pytest.raises(BackendError, match="reading it at once"):
             for _ in range(2000):
-                held.append(local_store.backend.view().__enter__())
+                held.append(backend_of(local_store).view().__enter__())
         os.kill(os.getpid(), signal.SIGKILL)
 
     for _ in range(2):

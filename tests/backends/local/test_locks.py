@@ -8,6 +8,7 @@ import pytest
 
 import pagestore
 from pagestore.backends.local import locks
+from pagestore.store import backend_of
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -33,7 +34,7 @@ def exit_codes(*jobs):
 
 def test_a_writer_that_is_killed_in_mid_write_holds_up_nobody(local_store):
     def die_writing():
-        with local_store.backend._database.write():
+        with backend_of(local_store)._database.write():
             os.kill(os.getpid(), signal.SIGKILL)
 
     local_store.run("r").save(0)

@@ -1,6 +1,7 @@
 import pytest
 
-from pagestore.backends.objects import catalog, compaction, packs, requests, transaction
+from pagestore.backends.objects import catalog, compaction, packs, transaction
+from pagestore.support import backoff
 from tests.backends.s3.fake import FakeBucket
 
 
@@ -11,7 +12,7 @@ def bucket():
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(requests, "sleep", lambda seconds: None)
+    monkeypatch.setattr(backoff, "sleep", lambda seconds: None)
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from pagestore.backends.objects.heads import Heads, Version
 from pagestore.backends.objects.layout import HeadRecord, PackSet
 from pagestore.backends.objects.transaction import ObjectTransaction
 from pagestore.errors import BackendError
+from pagestore.store import backend_of
 from tests.backends.s3.scenes import (
     delete,
     fork,
@@ -159,7 +160,7 @@ def compact_under_a_newer_stamp(patch):
 
 def stamp_and_sweep(host):
     """The second half of a collection."""
-    Collector(host.backend._heads, lambda *progress: None)._sweep(host.backend._heads.epoch())
+    Collector(backend_of(host)._heads, lambda *progress: None)._sweep(backend_of(host)._heads.epoch())
 
 
 FORK_BESIDE_DELETE = {"scripts": [gc, fork("a", "b"), delete("a")]}

@@ -10,8 +10,8 @@ import urllib3
 from botocore.exceptions import EndpointConnectionError
 
 import pagestore
-from pagestore.backends.objects import requests
 from pagestore.errors import BackendError, ConflictError, UsageError
+from pagestore.support import backoff
 from tests import servers
 from tests.backends.s3.fake import LOCATION, FakeClient, refusal
 from tests.backends.s3.pages import collect, commit, noise, restore, whole
@@ -95,7 +95,7 @@ def test_a_store_that_has_worked_waits_for_its_server(bucket, monkeypatch, setti
         return send()
 
     waited = []
-    monkeypatch.setattr(requests, "sleep", waited.append)
+    monkeypatch.setattr(backoff, "sleep", waited.append)
     if setting:
         monkeypatch.setenv("PAGESTORE_S3_WAIT_SECONDS", setting)
     backend = bucket.open()

@@ -9,6 +9,7 @@ import pytest
 
 import pagestore
 from pagestore.maintenance.copy import copy_runs
+from pagestore.store import backend_of
 from tests.backends.s3.fake import LOCATION, FakeBucket, FakeClient, refusal
 from tools.bench.workloads import WORKLOADS
 
@@ -50,7 +51,7 @@ def test_a_pruned_and_compacted_store_is_about_as_small_as_a_copy(bucket, worklo
         run.fork(f"fork {number}", step=len(hashes) - 1 - number % 4)
     store.gc(compact=True)
     fresh = FakeBucket()
-    copy_runs(store.backend, connect(fresh)[0].backend)
+    copy_runs(backend_of(store), backend_of(connect(fresh)[0]))
     assert bucket.size() <= 1.2 * fresh.size()
     assert pagestore.state_hash(connect(bucket)[0].run("b").load()) == hashes[55]
 
@@ -133,7 +134,7 @@ def test_a_quick_verify_misses_no_pack_that_a_full_one_needs(bucket, small_packs
 def test_a_first_commit_that_never_ended_is_named_by_gc_and_can_be_deleted(new_location):
     location = new_location("moto")
     with pagestore.open(location) as store, pagestore.open(location) as writer:
-        transaction = writer.backend.begin(writer.backend.head("run/killed"))
+        transaction = backend_of(writer).begin(backend_of(writer).head("run/killed"))
         transaction.secure()
         assert (store.runs(), store.gc().pending_heads) == ([], ("run/killed",))
         store.delete_run("killed")

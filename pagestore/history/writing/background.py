@@ -6,40 +6,33 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import numpy as np
 
-from pagestore.after_fork import now_and_after_fork
 from pagestore.errors import BackendError
+from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.pages.page import Octets
 from pagestore.pages.workers import parallel_map, start_work
+from pagestore.support.after_fork import now_and_after_fork
 from pagestore.trees.drafts import ArrayDraft, BlobDraft, Draft, walk
-
-if TYPE_CHECKING:
-    from pagestore.checkpoint import Checkpoint
 
 _COPY_BYTES = 4 << 20
 
 
-class PendingSave:
-    """A background save. It is durable only once `wait` has returned."""
+@dataclass
+class QueuedSave:
+    """What stands behind a `PendingSave`."""
 
-    def __init__(self, step: int, future: "Future[Checkpoint]", buffers: list[Octets]) -> None:
-        self.step = step
-        self._future = future
-        self._buffers = buffers
+    step: int
+    future: Future[StoredCheckpoint]
+    buffers: list[Octets]  # its copies of the state's arrays
 
-    def done(self) -> bool:
-        return self._future.done()
-
-    def wait(self, timeout: float | None = None) -> "Checkpoint":
-        """The checkpoint, or the save's error. Raises `TimeoutError` if it is still running."""
-        self._future.exception(timeout)
-        _outstanding.pop(self._future, None)
-        return self._future.result()
-
-    result = wait
+    def wait(self, timeout: float | None = None) -> StoredCheckpoint:
+        """An error that this raises counts as reported, so the run's next call does not raise it again."""
+        self.future.exception(timeout)
+        _outstanding.pop(self.future, None)
+        return self.future.result()
 
 
 class Saver:
@@ -57,37 +50,37 @@ class Saver:
 
     def settle(self, at_most: int = 0) -> None:
         """Wait until at most so many saves are under way. Raises the error of one that failed, once."""
-        while self._pending and (len(self._pending) > at_most or self._pending[0].done()):
+        while self._pending and (len(self._pending) > at_most or self._pending[0].future.done()):
             save = self._pending[0]
-            if save._future.exception():
+            if save.future.exception():
                 # Those behind it are refused, and this one error stands for them all.
-                wait([later._future for later in self._pending])
-                unreported = save._future in _outstanding
+                wait([later.future for later in self._pending])
+                unreported = save.future in _outstanding
                 while self._pending:
-                    _outstanding.pop(self._pending.pop()._future, None)
+                    _outstanding.pop(self._pending.pop().future, None)
                 if unreported:
                     save.wait()
             else:
-                self._spare, save._buffers = self._pending.popleft()._buffers or self._spare, []
+                self._spare, save.buffers = self._pending.popleft().buffers or self._spare, []
 
-    def submit(self, step: int, drafts: list[Draft], store: Callable[[], "Checkpoint"]) -> PendingSave:
+    def submit(self, step: int, drafts: list[Draft], store: Callable[[], StoredCheckpoint]) -> QueuedSave:
         buffers = self._detach(drafts) if drafts else []
         previous = self._pending[-1] if self._pending else None
 
-        def run() -> "Checkpoint":
-            if previous is not None and previous._future.exception():
+        def run() -> StoredCheckpoint:
+            if previous is not None and previous.future.exception():
                 raise BackendError(f"step {step} was not saved, because the save of step {previous.step} failed")
             return store()
 
         future = start_work(self._thread, run)
-        save = PendingSave(step, future, buffers)
+        save = QueuedSave(step, future, buffers)
         self._pending.append(save)
         _outstanding[future] = self
         future.add_done_callback(_forget_if_saved)
         return save
 
     def _reset(self) -> None:
-        self._pending: deque[PendingSave] = deque()
+        self._pending: deque[QueuedSave] = deque()
         self._spare = []
         self._thread = ThreadPoolExecutor(1, "pagestore-save")
 
@@ -117,11 +110,11 @@ def _copy(job: tuple[ArrayDraft, Octets, int]) -> None:
 
 
 # Saves that are under way, or whose failure nobody has heard of. It keeps their queues when the handles are dropped.
-_outstanding: dict["Future[Checkpoint]", Saver] = {}
+_outstanding: dict[Future[StoredCheckpoint], Saver] = {}
 os.register_at_fork(after_in_child=_outstanding.clear)
 
 
-def _forget_if_saved(future: "Future[Checkpoint]") -> None:
+def _forget_if_saved(future: Future[StoredCheckpoint]) -> None:
     if future.exception() is None:
         _outstanding.pop(future, None)
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pagestore.errors import ConflictError
 from pagestore.history.view import CLAIMS
 from pagestore.pages.backend import Backend, DamagedHeadError, Head, RetryError, swap
-from pagestore.records import Record, pack, unpack
+from pagestore.support.records import Record, pack, unpack
 
 
 class Claim(Record):

@@ -10,11 +10,11 @@ from typing import BinaryIO, Self
 from blake3 import blake3
 
 from pagestore.errors import DamageError, FormatError, LimitError
-from pagestore.exchange.output import FileName, file_errors, open_existing
 from pagestore.pages.backend import FORMAT_VERSION, READABLE_VERSIONS, FormView, Progress, no_progress
 from pagestore.pages.form import Header, parse_header
 from pagestore.pages.page import ID_BYTES, PageId
-from pagestore.records import Record, pack, unpack
+from pagestore.support.records import Record, pack, unpack
+from pagestore.support.user_files import FileName, file_errors, open_existing
 
 MAGIC = b"\x89pagestore\r\n\x1a\n"
 MAX_DESCRIPTION_BYTES = 16 << 20

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from pagestore.history.claims import Claim, read_claims, stake
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import RUN, View
+from pagestore.history.writing.claims import Claim, read_claims, stake
 from pagestore.pages.backend import Backend
 from pagestore.surroundings import generators, lineage
 from pagestore.surroundings.generators import State

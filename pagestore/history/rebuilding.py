@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pagestore.checkpoint import Checkpoint
 from pagestore.errors import NotFoundError, ReplayError
 from pagestore.history.environment import Environment
 from pagestore.history.journal import Reducer, replay, witnesses_after
 from pagestore.history.log import Entry
 from pagestore.history.moments import step_at
+from pagestore.history.stored_checkpoint import StoredCheckpoint
+from pagestore.history.timeline import DISCONTINUITY, flags_of
 from pagestore.history.view import View
 
 
@@ -19,7 +20,7 @@ class Rebuilding(NamedTuple):
     view: View
     apply: Reducer
     environment: Environment | None
-    load: Callable[[Checkpoint], Any]
+    load: Callable[[StoredCheckpoint], Any]
 
     def state_at(self, step: int | None, time: float | None) -> Any:
         view, timeline, newest = self.view, self.view.timeline, self.known.timeline.step
@@ -36,7 +37,7 @@ class Rebuilding(NamedTuple):
         return state
 
     def _replayed(self, base: Entry, step: int, time: float | None, limit: int) -> Any:
-        checkpoint = Checkpoint(self.view, base)
+        checkpoint = StoredCheckpoint(self.view, base)
         checkpoint.check_environment(self.environment)
         return replay(self.view, base, self.load(checkpoint), self.apply, step, time, limit)
 
@@ -47,7 +48,7 @@ class Rebuilding(NamedTuple):
             return
         following = self.view.timeline.checkpoint_before(self.view.reader, later.step)
         try:
-            if following and following.step > step and Checkpoint(self.view, following).discontinuity:
+            if following and following.step > step and flags_of(following) & DISCONTINUITY:
                 return
             self._replayed(base, later.step, None, later.start)
         except ReplayError:

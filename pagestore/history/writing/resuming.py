@@ -4,19 +4,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from pagestore import succession
-from pagestore.applying import Applying
-from pagestore.author import Author
-from pagestore.checkpoint import Checkpoint
 from pagestore.errors import NotFoundError
 from pagestore.history.journal import Reducer, events_done_by
 from pagestore.history.log import Entry
 from pagestore.history.manifest import Manifest
+from pagestore.history.rebuilding import Rebuilding
 from pagestore.history.redo import Redo
+from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.history.timeline import DISCONTINUITY, flags_of
 from pagestore.history.view import View
+from pagestore.history.writing import succession
+from pagestore.history.writing.applying import Applying
+from pagestore.history.writing.author import Author
 from pagestore.pages.page import PageId
-from pagestore.rebuilding import Rebuilding
 from pagestore.surroundings import generators, sharing
 from pagestore.surroundings.keeper import Keeper
 from pagestore.surroundings.stored import Surroundings
@@ -28,7 +28,7 @@ from pagestore.values.read.root import StoredRoot
 def resumed(
     known: View,
     author: Author,
-    load: Callable[[Checkpoint], tuple[Any, Surroundings]],
+    load: Callable[[StoredCheckpoint], tuple[Any, Surroundings]],
     apply: Reducer | None,
     *,
     may_go_back: bool = False,
@@ -41,7 +41,7 @@ def resumed(
     if (newest := timeline.checkpoints.newest) is None:
         raise NotFoundError(f"run {known.name!r} has no checkpoint yet")
 
-    def load_and_restore(checkpoint: Checkpoint) -> Any:
+    def load_and_restore(checkpoint: StoredCheckpoint) -> Any:
         state, kept = load(checkpoint)
         if earlier := sharing.keeper_of(timeline.uid):
             earlier.take_back_draws()
@@ -52,7 +52,7 @@ def resumed(
     base = known.read(lambda view: _base(view, newest)) if may_go_back and apply is None else newest
     if apply is None or base.start == timeline.journal.end.size:
         step, events = base.step, known.read(lambda view: events_done_by(view, base))
-        state = load_and_restore(Checkpoint(known, base))
+        state = load_and_restore(StoredCheckpoint(known, base))
         keeper.streams.set_out(Course(known.name, timeline.parts_at, recorded), step, own_streams, trails)
         redo = known.read(lambda view: Redo.after(view, step, events, with_tail=True))
         if redo and (after_the_tail := timeline.tails.surroundings.get(step)):
@@ -63,10 +63,10 @@ def resumed(
         step = (timeline.journal.log.newest or base).step
         applying = Applying(known, keeper, apply, step)
 
-        def begin(checkpoint: Checkpoint) -> Any:
+        def begin(checkpoint: StoredCheckpoint) -> Any:
             state = load_and_restore(checkpoint)
             keeper.streams.set(recorded.get(checkpoint.step, {}))
-            applying.begin(checkpoint.journal_position)
+            applying.begin(checkpoint.entry.start)
             return state
 
         state = known.read(lambda at: Rebuilding(known, at, applying, author.environment, begin).state_at(step, None))

@@ -5,7 +5,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from pagestore import records
 from pagestore.errors import (
     ConflictError,
     CorruptPageError,
@@ -15,8 +14,6 @@ from pagestore.errors import (
     NotFoundError,
     ReplayError,
 )
-from pagestore.exchange.output import FileName, new_file
-from pagestore.exchange.packed import Description, PackedFile, write_packed
 from pagestore.history import decisions, journal, outbox
 from pagestore.history.branching import part_if_unpacked_again, provenance_of
 from pagestore.history.log import Log
@@ -26,9 +23,9 @@ from pagestore.history.segments import Chain, Segment, in_steps
 from pagestore.history.tails import Tails
 from pagestore.history.timeline import Origin, Timeline, Witness, state_of
 from pagestore.history.view import OUTBOX, RUN, View
+from pagestore.maintenance.packed_file import Description, PackedFile, write_packed
 from pagestore.maintenance.transfer import transfer
 from pagestore.maintenance.verify import check_chain
-from pagestore.names import checked_name
 from pagestore.pages.backend import Backend, Progress, retrying, swap
 from pagestore.pages.bulk import BulkReader, batches, map_pages
 from pagestore.pages.form import MAX_RANK, Header, least_rank, parse_header
@@ -37,6 +34,9 @@ from pagestore.pages.page import ID_BYTES, PageId
 from pagestore.pages.ranks import breaks_rule
 from pagestore.pages.reader import PageReader
 from pagestore.pages.smallest import encode_again
+from pagestore.support import records
+from pagestore.support.names import checked_name
+from pagestore.support.user_files import FileName, new_file
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,24 @@
 """What one handle brings to each of its commits, and how it captures a state for them."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from pagestore.checkpoint import Checkpoint
 from pagestore.errors import DamageError, UnsupportedValueError
 from pagestore.history.archives import ArchiveParticipant
 from pagestore.history.environment import Environment
 from pagestore.history.key_index import TierCache
 from pagestore.history.redo import Redo
-from pagestore.history.timeline import Signature, Timeline
+from pagestore.history.stored_checkpoint import StoredCheckpoint
+from pagestore.history.timeline import Timeline
 from pagestore.history.view import View
+from pagestore.history.writing.open_store import OpenStore
+from pagestore.history.writing.succession import Succession
 from pagestore.pages.backend import Transaction
-from pagestore.succession import Succession
 from pagestore.surroundings import sharing
 from pagestore.surroundings.attributes import ABSENT
 from pagestore.surroundings.keeper import Keeper
 from pagestore.surroundings.stored import Kept, Surroundings
-from pagestore.trees.cache import SaveCache
 from pagestore.trees.drafts import Draft, PageDraft
 from pagestore.values.names import Trust
 from pagestore.values.write.capture import Capture, capture
@@ -51,21 +50,19 @@ class _Job(NamedTuple):
 _jobs: WeakKeyDictionary[Keeper, _Job] = WeakKeyDictionary()
 
 
-@dataclass
 class Author:
-    signatures: dict[str, Signature]
-    cache: SaveCache
-    environment: Environment | None
-    trust: tuple[str, ...]
-    name: str  # of the run
-    keeper: Keeper
-    succession: Succession
-    participants: dict[str, ArchiveParticipant] = field(default_factory=dict)
-    tiers: TierCache = field(default_factory=dict)
-    redo: Redo | None = None  # while the job is taking again steps that the run has records of
-    retaking: bool = False  # whether those include the step of the newest checkpoint, which it has yet to save
-    has_no_apply: bool = False  # whether its job began with a `resume` that rebuilds no state from events
-    in_flight: Timeline | None = None  # what it is committing, for `Run` to recognise after an interrupt
+    def __init__(self, store: OpenStore, name: str, environment: Environment | None, *, is_new_run: bool) -> None:
+        self.store = store
+        self.name = name  # of the run
+        self.environment = environment  # the one that the program declares
+        self.keeper = Keeper(watching=not store.readonly, is_new_run=is_new_run, name=name)
+        self.succession = Succession(name, is_on=not store.readonly)
+        self.participants: dict[str, ArchiveParticipant] = {}
+        self.tiers: TierCache = {}
+        self.redo: Redo | None = None  # while the job is taking again steps that the run has records of
+        self.retaking = False  # whether those include the step of the newest checkpoint, which it has yet to save
+        self.has_no_apply = False  # whether its job began with a `resume` that rebuilds no state from events
+        self.in_flight: Timeline | None = None  # what it is committing, to be recognised after an interrupt
 
     def start_a_new_run(self, view: View) -> None:
         self.keeper.start_a_new_run()
@@ -88,12 +85,12 @@ class Author:
         self, view: View, state: Any, meta: Any, allow_pickle: bool, surroundings: Surroundings | None = None
     ) -> Snapshot:
         """`surroundings` are those to keep in place of the process's."""
-        trust = Trust(self.trust)
+        trust = Trust(self.store.trust)
 
         def attempt() -> Snapshot:
-            memo = Memo(self.cache.take((Memo, self.name)))
+            memo = Memo(self.store.cache.take((Memo, self.name)))
             captured = capture([state], trust=trust, allow_pickle=allow_pickle, memo=memo)
-            self.cache.put((Memo, self.name), memo, memo.nbytes)
+            self.store.cache.put((Memo, self.name), memo, memo.nbytes)
             if surroundings is not None:
                 return Snapshot(captured, surroundings.kept(trust, allow_pickle), self.capture_meta(meta))
             if not self.keeper.is_following:
@@ -101,10 +98,10 @@ class Author:
             sharing.note_save(view.timeline.uid, self.keeper)
             return Snapshot(captured, self.keeper.capture(state, trust, allow_pickle), self.capture_meta(meta))
 
-        return self.cache.yielding(attempt)
+        return self.store.cache.yielding(attempt)
 
     def capture_meta(self, meta: Any) -> PageDraft | None:
-        return None if meta is None else capture([meta], trust=Trust(self.trust), name="meta").draft
+        return None if meta is None else capture([meta], trust=Trust(self.store.trust), name="meta").draft
 
     def swap_head(self, view: View, transaction: Transaction, timeline: Timeline) -> View:
         self.in_flight = timeline
@@ -117,7 +114,7 @@ def _to_carry(view: View) -> Surroundings:
     """What the newest checkpoint keeps, and the next should too unless it has changed in this process."""
     if newest := view.timeline.checkpoints.newest:
         with suppress(DamageError, UnsupportedValueError):  # A new state does not depend on an old one being readable.
-            kept = Checkpoint(view, newest).surroundings()
+            kept = StoredCheckpoint(view, newest).surroundings()
             streams = {} if view.timeline.is_inherited(newest) else kept.generators
             # Attributes that shared objects with the old state would not with the new.
             return Surroundings(

@@ -13,7 +13,7 @@ from pagestore.history.redo import Repetition, end_of_step, split_after
 from pagestore.history.timeline import AMBIGUOUS, OBSERVED, UNCOMPARABLE, Timeline, Witness, flags_of
 from pagestore.history.view import View
 from pagestore.pages.page import PageId
-from pagestore.records import pack
+from pagestore.support.records import pack
 from pagestore.trees.writer import DraftWriter
 
 # The oldest records of streams say where generators began, which a later fork or rewind between checkpoints needs.

@@ -1,63 +1,67 @@
 """How stores, runs and checkpoints show in a notebook. Each reads little, and needs none of the state's classes."""
 
+import datetime
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, tostring
 
-from pagestore.checkpoint import Checkpoint
 from pagestore.errors import PagestoreError
-from pagestore.inspect.summary import Summary
-from pagestore.inspection import meta_of, params_of
+from pagestore.history.lookup import list_checkpoints
+from pagestore.history.stored_checkpoint import StoredCheckpoint
+from pagestore.history.writing.open_run import OpenRun
+from pagestore.inspect.records import meta_of, params_in
+from pagestore.inspect.summary import Summary, summarise_state
 from pagestore.maintenance.usage import Listing, listings
-from pagestore.markup import tag
-from pagestore.units import plural
-
-if TYPE_CHECKING:
-    from pagestore.run import Run
-    from pagestore.store import Store
+from pagestore.pages.backend import Backend
+from pagestore.support.markup import tag
+from pagestore.support.units import plural
 
 _MOST_RUNS, _NEWEST_CHECKPOINTS = 50, 5
 
 
-def store_html(store: "Store") -> str:
+def store_html(backend: Backend) -> str:
     """A row for each run and tag."""
 
     def parts() -> Iterable[Element]:
-        found = listings(store.backend)
+        found = listings(backend)
         yield _table(
             ["Name", "Step", "Time", "Checkpoints", "Events", "From"], map(_listing, islice(found, _MOST_RUNS))
         )
         if len(found) > _MOST_RUNS:
             yield tag("p", f"and {len(found) - _MOST_RUNS:,} more")
 
-    return _shown(f"Store {store.location}", parts)
+    return _shown(f"Store {backend.location}", parts)
 
 
-def run_html(run: "Run") -> str:
+def run_html(run: OpenRun) -> str:
     """Its facts, its newest checkpoints, and a summary of the newest state."""
 
     def parts() -> Iterable[Element]:
-        listing, newest = Listing.of(run.view), run.checkpoints(last=_NEWEST_CHECKPOINTS)
+        listing, newest = Listing.of(run.view), list_checkpoints(run.view, last=_NEWEST_CHECKPOINTS)
         holds = f"{plural(listing.checkpoints, 'checkpoint')}, {plural(listing.events, 'event')}"
-        facts = {"Holds": holds, "From": _origin(listing), "Params": params_of(run), "Policy": listing.retention}
+        facts = {
+            "Holds": holds,
+            "From": _origin(listing),
+            "Params": run.view.read(params_in),
+            "Policy": listing.retention,
+        }
         yield _facts(facts)
         if newest:
             rows = ([each.step, each.time, _saved(each), meta_of(each)] for each in newest)
             yield _table(["Step", "Time", "Saved", "Meta"], rows)
-            yield _tree(newest[-1].summary(depth=3), is_open=True)
+            yield _state(newest[-1])
 
     return _shown(f"Run {run.name}", parts)
 
 
-def checkpoint_html(checkpoint: Checkpoint, run_name: str) -> str:
+def checkpoint_html(checkpoint: StoredCheckpoint) -> str:
     """Its facts, and a summary of its state whose parts open on a click."""
 
     def parts() -> Iterable[Element]:
         yield _facts({"Time": checkpoint.time, "Saved": _saved(checkpoint), "Meta": meta_of(checkpoint)})
-        yield _tree(checkpoint.summary(depth=3), is_open=True)
+        yield _state(checkpoint)
 
-    return _shown(f"Checkpoint at step {checkpoint.step} of {run_name}", parts)
+    return _shown(f"StoredCheckpoint at step {checkpoint.step} of {checkpoint.view.name}", parts)
 
 
 def _shown(title: str, parts: Callable[[], Iterable[Element]]) -> str:
@@ -79,8 +83,8 @@ def _origin(listing: Listing) -> str | None:
     return f"{listing.origin.run}@{listing.origin.step}" if listing.origin else None
 
 
-def _saved(checkpoint: Checkpoint) -> str:
-    return f"{checkpoint.created.astimezone():%Y-%m-%d %H:%M:%S}"
+def _saved(checkpoint: StoredCheckpoint) -> str:
+    return f"{datetime.datetime.fromtimestamp(checkpoint.entry.created):%Y-%m-%d %H:%M:%S}"
 
 
 def _facts(facts: Mapping[str, object]) -> Element:
@@ -91,6 +95,10 @@ def _facts(facts: Mapping[str, object]) -> Element:
 def _table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> Element:
     body = (tag("tr", *(tag("td", "" if cell is None else str(cell)) for cell in row)) for row in rows)
     return tag("table", tag("thead", tag("tr", *(tag("th", title) for title in titles))), tag("tbody", *body))
+
+
+def _state(checkpoint: StoredCheckpoint) -> Element:
+    return _tree(checkpoint.read_state(lambda root: summarise_state(root, (), depth=3, items=20)), is_open=True)
 
 
 def _tree(summary: Summary, *, is_open: bool = False) -> Element:

@@ -7,12 +7,12 @@ from functools import partial
 from numbers import Integral
 from typing import Any, TypeAlias
 
-from pagestore.checkpoint import Checkpoint
 from pagestore.errors import MissingPageError, NotFoundError, UsageError
+from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.history.timeline import state_of
 from pagestore.pages.bulk import BulkReader
 from pagestore.values.names import Trust
-from pagestore.values.paths import UnevenItemsError
+from pagestore.values.paths import Path, UnevenItemsError, no_such_path
 from pagestore.values.read.parts import Found, load_together
 from pagestore.values.read.root import StoredRoot
 
@@ -26,7 +26,7 @@ _STEPS_AT_ONCE = 256
 _BYTES_AT_ONCE = 32 << 20
 
 
-def thinned(checkpoints: list[Checkpoint], every: int | None) -> list[Checkpoint]:
+def thinned(checkpoints: list[StoredCheckpoint], every: int | None) -> list[StoredCheckpoint]:
     """Those whose step is a multiple of `every`, as `keep_every` has it."""
     if every is None:
         return checkpoints
@@ -39,19 +39,28 @@ def thinned(checkpoints: list[Checkpoint], every: int | None) -> list[Checkpoint
     return kept
 
 
+def values_at(checkpoints: Sequence[StoredCheckpoint], path: Path, *, allow_pickle: bool) -> dict[int, Any]:
+    """By step, for those checkpoints that have the path. It is a `NotFoundError` if none has."""
+    rows = read_series(checkpoints, [lambda root: root.find(path)], allow_pickle=allow_pickle)
+    values = {checkpoint.step: value for checkpoint, (value,) in rows if value is not MISSING}
+    if checkpoints and not values:
+        raise NotFoundError(f"{no_such_path(path)} in any checkpoint of run {checkpoints[0].view.name!r}")
+    return values
+
+
 def read_series(
-    checkpoints: Sequence[Checkpoint], looks: Sequence[Look], *, allow_pickle: bool = False
-) -> Iterator[tuple[Checkpoint, list[Any]]]:
+    checkpoints: Sequence[StoredCheckpoint], looks: Sequence[Look], *, allow_pickle: bool = False
+) -> Iterator[tuple[StoredCheckpoint, list[Any]]]:
     """Each checkpoint with a value for each look. One that a writer prunes meanwhile is left out."""
     if not checkpoints:
         return
-    view = checkpoints[0]._view
+    view = checkpoints[0].view
     reader, trust = BulkReader(view.reader.source, view.reader.recent), Trust(view.trust, allow_pickle)
     done = 0
     while batch := checkpoints[done : done + _STEPS_AT_ONCE]:
         try:
-            reader.source.prefetch([state_of(checkpoint._entry) for checkpoint in batch])
-            rows = _read(((each, StoredRoot(reader, state_of(each._entry), trust)) for each in batch), looks)
+            reader.source.prefetch([state_of(checkpoint.entry) for checkpoint in batch])
+            rows = _read(((each, StoredRoot(reader, state_of(each.entry), trust)) for each in batch), looks)
         except MissingPageError:  # Only a checkpoint's own `read` can tell damage from a prune.
             for checkpoint in batch:
                 with unless_absent():
@@ -73,11 +82,11 @@ def unless_absent() -> Iterator[None]:
         pass
 
 
-def _read_one(checkpoint: Checkpoint, looks: Sequence[Look], root: StoredRoot) -> list[Any]:
+def _read_one(checkpoint: StoredCheckpoint, looks: Sequence[Look], root: StoredRoot) -> list[Any]:
     return _read([(checkpoint, root)], looks)[0]
 
 
-def _read(roots: Iterable[tuple[Checkpoint, StoredRoot]], looks: Sequence[Look]) -> list[list[Any]]:
+def _read(roots: Iterable[tuple[StoredCheckpoint, StoredRoot]], looks: Sequence[Look]) -> list[list[Any]]:
     """The values of the first few roots. Their arrays are read together, so a page that they share is read once."""
     values: list[Any] = []
     arrays: dict[int, Found] = {}

@@ -1,0 +1,73 @@
+"""Notes in a commit's timeline what a job that is resumed after it will need, and no checkpoint holds."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pagestore.history.timeline import Timeline
+from pagestore.history.writing.author import Author
+from pagestore.pages.page import PageId
+from pagestore.surroundings.stored import Kept, Surroundings
+from pagestore.surroundings.streams import States
+
+
+class ResumeNotes(NamedTuple):
+    """`before` is the run's timeline, and `timeline` the commit's, which has its records but not its checkpoint."""
+
+    before: Timeline
+    timeline: Timeline
+    author: Author
+    step: int
+    write: Callable[[Kept | None], PageId]
+
+    def at_a_checkpoint(self, effects: int) -> None:
+        """`effects` is how many its step has so far."""
+        timeline, keeper, newest = self.timeline, self.author.keeper, self.timeline.checkpoints.newest
+        timeline.tails = timeline.tails.after_a_checkpoint(newest.step if newest else None, effects)
+        timeline.beside = keeper.beside
+        if newest is None:
+            timeline.set_up = sorted(keeper.set_up.items())
+
+    def between_checkpoints(self) -> dict[int, States]:
+        """For a commit of records alone. Returns the random streams that it has recorded, by step."""
+        before, timeline, keeper, newest = (
+            self.before,
+            self.timeline,
+            self.author.keeper,
+            self.timeline.checkpoints.newest,
+        )
+        if newest is None and not keeper.is_following:
+            return {}
+        has_events = timeline.journal.end != before.journal.end
+        is_tail = self.step == (newest.step if newest else 0)
+        added_to_tail = _records_in(timeline) - _records_in(before) if is_tail else 0
+        if has_events:
+            timeline.moved_since_checkpoint = []
+        if has_events and is_tail:
+            is_first = before.journal.end.size == (newest.start if newest else 0)
+            timeline.events_only_log = self.author.has_no_apply and (is_first or timeline.events_only_log)
+        changed_surroundings = b""
+        if keeper.is_following and newest and (has_events or added_to_tail):
+            changed_surroundings = self._note_surroundings(has_events)
+        if added_to_tail:
+            if newest is None:
+                timeline.tails = timeline.tails.after_a_checkpoint(None, 0)
+            timeline.tails = timeline.tails.longer(self.step, added_to_tail, changed_surroundings)
+        if not keeper.is_following or newest is None:
+            return {}
+        streams = keeper.streams.to_record(newest.step)
+        for step, states in streams.items():
+            timeline.streams = timeline.streams | {step: self.write(Surroundings(states).kept())}
+        return streams
+
+    def _note_surroundings(self, has_events: bool) -> PageId:
+        """Returns their page, if they have changed since the checkpoint."""
+        timeline, keeper = self.timeline, self.author.keeper
+        page, moved = self.write(keeper.capture_after_an_event()), keeper.names_of_what_moved()
+        if has_events:  # With `apply`, the job goes on from here, and must not draw again what it drew.
+            timeline.surroundings, timeline.moved_since_checkpoint = page, sorted(moved)
+            timeline.moved_with_events = sorted({*timeline.moved_with_events, *moved})
+        return page if moved else b""
+
+
+def _records_in(timeline: Timeline) -> int:
+    return timeline.journal.end.size + timeline.decisions.end.size + timeline.effects.end.size
