@@ -19,7 +19,7 @@ from pagestore.cli.common import (
     store_argument,
     yes_option,
 )
-from pagestore.maintenance.salvage import Loss, SalvageReport
+from pagestore.maintenance.salvage import SalvageLoss, SalvageReport
 from pagestore.maintenance.verify import VerifyReport
 from pagestore.support.units import plural, size
 
@@ -127,7 +127,7 @@ def _tell_losses(report: SalvageReport) -> None:
         say(title, *(f"  {line}" for line in _loss_lines(loss)))
 
 
-def _loss_lines(loss: Loss) -> list[str]:
+def _loss_lines(loss: SalvageLoss) -> list[str]:
     lines = [f"loses the damaged checkpoints at {_steps(loss.damaged)}"] if loss.damaged else []
     lines += loss.reasons
     if loss.dependent:

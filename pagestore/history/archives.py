@@ -9,7 +9,7 @@ from pagestore.errors import DamageError, MissingPageError, UsageError
 from pagestore.pages.chains import whole_form
 from pagestore.pages.form import require_same_links
 from pagestore.pages.page import Page, PageId, checked_id, parse_id
-from pagestore.trees.forms import FormWriter
+from pagestore.trees.sink import PageSink
 
 _MAX_DOMAIN_BYTES = 255
 
@@ -24,7 +24,7 @@ class PageRoot:
 class EnginePages:
     """A `StatePageProvider` that also takes pages. They are safe from the collector until its commit ends."""
 
-    def __init__(self, forms: FormWriter) -> None:
+    def __init__(self, forms: PageSink) -> None:
         self._forms = forms
         self._links: dict[PageId, tuple[PageId, ...]] = {}
         self._whole: set[PageId] = set()

@@ -77,7 +77,7 @@ def with_decisions(
     trust: tuple[str, ...],
 ) -> None:
     """Add the records that are new to `timeline`, which is the caller's to change."""
-    reader, keys = writer.forms.reader, list(records)
+    reader, keys = writer.sink.reader, list(records)
     known = dict(_look_up(reader, timeline, keys, timeline.decisions.end.size, cache, trust))
     for key, earlier in known.items():
         require_same_record(key, earlier, records[key])

@@ -60,7 +60,7 @@ def plan_prune(view: View, timeline: Timeline, reader: PageReader, policy: Reten
 
 def pruned(view: View, timeline: Timeline, writer: DraftWriter, released: Collection[int], events: int = 0) -> Timeline:
     """The timeline without the checkpoints at these steps, its oldest `events`, and its acknowledged effects."""
-    reader, write = writer.forms.reader, writer.write_page
+    reader, write = writer.sink.reader, writer.write_page
     result = copy(timeline)
     if released or events:
         gone = set(released)

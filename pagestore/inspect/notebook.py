@@ -11,7 +11,7 @@ from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.history.writing.open_run import OpenRun
 from pagestore.inspect.records import meta_of, params_in
 from pagestore.inspect.summary import Summary, summarise_state
-from pagestore.maintenance.usage import Listing, listings
+from pagestore.maintenance.usage import HeadOverview, listings
 from pagestore.pages.backend import Backend
 from pagestore.support.markup import tag
 from pagestore.support.units import plural
@@ -37,7 +37,7 @@ def run_html(run: OpenRun) -> str:
     """Its facts, its newest checkpoints, and a summary of the newest state."""
 
     def parts() -> Iterable[Element]:
-        listing, newest = Listing.of(run.view), list_checkpoints(run.view, last=_NEWEST_CHECKPOINTS)
+        listing, newest = HeadOverview.of(run.view), list_checkpoints(run.view, last=_NEWEST_CHECKPOINTS)
         holds = f"{plural(listing.checkpoints, 'checkpoint')}, {plural(listing.events, 'event')}"
         facts = {
             "Holds": holds,
@@ -74,12 +74,12 @@ def _shown(title: str, parts: Callable[[], Iterable[Element]]) -> str:
     return str(tostring(page, "us-ascii", method="html"), "ascii")
 
 
-def _listing(listing: Listing) -> list[object]:
+def _listing(listing: HeadOverview) -> list[object]:
     name = "@" * listing.is_tag + listing.name
     return [name, listing.step, listing.time, f"{listing.checkpoints:,}", f"{listing.events:,}", _origin(listing)]
 
 
-def _origin(listing: Listing) -> str | None:
+def _origin(listing: HeadOverview) -> str | None:
     return f"{listing.origin.run}@{listing.origin.step}" if listing.origin else None
 
 

@@ -145,7 +145,7 @@ class _Copier:
             if newer is view and view.head.name.startswith(RUN):
                 self._withdraw_acknowledgements(replaced, view)
             if policy:
-                plan = plan_prune(replaced, timeline, writer.forms.reader, policy)
+                plan = plan_prune(replaced, timeline, writer.sink.reader, policy)
                 timeline = pruned(replaced, timeline, writer, plan.released, plan.dropped_events)
             head = transaction.commit(timeline.to_bytes(), timeline.roots())
         if self._branches is not None:

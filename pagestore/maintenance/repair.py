@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 
 from pagestore.errors import ConflictError, DamageError
-from pagestore.maintenance.survey import Survey, Surveyor
+from pagestore.maintenance.survey import DamageSurvey, Surveyor
 from pagestore.pages.backend import Backend, FormSource, Head, RetryError, retrying
 from pagestore.pages.chains import whole_form
 from pagestore.pages.page import PageId
@@ -14,7 +14,7 @@ from pagestore.pages.reader import PageReader
 _NO_RUN = "repair/pages"
 
 
-def mend(surveyor: Surveyor, survey: Survey, other: FormSource | None, repaired: set[PageId]) -> Survey:
+def mend(surveyor: Surveyor, survey: DamageSurvey, other: FormSource | None, repaired: set[PageId]) -> DamageSurvey:
     """Store what can be had, add it to `repaired`, and return the survey of what is still bad.
 
     It goes in rounds, because a lost page hides its children, and a bad base hides faults in its deltas.
@@ -27,7 +27,7 @@ def mend(surveyor: Surveyor, survey: Survey, other: FormSource | None, repaired:
     return survey
 
 
-def _store_again(backend: Backend, survey: Survey, other: FormSource | None, done: set[PageId]) -> set[PageId]:
+def _store_again(backend: Backend, survey: DamageSurvey, other: FormSource | None, done: set[PageId]) -> set[PageId]:
     def attempt() -> set[PageId]:
         head: Head = backend.head(_NO_RUN if backend.shares_pages() else survey.heads[0].name)
         stored = set()
@@ -47,7 +47,7 @@ def _store_again(backend: Backend, survey: Survey, other: FormSource | None, don
     return retrying(attempt)
 
 
-def _whole_forms(survey: Survey, other: FormSource | None, done: set[PageId]) -> Iterator[tuple[PageId, bytes]]:
+def _whole_forms(survey: DamageSurvey, other: FormSource | None, done: set[PageId]) -> Iterator[tuple[PageId, bytes]]:
     """The bad pages that can be had and, for a base that cannot, the deltas on it, which then no longer need it."""
     others = [] if other is None else [PageReader(other)]
     level, seen = survey.causes, set(done)

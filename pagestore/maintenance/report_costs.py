@@ -8,7 +8,7 @@ from typing import Any
 
 from pagestore.history.timeline import state_of
 from pagestore.history.view import View
-from pagestore.maintenance.usage import Listing, LogicalSizes, views
+from pagestore.maintenance.usage import HeadOverview, LogicalSizes, views
 from pagestore.pages.backend import Backend, Progress
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import PageId
@@ -27,7 +27,7 @@ _READ_AHEAD = 256
 
 @dataclass
 class Branch:
-    listing: Listing
+    listing: HeadOverview
     depth: int  # how many forks lie between it and a run that is none
     growth: list[tuple[int, int]] = field(default_factory=list)  # each step, and the bytes that it keeps by then
 
@@ -41,7 +41,7 @@ class Costs:
 
 def measure_costs(backend: Backend, progress: Progress) -> Costs:
     ordered = _family_order(views(backend))
-    costs = Costs([Branch(Listing.of(view), depth) for view, depth in ordered])
+    costs = Costs([Branch(HeadOverview.of(view), depth) for view, depth in ordered])
     charged: set[PageId] = set()
     sizes = LogicalSizes()
 
@@ -77,7 +77,7 @@ def measure_costs(backend: Backend, progress: Progress) -> Costs:
 
 def _family_order(heads: list[View]) -> list[tuple[View, int]]:
     """Depth first. Names can be reused, so origins can form a cycle, which is then entered anywhere."""
-    runs = {view.name for view in heads if not Listing.of(view).is_tag}
+    runs = {view.name for view in heads if not HeadOverview.of(view).is_tag}
     forks: dict[str | None, list[View]] = {}
     for view in sorted(heads, key=lambda view: view.timeline.origin.step if view.timeline.origin else 0):
         origin = view.timeline.origin
@@ -88,7 +88,7 @@ def _family_order(heads: list[View]) -> list[tuple[View, int]]:
         view, depth = waiting.pop()
         if view not in ordered:
             ordered[view] = depth
-            if not Listing.of(view).is_tag:
+            if not HeadOverview.of(view).is_tag:
                 waiting += [(fork, depth + 1) for fork in reversed(forks.get(view.name, []))]
     return list(ordered.items())
 

@@ -17,7 +17,7 @@ from pagestore.history.tails import Tails
 from pagestore.history.timeline import AMBIGUOUS, DISCONTINUITY, PICKLED, STEP_WENT_ON, Timeline, flags_of
 from pagestore.history.view import OUTBOX, RUN, TAG
 from pagestore.maintenance.repair import mend
-from pagestore.maintenance.survey import Item, Survey, Surveyor
+from pagestore.maintenance.survey import DamageSurvey, LogItem, Surveyor
 from pagestore.maintenance.verify import VerifyReport, check
 from pagestore.pages.backend import Backend, DamagedHeadError, Head, Progress, conflict, retrying, swap
 from pagestore.pages.page import PageId
@@ -25,7 +25,7 @@ from pagestore.trees.writer import DraftWriter
 
 
 @dataclass(frozen=True)
-class Loss:
+class SalvageLoss:
     """What one run or tag gives up."""
 
     name: str
@@ -43,7 +43,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class SalvageReport:
-    losses: list[Loss]
+    losses: list[SalvageLoss]
     bad_pages: int
     restored: list[str]  # damaged heads that come back as they were, such as "run/NAME"; "" for a hidden last commit
     after: VerifyReport | None = None  # None if nothing was changed because this is only the plan
@@ -89,17 +89,19 @@ def salvage(
     return replace(report, after=check(surveyor, None, quick=False, record=True))
 
 
-def _head_loss(fault: DamagedHeadError) -> Loss:
+def _head_loss(fault: DamagedHeadError) -> SalvageLoss:
     kind, _, name = fault.name.partition("/")
     reason = f"its head {fault.flaw}" if fault.name else f"it {fault.flaw}, which goes"
     is_history = kind + "/" in (RUN, TAG)
-    return Loss(name if is_history else fault.name, kind + "/" == TAG, is_history, [], 0, [], None, 0, 0, 0, [reason])
+    return SalvageLoss(
+        name if is_history else fault.name, kind + "/" == TAG, is_history, [], 0, [], None, 0, 0, 0, [reason]
+    )
 
 
 class _Plan:
     """The entries of each of a head's logs that can stay. Making it writes nothing."""
 
-    def __init__(self, survey: Survey, head: Head, lost: set[PageId], keep_events: bool) -> None:
+    def __init__(self, survey: DamageSurvey, head: Head, lost: set[PageId], keep_events: bool) -> None:
         self._survey, self._head, self._lost = survey, head, lost
         self._old = old = Timeline.from_bytes(head.value)
         self._items = {name: survey.items(log) for name, log in old.logs().items()}
@@ -124,7 +126,7 @@ class _Plan:
         if self._reindex:
             self._reasons.append("the index of its decisions is damaged, and is built again")
 
-    def loss(self) -> Loss:
+    def loss(self) -> SalvageLoss:
         def gone(name: str) -> int:
             return self._old.logs()[name].size - sum(entry.size for entry in self._kept[name])
 
@@ -134,7 +136,7 @@ class _Plan:
             for entry, listed in checkpoints
             if not listed
         ]
-        return Loss(
+        return SalvageLoss(
             name=self._head.name.partition("/")[2],
             is_tag=self._head.name.startswith(TAG),
             deleted=self._step is None,
@@ -166,7 +168,7 @@ class _Plan:
             if acknowledged.value is not None:
                 swap(backend, acknowledged, None)
 
-    def _sound(self, item: Item) -> bool:
+    def _sound(self, item: LogItem) -> bool:
         return item.listed and item.entry.id not in self._lost
 
     def _manifest(self, checkpoint: Entry) -> Manifest:
@@ -241,7 +243,7 @@ class _Plan:
         return max(steps + ([self._base.step] if self._base else []), default=None)
 
     def _timeline(self, writer: DraftWriter, step: int) -> Timeline:
-        old, kept, reader = self._old, self._kept, writer.forms.reader
+        old, kept, reader = self._old, self._kept, writer.sink.reader
         manifest = self._manifest(self._base) if self._base else None
 
         def log(entries: Iterable[Entry]) -> Log:

@@ -22,7 +22,7 @@ _BATCH_PAGES = 1024
 _MAX_PASSES = 50
 
 
-class Item(NamedTuple):
+class LogItem(NamedTuple):
     """A leaf of a log or, if it is not `listed`, the summary of a node whose leaves cannot be read."""
 
     entry: Entry
@@ -30,7 +30,7 @@ class Item(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survey:
+class DamageSurvey:
     """Heads that see the same forms, and what is wrong with those."""
 
     heads: list[Head]
@@ -59,19 +59,19 @@ class Survey:
         lost = _closure(causes, self.deltas, self.bad.__contains__)
         return _closure(lost & self.linked, self._parents, lambda _: True)
 
-    def items(self, log: Log) -> list[Item]:
+    def items(self, log: Log) -> list[LogItem]:
         """All that a log holds, oldest first."""
         found = []
         waiting = [(entry, height) for height, level in enumerate(log.levels) for entry in reversed(level)]
         while waiting:
             entry, height = waiting.pop()
             if height == 0:
-                found.append(Item(entry, True))
+                found.append(LogItem(entry, True))
                 continue
             try:
                 waiting += [(child, height - 1) for child in reversed(children_of(self.reader, entry, height))]
             except DamageError:
-                found.append(Item(entry, False))
+                found.append(LogItem(entry, False))
         return found
 
     @cached_property
@@ -108,7 +108,7 @@ class Surveyor:
         heads = [head for head in listed if head.name.startswith((RUN, TAG))]
         return [heads] if self._shared and heads else [[head] for head in heads]
 
-    def survey(self, heads: Sequence[Head]) -> Survey:
+    def survey(self, heads: Sequence[Head]) -> DamageSurvey:
         """Reads are not roots, so a page can be released, or re-encoded off its base, and collected under a pass.
 
         Only one that is still reached, and still bad, from heads that were read afterwards is a fault.
@@ -131,11 +131,11 @@ class Surveyor:
     def reread(self, heads: Sequence[Head]) -> list[Head]:
         return [self.backend.head(head.name) for head in heads]
 
-    def _pass(self, heads: Sequence[Head], *, keep_headers: bool) -> Survey:
+    def _pass(self, heads: Sequence[Head], *, keep_headers: bool) -> DamageSurvey:
         source = self._source_of(heads[0])
         bad: dict[PageId, DamageError] = {}
         walk = Walk(source, lambda error: bad.__setitem__(bytes.fromhex(error.page_id), error))
-        found = Survey(list(heads), source, bad, {}, walk.linked)
+        found = DamageSurvey(list(heads), source, bad, {}, walk.linked)
         copies: dict[PageId, bytes] = {}
         bases: dict[PageId, tuple[PageId, ...]] = {}
         pages = walk.visit(root for head in heads for root in head.roots)
@@ -154,7 +154,7 @@ class Surveyor:
                 bad[page_id] = DamageError(page_id, "a delta base of it is bad")
         return found
 
-    def _rehash(self, found: Survey, batch: dict[PageId, Header], copies: dict[PageId, bytes]) -> None:
+    def _rehash(self, found: DamageSurvey, batch: dict[PageId, Header], copies: dict[PageId, bytes]) -> None:
         def check(page_id: PageId) -> None:
             try:
                 found.reader.read(page_id)
@@ -169,7 +169,7 @@ class Surveyor:
         map_pages(check, unread, batch)
 
 
-def _copy_name(found: Survey, page_id: PageId, known: dict[PageId, bytes], depth: int = 0) -> bytes:
+def _copy_name(found: DamageSurvey, page_id: PageId, known: dict[PageId, bytes], depth: int = 0) -> bytes:
     """Names the very forms that a read of the page would use, those of its bases included."""
     if page_id not in known:
         try:

@@ -18,7 +18,7 @@ from pagestore.pages.reader import PageReader
 
 
 @dataclass(frozen=True)
-class Listing:
+class HeadOverview:
     """A run or a tag, as its head alone describes it."""
 
     name: str
@@ -91,8 +91,8 @@ def views(backend: Backend, on_fault: OnFault = reraise) -> list[View]:
     return [View(backend, head) for prefix in (RUN, TAG) for head in backend.heads(prefix, on_fault)]
 
 
-def listings(backend: Backend, on_fault: OnFault = reraise) -> list[Listing]:
-    return list(map(Listing.of, views(backend, on_fault)))
+def listings(backend: Backend, on_fault: OnFault = reraise) -> list[HeadOverview]:
+    return list(map(HeadOverview.of, views(backend, on_fault)))
 
 
 def glance(backend: Backend) -> Glance:
@@ -131,7 +131,7 @@ def measure(backend: Backend, progress: Progress = no_progress) -> Usage:
         stored |= pages
         logical |= states
         owners |= {page: None if page in owners else number for page in pages}
-        listing = Listing.of(view)
+        listing = HeadOverview.of(view)
         figures = len(states), sum(states.values()), sum(pages.values())
         rows.append(partial(RunUsage, view.name, listing.is_tag, *figures, retention=listing.retention))
     own = [0] * len(rows)

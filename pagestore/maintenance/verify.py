@@ -11,7 +11,7 @@ from pagestore.history.segments import Chain, Position, read_segments
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import TAG
 from pagestore.maintenance.repair import mend
-from pagestore.maintenance.survey import Item, Survey, Surveyor
+from pagestore.maintenance.survey import DamageSurvey, LogItem, Surveyor
 from pagestore.pages.backend import Backend, FormSource, Head, Progress
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
@@ -100,7 +100,7 @@ def label(head: Head) -> str:
     return f"{kind} {name!r}"
 
 
-def _faults(survey: Survey, timelines: Sequence[tuple[Head, Timeline]]) -> Iterator[Fault]:
+def _faults(survey: DamageSurvey, timelines: Sequence[tuple[Head, Timeline]]) -> Iterator[Fault]:
     anyhow = survey.affected_by(survey.causes)
     hurt = [
         (head, timeline, [item for item in survey.items(timeline.checkpoints) if item.entry.id in anyhow])
@@ -111,7 +111,7 @@ def _faults(survey: Survey, timelines: Sequence[tuple[Head, Timeline]]) -> Itera
         affected, checkpoints, parts = survey.affected_by([page_id]), [], []
         for head, timeline, items in hurt:
             name, is_tag = head.name.partition("/")[2], head.name.startswith(TAG)
-            hit: list[Item] = [item for item in items if item.entry.id in affected]
+            hit: list[LogItem] = [item for item in items if item.entry.id in affected]
             checkpoints += [Affected(name, e.step, e.id.hex(), is_tag) for e, listed in hit if listed]
             parts += [
                 f"{entry.size} checkpoints of {label(head)} from step {entry.step} on, whose list cannot be read"

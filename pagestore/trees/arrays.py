@@ -17,7 +17,7 @@ from pagestore.pages.workers import CORES, parallel_map
 from pagestore.trees.blobs import MIXER, sliding_words
 from pagestore.trees.dense import DensePage
 from pagestore.trees.drafts import Array, ArrayDraft
-from pagestore.trees.forms import FormWriter
+from pagestore.trees.sink import PageSink
 from pagestore.trees.tree import Leaf
 
 PAGE_BYTES = 1 << 20
@@ -43,8 +43,8 @@ def array_page(draft: ArrayDraft, index: int) -> Octets:
 
 
 class ArrayWriter:
-    def __init__(self, forms: FormWriter, draft: ArrayDraft, old: list[Leaf]) -> None:
-        self._forms = forms
+    def __init__(self, sink: PageSink, draft: ArrayDraft, old: list[Leaf]) -> None:
+        self._sink = sink
         self._draft = draft
         self._old = old
         self._width = draft.width
@@ -54,10 +54,8 @@ class ArrayWriter:
         self._old_starts = {leaf.mark: index for index, leaf in enumerate(old) if repeats[leaf.mark] == 1}
         self._moved = bool(old) and self._has_moved()
         # One allocation gets huge pages from the kernel, which makes filling it several times faster.
-        cold = not (self._moved or forms.baseline.is_small) and not any(
-            leaf.id in forms.baseline.before for leaf in old
-        )
-        room = max(forms.baseline.room, 0) // PAGE_BYTES * PAGE_BYTES
+        cold = not (self._moved or sink.baseline.is_small) and not any(leaf.id in sink.baseline.before for leaf in old)
+        room = max(sink.baseline.room, 0) // PAGE_BYTES * PAGE_BYTES
         fresh = np.empty(min(draft.array.nbytes, room) if cold else 0, np.uint8)
         self._slots: dict[int, list[Octets]] = defaultdict(list)  # by size
         for at in reversed(range(0, len(fresh), PAGE_BYTES)):
@@ -66,16 +64,16 @@ class ArrayWriter:
 
     def write(self, *, parallel: bool) -> list[Leaf]:
         # One thread more than cores, because one is usually waiting for the disk.
-        write = self._write_small_page if self._forms.baseline.is_small else self._write_page
+        write = self._write_small_page if self._sink.baseline.is_small else self._write_page
         leaves = parallel_map(write, range(self._count), CORES + 1 if parallel else 1)
         for leaf in self._old:
-            self._forms.baseline.take(leaf.id)
+            self._sink.baseline.take(leaf.id)
         self._free_sparse_blocks(leaves)
         return leaves
 
     def _free_sparse_blocks(self, leaves: list[Leaf]) -> None:
         """A kept page holds on to all of the block that it is a slice of, and of equal pages only one is kept."""
-        kept = self._forms.baseline.after
+        kept = self._sink.baseline.after
         blocks: dict[tuple[int, int], set[PageId]] = defaultdict(set)
         for leaf in leaves:
             body = kept.get(leaf.id)
@@ -87,18 +85,18 @@ class ArrayWriter:
                 kept.update((key, octets(kept[key]).copy().data) for key in page_ids)
 
     def _write_page(self, index: int) -> Leaf:
-        forms = self._forms
+        sink = self._sink
         live = array_page(self._draft, index)
         previous = self._old[index].id if index < len(self._old) else None
         kept, limit = None, 0
-        if previous is not None and (header := forms.old.get(previous)):
+        if previous is not None and (header := sink.old.get(previous)):
             limit = chains.most_changes(header)
             # Pages that have moved are still needed as their neighbours' bases.
-            kept = forms.baseline.before.get(previous) if self._moved else forms.baseline.take(previous)
+            kept = sink.baseline.before.get(previous) if self._moved else sink.baseline.take(previous)
         copy = None if kept is None or len(kept) != len(live) else octets(kept)
         positions = None if copy is None else changed_words(copy, live, self._width, limit)
         if previous and kept and copy is not None and positions is not None and not len(positions):
-            forms.baseline.keep(previous, kept)
+            sink.baseline.keep(previous, kept)
             return array_leaf(copy, previous)
         compared = copy is not None
         if copy is None or self._moved or not copy.flags.writeable:
@@ -109,28 +107,28 @@ class ArrayWriter:
         else:
             words(copy, self._width)[positions] = words(live, self._width)[positions]
         new_id = page_id(copy.data)
-        if forms.needs(new_id):
+        if sink.needs(new_id):
             page = Page(copy.data)
             hopeless = compared and positions is None
             delta = None if hopeless else self._delta(new_id, page, index, previous, positions)
-            forms.put(new_id, page, self._width, delta)
+            sink.put(new_id, page, self._width, delta)
         leaf = array_leaf(copy, new_id)
-        if not forms.baseline.keep(new_id, copy.data) and not compared:
+        if not sink.baseline.keep(new_id, copy.data) and not compared:
             self._slots[len(copy)].append(copy)  # The rest of the allocation then stays untouched, and costs nothing.
         return leaf
 
     def _write_small_page(self, index: int) -> Leaf:
         """Earlier versions predict the next, so each has its own copy, which is never overwritten."""
-        forms, width = self._forms, self._width
+        sink, width = self._sink, self._width
         previous = self._old[index].id if index < len(self._old) else None
-        dense = DensePage(forms, previous)
+        dense = DensePage(sink, previous)
         live, kept = array_page(self._draft, index), dense.cached()
         if previous and kept and len(kept) == len(live) and changed_words(octets(kept), live, width, 0) is not None:
             new_id, copy = previous, octets(kept)
         else:
             copy = live.copy()
             new_id = page_id(copy.data)
-        if forms.needs(new_id):
+        if sink.needs(new_id):
             page, positions = Page(copy.data), None
             if not self._moved and (base := dense.previous()):
                 most = min(chains.most_changes(base.header), len(copy) // width // _SHARE_WORTH_PATCHING)
@@ -154,16 +152,16 @@ class ArrayWriter:
     def _delta(
         self, new_id: PageId, page: Page, index: int, previous: PageId | None, positions: Positions | None
     ) -> bytes | None:
-        forms = self._forms
-        base_id, age = forms.base_after(previous, index)
+        sink = self._sink
+        base_id, age = sink.base_after(previous, index)
         if base_id is not None and base_id == previous and positions is not None:
-            return chains.patch_form(new_id, page, self._width, Base(base_id, forms.old[base_id], b""), age, positions)
+            return chains.patch_form(new_id, page, self._width, Base(base_id, sink.old[base_id], b""), age, positions)
         if self._moved and (sources := self._sources(octets(page.body), index)) not in ([], [index]):
             return self._moved_delta(new_id, page, sources)
         # Where everything changes, reading bases back is wasted; a few are still tried in case that ends.
         if self._useless_reads >= _READS_BEFORE_GIVING_UP and index % _READS_BEFORE_GIVING_UP and positions is None:
             return None
-        base = forms.base(base_id, cached=self._moved)
+        base = sink.base(base_id, cached=self._moved)
         if base is None:
             return None
         delta = chains.patch_form(new_id, page, self._width, base, age)
@@ -177,12 +175,12 @@ class ArrayWriter:
         return delta
 
     def _moved_delta(self, new_id: PageId, page: Page, sources: list[int]) -> bytes | None:
-        forms = self._forms
+        sink = self._sink
         wanted: list[PageId | None] = [self._old[source].id for source in sources]
         age = 0
         if len(wanted) == 1:
-            wanted[0], age = forms.base_after(wanted[0], sources[0])
-        bases = [base for base in map(forms.base, wanted) if base]
+            wanted[0], age = sink.base_after(wanted[0], sources[0])
+        bases = [base for base in map(sink.base, wanted) if base]
         return chains.dictionary_form(new_id, page, self._width, bases, age) if bases else None
 
     def _has_moved(self) -> bool:
@@ -191,11 +189,11 @@ class ArrayWriter:
             return True
         for index in {self._count // 2, max(self._count - 2, 0)}:
             live = array_page(self._draft, index)
-            kept = self._forms.baseline.get(self._old[index].id)
+            kept = self._sink.baseline.get(self._old[index].id)
             if array_leaf(live, b"").mark == self._old[index].mark or (kept is not None and _alike(live, octets(kept))):
                 continue
             starts = self._old_starts
-            if self._count == 1 and (base := self._forms.base(self._old[0].id)):
+            if self._count == 1 and (base := self._sink.base(self._old[0].id)):
                 starts = {array_leaf(octets(base.body)[len(base.body) // 16 * 8 :], b"").mark: 0}
             found = self._find(live, starts)
             if found and (self._count > 1 or found[1] != len(live) // 16 * 8):

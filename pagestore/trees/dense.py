@@ -7,7 +7,7 @@ from pagestore.pages.form import parse_header
 from pagestore.pages.page import Buffer, Page, PageId
 from pagestore.pages.reader import PageReader
 from pagestore.pages.smallest import can_predict_from, smallest_form, versions
-from pagestore.trees.forms import FormWriter
+from pagestore.trees.sink import PageSink
 
 _SMALL_ENOUGH = 32  # A delta of this share of its page is taken without trying to predict.
 _MOST_RANK_WITHOUT_CACHE = 24  # Where each save has to read the chain back, it is kept short.
@@ -16,12 +16,12 @@ _MOST_RANK_WITHOUT_CACHE = 24  # Where each save has to read the chain back, it 
 class DensePage:
     """The step from one version of a page to the next, for one thread."""
 
-    def __init__(self, forms: FormWriter, previous: PageId | None) -> None:
-        self._forms = forms
-        header = None if previous is None else forms.old.get(previous)
+    def __init__(self, sink: PageSink, previous: PageId | None) -> None:
+        self._sink = sink
+        header = None if previous is None else sink.old.get(previous)
         self._ids = () if previous is None or header is None else versions(previous, header)
         self._bodies: dict[PageId, Buffer] = {
-            key: body for key in self._ids if (body := forms.baseline.get(key)) is not None
+            key: body for key in self._ids if (body := sink.baseline.get(key)) is not None
         }
 
     def cached(self) -> Buffer | None:
@@ -31,7 +31,7 @@ class DensePage:
     def previous(self) -> Base | None:
         """The previous version, which is read back unless that takes too long."""
         self._read_back()
-        header = self._forms.old.get(self._ids[0]) if self._ids else None
+        header = self._sink.old.get(self._ids[0]) if self._ids else None
         return Base(self._ids[0], header, body) if header and (body := self.cached()) else None
 
     def put(self, page_id: PageId, page: Page, width: int, strides: tuple[int, int], delta: bytes | None) -> None:
@@ -41,46 +41,46 @@ class DensePage:
             earlier = [] if page_id in self._ids else self._earlier()  # No page may be its own base.
             form = smallest_form(page_id, page, width, strides, earlier)
             form = delta if delta and len(delta) <= len(form) else form
-        self._forms.put(page_id, page, width, form)
+        self._sink.put(page_id, page, width, form)
         self._ids = versions(page_id, parse_header(page_id, form))
 
     def release(self) -> None:
         """Make room in the cache for the versions that `keep` will put there."""
         for key in self._bodies:
-            self._forms.baseline.take(key)
+            self._sink.baseline.take(key)
 
     def keep(self, page_id: PageId, body: Buffer) -> None:
         """Cache the page, and as many of the versions before it as there is room for."""
-        self._forms.baseline.keep(page_id, body)
+        self._sink.baseline.keep(page_id, body)
         for key in self._ids:
             if key in self._bodies:
-                self._forms.baseline.keep(key, self._bodies[key])
+                self._sink.baseline.keep(key, self._bodies[key])
 
     def _read_back(self) -> None:
         """Read the versions that the cache lacks, if it can then keep them, or has none and they are quick to read."""
-        forms = self._forms
+        sink = self._sink
         missing = len(self._ids) - len(self._bodies)
-        if not missing or (newest := forms.old.get(self._ids[0])) is None:
+        if not missing or (newest := sink.old.get(self._ids[0])) is None:
             return
         is_quick = newest.codec != PREDICTED or newest.rank < _MOST_RANK_WITHOUT_CACHE
-        if missing * newest.body_bytes < forms.baseline.room or (is_quick and not self._bodies):
-            reader = PageReader(forms.reader.source)  # Reading the newest leaves the others in this reader.
+        if missing * newest.body_bytes < sink.baseline.room or (is_quick and not self._bodies):
+            reader = PageReader(sink.reader.source)  # Reading the newest leaves the others in this reader.
             try:
                 for key in self._ids if can_predict_from(newest) else self._ids[:1]:
                     self._bodies[key] = reader.read(key).body
             except DamageError:
-                forms.old.pop(self._ids[0], None)
+                sink.old.pop(self._ids[0], None)
             self._ids = self._ids[: len(self._bodies)]
 
     def _earlier(self) -> list[Base]:
         """The versions that are at hand, newest first and with none left out."""
-        forms = self._forms
+        sink = self._sink
         if self.previous() is None:
             return []
-        forms.trust_as_bases(self._ids[1:])
+        sink.trust_as_bases(self._ids[1:])
         earlier = []
         for key in self._ids:
-            if key not in self._bodies or (header := forms.old.get(key)) is None:
+            if key not in self._bodies or (header := sink.old.get(key)) is None:
                 break
             earlier.append(Base(key, header, self._bodies[key]))
         return earlier

@@ -65,7 +65,7 @@ class BlobDraft:
                 yield piece.encode("utf-8", "surrogatepass") if isinstance(piece, str) else piece
 
 
-class Chunk(NamedTuple):
+class ChunkDraft(NamedTuple):
     page: PageDraft | PageId
     size: int
     mark: int
@@ -75,7 +75,7 @@ class Chunk(NamedTuple):
 class ChunksDraft:
     """A long collection, already cut into pages."""
 
-    chunks: list[Chunk]
+    chunks: list[ChunkDraft]
 
 
 Draft: TypeAlias = PageDraft | ArrayDraft | BlobDraft | ChunksDraft | PageId

@@ -17,7 +17,7 @@ from pagestore.trees.blobs import cut_blob
 from pagestore.trees.cache import Baseline
 from pagestore.trees.dense import DensePage
 from pagestore.trees.drafts import LABEL_BYTES, ArrayDraft, BlobDraft, ChunksDraft, Draft, PageDraft
-from pagestore.trees.forms import FormWriter
+from pagestore.trees.sink import PageSink
 from pagestore.trees.tree import Leaf, build_tree, read_leaves
 
 # Below this size a delta saves too little to pay for the second read.
@@ -38,7 +38,7 @@ class _Job(NamedTuple):
 
 class DraftWriter:
     def __init__(self, transaction: Transaction, baseline: Baseline | None = None) -> None:
-        self.forms = FormWriter(transaction, baseline or Baseline({}))
+        self.sink = PageSink(transaction, baseline or Baseline({}))
         self._queue: list[_Job] = []
         self._second_base: PageId | None = None  # for the leaf that is being written
         self._queue_bytes = 0
@@ -48,14 +48,14 @@ class DraftWriter:
         with suppress(MemoryError):  # Outside the handler, the failed attempt's memory is free again.
             return self._write_all(draft, previous)
         self._queue, self._queue_bytes = [], 0
-        self.forms.start_again_without_cache()
+        self.sink.start_again_without_cache()
         return self._write_all(draft, previous)
 
     def write_page(self, page: Page) -> PageId:
         """Store one page that replaces nothing."""
         new_id = checked_id(page)
-        if self.forms.needs(new_id):
-            self.forms.put(new_id, page)
+        if self.sink.needs(new_id):
+            self.sink.put(new_id, page)
         return new_id
 
     def _write_all(self, draft: Draft, previous: PageId | None) -> PageId:
@@ -69,9 +69,9 @@ class DraftWriter:
         if isinstance(draft, ArrayDraft | ChunksDraft):
             return self._tree(draft, previous)
         # The head reaches it, so it is linked to again without a look, unless `verify` has found damage.
-        if draft.lasting and previous and draft.id == previous and not self.forms.transaction.damaged:
+        if draft.lasting and previous and draft.id == previous and not self.sink.transaction.damaged:
             if isinstance(draft, PageDraft):
-                self.forms.baseline.keep(previous, draft.body)
+                self.sink.baseline.keep(previous, draft.body)
             return previous
         if isinstance(draft, PageDraft):
             draft.id = self._page(Page(draft.body, self._children(draft, previous)), 0, previous, position)
@@ -86,9 +86,9 @@ class DraftWriter:
             if isinstance(draft, ChunksDraft)
             else ()
         )
-        self.forms.trust(leaf.id for leaf in old if leaf.id not in carried)
+        self.sink.trust(leaf.id for leaf in old if leaf.id not in carried)
         if isinstance(draft, ArrayDraft):
-            leaves = ArrayWriter(self.forms, draft, old).write(parallel=draft.array.nbytes > PAGE_BYTES)
+            leaves = ArrayWriter(self.sink, draft, old).write(parallel=draft.array.nbytes > PAGE_BYTES)
         else:
             matcher, leaves = _Matcher(old), []
             for index, (content, size, mark) in enumerate(_leaves_of(draft)):
@@ -107,45 +107,45 @@ class DraftWriter:
         old: dict[bytes, PageId] = {}
         if previous is not None:
             try:
-                body, links, _ = self.forms.read_old([previous])[0]
+                body, links, _ = self.sink.read_old([previous])[0]
                 old = dict(zip(_labels(body, len(links)), links, strict=True))
             except DamageError:
                 pass
         replaced = [old.get(label) for label in _labels(draft.body, len(draft.children))]
-        self.forms.reader.source.prefetch([link for link in replaced if link and not self.forms.baseline.get(link)])
+        self.sink.reader.source.prefetch([link for link in replaced if link and not self.sink.baseline.get(link)])
         return tuple(map(self._write, draft.children, replaced, range(len(replaced))))
 
     def _old_leaves(self, previous: PageId | None) -> list[Leaf]:
         if previous is None:
             return []
         try:
-            return read_leaves(previous, self.forms.read_old)
+            return read_leaves(previous, self.sink.read_old)
         except (DamageError, FormatError):  # Two labels can collide, and then this may not be a tree at all.
             return []
 
     def _page(self, page: Page, width: int, previous: PageId | None, position: int) -> PageId:
         new_id = checked_id(page)
         large = len(page.body) >= _MIN_DELTA_BYTES
-        if previous is not None and previous not in self.forms.old and (large or previous == new_id):
-            self.forms.trust([previous])
-        if not self.forms.needs(new_id):
-            self.forms.baseline.keep(new_id, page.body)
+        if previous is not None and previous not in self.sink.old and (large or previous == new_id):
+            self.sink.trust([previous])
+        if not self.sink.needs(new_id):
+            self.sink.baseline.keep(new_id, page.body)
         elif large:
             self._queue.append(_Job(new_id, page, width, previous, position, None if page.links else self._second_base))
             self._queue_bytes += len(page.body)
             if self._queue_bytes > _QUEUE_BYTES:
                 self._drain()
         else:
-            self.forms.put(new_id, page, width)
+            self.sink.put(new_id, page, width)
             self._supersede(previous, new_id, page)
         return new_id
 
     def _drain(self) -> None:
         if not self._queue:
             return
-        forms, queue = self.forms, self._queue
-        forms.reader.source.prefetch(
-            [old for job in queue for old in (job.previous, job.second_base) if old and not forms.baseline.get(old)]
+        sink, queue = self.sink, self._queue
+        sink.reader.source.prefetch(
+            [old for job in queue for old in (job.previous, job.second_base) if old and not sink.baseline.get(old)]
         )
         if self._queue_bytes > _WORTH_A_THREAD * max(len(queue), 8):
             parallel_map(self._put, queue)
@@ -157,26 +157,26 @@ class DraftWriter:
         self._queue, self._queue_bytes = [], 0
 
     def _put(self, job: _Job) -> None:
-        if job.width and self.forms.baseline.is_small:
-            dense = DensePage(self.forms, job.previous)
+        if job.width and self.sink.baseline.is_small:
+            dense = DensePage(self.sink, job.previous)
             dense.put(job.id, job.page, job.width, (1, 0), self._delta(job))
             dense.keep(job.id, job.page.body)
         else:
-            self.forms.put(job.id, job.page, job.width, self._delta(job))
+            self.sink.put(job.id, job.page, job.width, self._delta(job))
 
     def _delta(self, job: _Job) -> bytes | None:
         """A page whose cuts have moved has parts of two old ones, and needs both as its bases."""
-        forms = self.forms
+        sink = self.sink
         if job.second_base:
-            bases = [base for base in map(forms.base, (job.previous, job.second_base)) if base]
+            bases = [base for base in map(sink.base, (job.previous, job.second_base)) if base]
             if len(bases) == 2 and (form := chains.dictionary_form(job.id, job.page, job.width, bases, 0)):
                 return form
-        return forms.delta_after(job.id, job.page, job.width, job.previous, job.position)
+        return sink.delta_after(job.id, job.page, job.width, job.previous, job.position)
 
     def _supersede(self, previous: PageId | None, new_id: PageId, page: Page) -> None:
         if previous is not None:
-            self.forms.baseline.take(previous)
-        self.forms.baseline.keep(new_id, page.body)
+            self.sink.baseline.take(previous)
+        self.sink.baseline.keep(new_id, page.body)
 
 
 def _leaves_of(draft: BlobDraft | ChunksDraft) -> Iterator[tuple[Page | PageDraft | PageId, int, int]]:

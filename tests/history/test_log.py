@@ -10,7 +10,7 @@ from pagestore.trees.writer import DraftWriter
 def test_it_agrees_with_a_list(size):
     backend = backend_of(pagestore.open("memory://"))
     writer = DraftWriter(backend.begin(backend.head("test")))
-    reader, write = writer.forms.reader, writer.write_page
+    reader, write = writer.sink.reader, writer.write_page
     entries = [Entry(b"", n, 1, n // 2, None) for n in range(size)]
     log = Log.of(entries, write)
     assert (list(log.entries(reader)), list(log.backwards(reader)), log.size) == (entries, entries[::-1], size)

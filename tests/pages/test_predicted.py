@@ -14,7 +14,7 @@ from pagestore import CorruptPageError
 from pagestore.backends.local.memory import MemoryDatabase
 from pagestore.pages.chains import Base, whole_form
 from pagestore.pages.codecs import PCO, PREDICTED, differences, pco, predicted
-from pagestore.pages.codecs.planning import Plan
+from pagestore.pages.codecs.planning import PredictionPlan
 from pagestore.pages.form import Recipe, pack_form, parse_header
 from pagestore.pages.overlay import Overlay
 from pagestore.pages.page import Page, page_id
@@ -48,7 +48,7 @@ def plans(width):
     limit = differences.shift_limit(width) if width >= 4 else None
     shifts = [None] if limit is None else [None, -limit, 6 * width, limit]
     spaces = [((0, 0), (0, 0)), ((1, 40), (7, 5)), ((3, 300), (1, 7))]
-    return [Plan(bases, shift, *space) for bases, shift, space in product((0, 1, 8), shifts, spaces)]
+    return [PredictionPlan(bases, shift, *space) for bases, shift, space in product((0, 1, 8), shifts, spaces)]
 
 
 def encoded(versions, plan):

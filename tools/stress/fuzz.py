@@ -28,7 +28,7 @@ from pagestore.maintenance.packed_file import Description, PackedFile, write_pac
 from pagestore.pages import zstd
 from pagestore.pages.chains import whole_form
 from pagestore.pages.codecs import CODECS, PCO, PREDICTED, pco, predicted
-from pagestore.pages.codecs.planning import Plan
+from pagestore.pages.codecs.planning import PredictionPlan
 from pagestore.pages.form import Recipe, pack_form
 from pagestore.pages.graph import Walk
 from pagestore.pages.overlay import Overlay
@@ -140,7 +140,9 @@ class Decoders:
             recipe, payload = Recipe(PCO, width), pco.encode(page.body, width)
         else:
             shift = chance.choice([None, 20]) if width > 2 else None
-            plan = Plan(0, shift, (1, chance.choice([1, 40, 2999])), (chance.randrange(8), chance.randrange(8)))
+            plan = PredictionPlan(
+                0, shift, (1, chance.choice([1, 40, 2999])), (chance.randrange(8), chance.randrange(8))
+            )
             recipe, payload = Recipe(PREDICTED, width), predicted.encode(words, [], plan)
             for layer in range(chance.choice([0, 0, 0, 3, 15])):  # Recursion would decode 8 ** 15 forms.
                 bases = tuple(page_id(bytes([layer, at])) for at in range(8))
@@ -220,7 +222,7 @@ class Decoders:
                 body = mutated_record(chance, body)
             frame, name = zstd.compress(body), f"{layout.new_family(0)}-0"
             objects[f"store/{layout.pack_key(name)}"] = frame
-            return layout.Ref(layout.Extent(name, 0, len(frame)), len(body), layout.digest(frame))
+            return layout.Ref(layout.PackRange(name, 0, len(frame)), len(body), layout.digest(frame))
 
         head = layout.unseal("", key, objects[f"store/{key}"], layout.HeadRecord)
         tiers = list(head.tiers)

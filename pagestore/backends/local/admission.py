@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import cache, partial
 
-from pagestore.backends.local.table import DAMAGE, PAGE, Table
+from pagestore.backends.local.table import DAMAGE, PAGE, KeyValueTable
 from pagestore.pages.backend import RetryError
 from pagestore.pages.form import is_delta, parse_header, require_same_links
 from pagestore.pages.overlay import Overlay
@@ -11,7 +11,7 @@ from pagestore.pages.page import PageId
 from pagestore.pages.ranks import is_sound, refit
 
 
-def add_forms(table: Table, forms: Mapping[PageId, bytes], damaged: Collection[PageId], *, swept: bool) -> None:
+def add_forms(table: KeyValueTable, forms: Mapping[PageId, bytes], damaged: Collection[PageId], *, swept: bool) -> None:
     """Store the forms of the pages that the table lacks or has in a bad form.
 
     `swept` says that pages were deleted since the forms were encoded. Any part of a chain may then be gone.
@@ -32,12 +32,12 @@ def add_forms(table: Table, forms: Mapping[PageId, bytes], damaged: Collection[P
         table.delete(DAMAGE + page_id)
 
 
-def replace_forms(table: Table, forms: Mapping[PageId, bytes]) -> None:
+def replace_forms(table: KeyValueTable, forms: Mapping[PageId, bytes]) -> None:
     """Store the forms in place of those that their pages have."""
     _store(table, dict(forms), {page_id: old.rank if (old := table.header(page_id)) else 0 for page_id in forms})
 
 
-def _store(table: Table, forms: dict[PageId, bytes], ceilings: Mapping[PageId, int]) -> None:
+def _store(table: KeyValueTable, forms: dict[PageId, bytes], ceilings: Mapping[PageId, int]) -> None:
     if deltas := {page_id: parse_header(page_id, form) for page_id, form in forms.items() if is_delta(form)}:
         forms |= dict(refit(deltas, Overlay(forms, table), ceilings))
     for page_id in ceilings:

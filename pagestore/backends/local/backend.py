@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from pagestore.backends.local.collector import collect
 from pagestore.backends.local.heads import clear_head, read_head, read_heads, sound_record
 from pagestore.backends.local.pacing import is_due, is_oversized
-from pagestore.backends.local.table import DAMAGE, PAGE, Database, Table
+from pagestore.backends.local.table import DAMAGE, PAGE, Database, KeyValueTable
 from pagestore.backends.local.transaction import LocalTransaction
 from pagestore.errors import FormatError, UsageError
 from pagestore.pages.backend import DamagedHeadError, Footprint, GcReport, Head, OnFault, Progress, no_progress, reraise
@@ -54,7 +54,7 @@ class LocalBackend:
     def place(self, page_id: PageId) -> bytes:
         return page_id
 
-    def view(self) -> Table:
+    def view(self) -> KeyValueTable:
         return self._database.read()
 
     def prefetch(self, page_ids: Sequence[PageId]) -> None:

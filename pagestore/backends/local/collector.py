@@ -23,7 +23,7 @@ from pagestore.backends.local.table import (
     SLAB,
     TOKEN_BYTES,
     Database,
-    Table,
+    KeyValueTable,
 )
 from pagestore.errors import CorruptPageError
 from pagestore.pages.backend import FormSource, GcReport, NoRoomError, Progress
@@ -64,7 +64,7 @@ class _Marks:
             if count % _SCANNED_PER_BATCH == 0:
                 self._progress("marking", count, None)
 
-    def update(self, table: Table) -> None:
+    def update(self, table: KeyValueTable) -> None:
         outside, self.walk.source = self.walk.source, Overlay({}, table)
         self.walk.add(self._new_roots(table))
         self.walk.source = outside
@@ -73,7 +73,7 @@ class _Marks:
     def keeps(self, page_id: PageId) -> bool:
         return page_id in self.walk.kept or page_id in self.leased
 
-    def _new_roots(self, table: Table) -> list[PageId]:
+    def _new_roots(self, table: KeyValueTable) -> list[PageId]:
         roots: list[PageId] = []
         for name, record in table.scan(HEAD):
             if self._seen_heads.get(name) != (stored := bytes(record)) and not name.startswith(self._ignoring):
@@ -81,7 +81,7 @@ class _Marks:
                 roots += unpack_head(name, stored).roots
         return roots
 
-    def _mark_leases(self, table: Table) -> None:
+    def _mark_leases(self, table: KeyValueTable) -> None:
         """A lease names each of its pages, whose children may still be on their way, so links are not followed."""
         for key, record in table.scan(LEASE):
             if key in self._seen_leases:
@@ -223,7 +223,7 @@ def _tidy(database: Database, marks: _Marks) -> None:
                 table.delete(DAMAGE + page_id)
 
 
-def _drop_abandoned_leases(table: Table, marks: _Marks) -> None:
+def _drop_abandoned_leases(table: KeyValueTable, marks: _Marks) -> None:
     """They stay listed, since this write may yet fail."""
     for key in marks.abandoned_leases:
         table.delete(LEASE + key)

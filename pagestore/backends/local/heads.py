@@ -10,7 +10,7 @@ import msgspec
 from blake3 import blake3
 
 from pagestore.backends.flips import with_one_bit_mended
-from pagestore.backends.local.table import HEAD, REGISTER, Table
+from pagestore.backends.local.table import HEAD, REGISTER, KeyValueTable
 from pagestore.errors import FormatError
 from pagestore.pages.backend import FORMAT_VERSION, DamagedHeadError, Head, OnFault, reraise, unused_revision
 from pagestore.pages.page import Buffer
@@ -30,7 +30,7 @@ class _Record(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=Fa
 _decoder = msgspec.msgpack.Decoder(_Record)
 
 
-def read_head(table: Table, name: str) -> Head:
+def read_head(table: KeyValueTable, name: str) -> Head:
     key = name.encode()
     stored = table.get(HEAD + key)
     if stored is not None:
@@ -40,7 +40,7 @@ def read_head(table: Table, name: str) -> Head:
     return Head(name)
 
 
-def read_heads(table: Table, prefix: str = "", on_fault: OnFault = reraise) -> list[Head]:
+def read_heads(table: KeyValueTable, prefix: str = "", on_fault: OnFault = reraise) -> list[Head]:
     """Those under `prefix` that exist."""
     start, sweeps, heads, faults = prefix.encode(), table.sweeps(), [], []
     unseen = {key[len(REGISTER) :] for key in table.keys(REGISTER + start)}
@@ -59,14 +59,14 @@ def read_heads(table: Table, prefix: str = "", on_fault: OnFault = reraise) -> l
     return [head for head in heads if head.value is not None]
 
 
-def write_head(table: Table, head: Head) -> None:
+def write_head(table: KeyValueTable, head: Head) -> None:
     key = head.name.encode()
     table.put(HEAD + key, pack_head(head))
     if not table.has(REGISTER + key):
         table.put(REGISTER + key, b"")
 
 
-def sound_record(table: Table, fault: DamagedHeadError) -> bytes | None:
+def sound_record(table: KeyValueTable, fault: DamagedHeadError) -> bytes | None:
     """The head's record, if it has only one flipped bit, or lies under a key that is itself damaged."""
     if fault.remains:
         return with_one_bit_mended(fault.remains, lambda stored: _is_sound(fault.key, stored))
@@ -74,7 +74,7 @@ def sound_record(table: Table, fault: DamagedHeadError) -> bytes | None:
     return next((stored for stored in others if _is_sound(fault.key, stored)), None)
 
 
-def clear_head(table: Table, fault: DamagedHeadError) -> None:
+def clear_head(table: KeyValueTable, fault: DamagedHeadError) -> None:
     """Put the head's sound record in its place if there is one, and otherwise delete the head."""
     faults: list[DamagedHeadError] = []
     read_heads(table, "", faults.append)

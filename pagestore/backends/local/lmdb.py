@@ -24,7 +24,7 @@ from pagestore.backends.local.gate import Gate
 from pagestore.backends.local.lmdb_table import LmdbTable, require_known_format
 from pagestore.backends.local.locks import Leases, Presence, Turn, semaphores_in
 from pagestore.backends.local.opening_checks import Snapshots, can_look_up, confused_snapshots, renumber
-from pagestore.backends.local.table import FORMAT_KEY, Table
+from pagestore.backends.local.table import FORMAT_KEY, KeyValueTable
 from pagestore.backends.mounts import DATA
 from pagestore.errors import BackendError, FormatError, UsageError
 
@@ -54,10 +54,10 @@ class LmdbDatabase:
             self.shut_down()
             raise
 
-    def read(self) -> Table:
+    def read(self) -> KeyValueTable:
         return LmdbTable(self, write=False)
 
-    def write(self) -> Table:
+    def write(self) -> KeyValueTable:
         return LmdbTable(self, write=True)
 
     def begin_reading(self) -> Any:

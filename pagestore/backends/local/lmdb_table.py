@@ -1,4 +1,4 @@
-"""One LMDB transaction, as a `Table`."""
+"""One LMDB transaction, as a `KeyValueTable`."""
 
 import threading
 import weakref
@@ -9,7 +9,7 @@ import lmdb
 
 from pagestore.backends.local.failures import explain
 from pagestore.backends.local.locks import Turn
-from pagestore.backends.local.table import FORMAT_KEY, FORMAT_MARKS, HEAD, REGISTER, Occupancy, Table
+from pagestore.backends.local.table import FORMAT_KEY, FORMAT_MARKS, HEAD, REGISTER, KeyValueTable, Occupancy
 from pagestore.errors import FormatError
 from pagestore.pages.backend import FORMAT_VERSION
 from pagestore.pages.page import Buffer
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pagestore.backends.local.lmdb import LmdbDatabase
 
 
-class LmdbTable(Table):
+class LmdbTable(KeyValueTable):
     def __init__(self, database: "LmdbDatabase", write: bool) -> None:
         self._database = database
         self._write = write

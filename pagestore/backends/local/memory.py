@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Self
 
-from pagestore.backends.local.table import SLAB, TOKEN_BYTES, Occupancy, Table
+from pagestore.backends.local.table import SLAB, TOKEN_BYTES, KeyValueTable, Occupancy
 from pagestore.pages.page import Buffer
 
 
@@ -25,7 +25,7 @@ class MemoryDatabase:
         self._collector_lock = threading.Lock()
         self._held: set[bytes] = set()
 
-    def read(self) -> Table:
+    def read(self) -> KeyValueTable:
         return _MemoryTable(self._content, self._table_lock)
 
     write = read
@@ -79,7 +79,7 @@ class MemoryDatabase:
     abandon = close
 
 
-class _MemoryTable(Table):
+class _MemoryTable(KeyValueTable):
     def __init__(self, content: _Content, lock: threading.RLock) -> None:
         self._content = content
         self._shelves = content.shelves

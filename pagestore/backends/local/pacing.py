@@ -3,7 +3,7 @@
 import struct
 from typing import NamedTuple
 
-from pagestore.backends.local.table import COLLECTED_KEY, Table
+from pagestore.backends.local.table import COLLECTED_KEY, KeyValueTable
 
 _LAYOUT = struct.Struct("<5Q")
 # A collection costs about as much as a dozen small commits, and one more for every hundred keys.
@@ -20,11 +20,11 @@ class _Collected(NamedTuple):
     file_bytes: int = 0
 
 
-def note_collection(table: Table, live_bytes: int, file_bytes: int) -> None:
+def note_collection(table: KeyValueTable, live_bytes: int, file_bytes: int) -> None:
     table.put(COLLECTED_KEY, _LAYOUT.pack(*table.occupancy(), live_bytes, file_bytes))
 
 
-def is_due(table: Table, least_bytes: int, *, urgent: bool) -> bool:
+def is_due(table: KeyValueTable, least_bytes: int, *, urgent: bool) -> bool:
     now, stored = table.occupancy(), table.get(COLLECTED_KEY)
     last = _Collected(*_LAYOUT.unpack(stored)) if stored and len(stored) == _LAYOUT.size else _Collected()
     # This bounds the file, whatever it costs.

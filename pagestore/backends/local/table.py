@@ -25,7 +25,7 @@ class Occupancy(NamedTuple):
     writes: int  # rises with each write, and may start again in a new file
 
 
-class Table(Protocol):
+class KeyValueTable(Protocol):
     """One transaction on the table. A write commits when its `with` block ends without an error."""
 
     def __enter__(self) -> Self: ...
@@ -111,9 +111,9 @@ class Table(Protocol):
 class Database(Protocol):
     """A table, and the locks that say who is using it."""
 
-    def read(self) -> Table: ...
+    def read(self) -> KeyValueTable: ...
 
-    def write(self) -> Table: ...
+    def write(self) -> KeyValueTable: ...
 
     def hold_lease(self) -> bytes:
         """A new token, which counts as held until it is released or this process ends."""

@@ -15,7 +15,7 @@ import msgspec
 
 from pagestore.backends.local.admission import add_forms
 from pagestore.backends.local.heads import read_head, write_head
-from pagestore.backends.local.table import LEASE, PAGE, Database, Table
+from pagestore.backends.local.table import LEASE, PAGE, Database, KeyValueTable
 from pagestore.errors import BackendError
 from pagestore.pages.backend import FormView, Head, RetryError, another_store, conflict
 from pagestore.pages.overlay import Overlay
@@ -146,24 +146,24 @@ class LocalTransaction:
             self._check_head(table)
             self._store(table, batch)
 
-    def _check_head(self, table: Table) -> None:
+    def _check_head(self, table: KeyValueTable) -> None:
         if read_head(table, self._head.name).revision != self._head.revision:
             raise conflict(self._head.name)
 
-    def _lease(self, table: Table, page_ids: Iterable[PageId]) -> None:
+    def _lease(self, table: KeyValueTable, page_ids: Iterable[PageId]) -> None:
         self._token = self._token or self._database.hold_lease()
         key = LEASE + self._token + len(self._leases).to_bytes(4, "big")
         self._leases.append(key)
         table.put(key, b"".join(page_ids))
 
-    def _store(self, table: Table, batch: Mapping[PageId, bytes]) -> None:
+    def _store(self, table: KeyValueTable, batch: Mapping[PageId, bytes]) -> None:
         add_forms(table, batch, table.damaged() if self.damaged else (), swept=table.sweeps() != self._sweeps)
 
 
 class _WithWaiting(Overlay):
     """A waiting form is shown only if it is going to be stored. A duplicate is dropped, with its rank and bases."""
 
-    def __init__(self, waiting: Mapping[PageId, bytes], table: Table, damaged: Collection[PageId]) -> None:
+    def __init__(self, waiting: Mapping[PageId, bytes], table: KeyValueTable, damaged: Collection[PageId]) -> None:
         super().__init__(waiting, table)
         self._damaged = damaged
 

@@ -11,11 +11,11 @@ from pagestore.backends.objects.compaction import AUTOMATIC, PLAIN, THOROUGH
 from pagestore.backends.objects.contribution import ObjectContribution, with_bases
 from pagestore.backends.objects.damage import DamageRecorder
 from pagestore.backends.objects.heads import Heads, sound_record
-from pagestore.backends.objects.layout import HEADS, PACKS, Entry, Ref
+from pagestore.backends.objects.layout import HEADS, PACKS, IndexEntry, Ref
 from pagestore.backends.objects.pacing import Pacer
-from pagestore.backends.objects.packs import Listing, Packs
-from pagestore.backends.objects.requests import Blobs, in_parallel
-from pagestore.backends.objects.source import CheckedSource, FixedIndex, FollowingIndex, Source
+from pagestore.backends.objects.packs import PackListing, Packs
+from pagestore.backends.objects.requests import BlobClient, in_parallel
+from pagestore.backends.objects.source import CheckedSource, FixedIndex, FollowingIndex, PackSource
 from pagestore.backends.objects.transaction import ObjectTransaction
 from pagestore.pages.backend import (
     Contribution,
@@ -35,7 +35,7 @@ _OBJECTS_AT_A_GLANCE = 1000  # one request
 
 
 class ObjectBackend:
-    def __init__(self, blobs: Blobs, *, create: bool, readonly: bool) -> None:
+    def __init__(self, blobs: BlobClient, *, create: bool, readonly: bool) -> None:
         self._blobs = blobs
         self._packs = Packs(self._blobs)
         # The cache may hold what the bucket has lost, and a writer must not take that for stored.
@@ -60,12 +60,12 @@ class ObjectBackend:
         versions = self._heads.read_all(prefix, on_fault, deleted=False)
         return [version.as_head() for version in versions if version.record.value is not None]
 
-    def source(self, head: Head | None = None, *, cached: bool = True) -> Source:
+    def source(self, head: Head | None = None, *, cached: bool = True) -> PackSource:
         packs = self._packs if cached else Packs(self._blobs)
-        return Source(packs, self._index(packs, head))
+        return PackSource(packs, self._index(packs, head))
 
-    def fresh_sources(self) -> Callable[[Head], Source]:
-        packs, listing = Packs(self._blobs), Listing(self._blobs)
+    def fresh_sources(self) -> Callable[[Head], PackSource]:
+        packs, listing = Packs(self._blobs), PackListing(self._blobs)
         return lambda head: CheckedSource(packs, self._index(packs, head), listing)
 
     def begin(self, head: Head) -> ObjectTransaction:
@@ -81,9 +81,9 @@ class ObjectBackend:
         index.expect(page_ids)
         return msgspec.msgpack.encode(with_bases(index.find, page_ids))
 
-    def excerpt_source(self, excerpts: Iterable[bytes]) -> Source:
-        entries = (entry for excerpt in excerpts for entry in msgspec.msgpack.decode(excerpt, type=list[Entry]))
-        return Source(self._packs, FixedIndex({entry.id: entry for entry in entries}.get))
+    def excerpt_source(self, excerpts: Iterable[bytes]) -> PackSource:
+        entries = (entry for excerpt in excerpts for entry in msgspec.msgpack.decode(excerpt, type=list[IndexEntry]))
+        return PackSource(self._packs, FixedIndex({entry.id: entry for entry in entries}.get))
 
     def damaged(self, head: Head) -> Collection[PageId]:
         return frozenset(self._heads.version_of(head).record.damaged)

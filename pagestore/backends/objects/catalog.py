@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pagestore.backends.objects import layout
-from pagestore.backends.objects.layout import SLOT_BITS, Block, Entry, Ref, TierRecord
+from pagestore.backends.objects.layout import SLOT_BITS, IndexBlock, IndexEntry, Ref, TierRecord
 from pagestore.backends.objects.packs import PackError, Packs, PackWriter, Part
 from pagestore.errors import FormatError
 from pagestore.pages.form import parse_header
@@ -27,14 +27,14 @@ _SLOT_MASK = (1 << SLOT_BITS) - 1
 Numbers: TypeAlias = np.ndarray[Any, Any]
 
 
-class Place(NamedTuple):
+class SealedAt(NamedTuple):
     """Where a sealed entry is."""
 
     block: Ref
     slot: int
 
 
-class Tier:
+class IndexTier:
     """A tier record, ready for look-ups."""
 
     def __init__(self, record: TierRecord) -> None:
@@ -47,14 +47,14 @@ class Tier:
         self._prefixes: Sequence[int] = self.prefixes.data
         self._places: Sequence[int] = self.places.data
 
-    def places_of(self, prefix: int) -> Iterator[Place]:
+    def places_of(self, prefix: int) -> Iterator[SealedAt]:
         at = bisect_left(self._prefixes, prefix)
         while at < len(self._prefixes) and self._prefixes[at] == prefix:
             yield self.place(self._places[at])
             at += 1
 
-    def place(self, number: int) -> Place:
-        return Place(self.blocks[number >> SLOT_BITS], number & _SLOT_MASK)
+    def place(self, number: int) -> SealedAt:
+        return SealedAt(self.blocks[number >> SLOT_BITS], number & _SLOT_MASK)
 
 
 class Catalog:
@@ -64,22 +64,22 @@ class Catalog:
         self.refs = tuple(dict.fromkeys(refs))
         self.faults: dict[Ref, PackError] = {}
         self._packs = packs
-        self._tiers: dict[Ref, Tier] | None = None
+        self._tiers: dict[Ref, IndexTier] | None = None
 
     @property
-    def tiers(self) -> dict[Ref, Tier]:
+    def tiers(self) -> dict[Ref, IndexTier]:
         """Those that can be read. The others are in `faults`."""
         if self._tiers is None:
             tiers = {}
             for ref, read in [(ref, self._packs.part(ref, _decode_tier)) for ref in self.refs]:
                 try:
-                    tiers[ref] = _as(Tier, ref, read.result())
+                    tiers[ref] = _as(IndexTier, ref, read.result())
                 except PackError as fault:
                     self.faults[ref] = fault
             self._tiers = tiers
         return self._tiers
 
-    def find(self, page_id: PageId) -> Entry | None:
+    def find(self, page_id: PageId) -> IndexEntry | None:
         """Raises `PackError` if the page may be in a part of the index that cannot be read."""
         best, fault, prefix = None, None, _prefix(page_id)
         for tier in self.tiers.values():
@@ -109,7 +109,7 @@ class Catalog:
                     if tier.blocks[number] not in self.faults:
                         self._packs.part(tier.blocks[number], _decode_block)
 
-    def entries(self) -> Iterator[tuple[Entry, Ref]]:
+    def entries(self) -> Iterator[tuple[IndexEntry, Ref]]:
         """Every entry that can be read, oldest first, with the tier or block that holds it."""
         for ref, tier in self.tiers.items():
             ahead = 0
@@ -137,7 +137,7 @@ class Catalog:
                 raise self.faults[ref]
         return names | {ref.extent.pack for ref in self.refs}
 
-    def extended(self, writer: PackWriter, entries: Sequence[Entry]) -> tuple[Ref, ...]:
+    def extended(self, writer: PackWriter, entries: Sequence[IndexEntry]) -> tuple[Ref, ...]:
         """The tiers after adding the entries. Each is left larger than all later ones together, so they stay few."""
         start = len(self.refs)
         later = sum(entry.index_bytes for entry in entries)
@@ -151,10 +151,10 @@ class Catalog:
             return self.refs
         return (*self.refs[:start], _merge(writer, [self.tiers[ref] for ref in self.refs[start:]], entries))
 
-    def _block_entries(self, block: Ref) -> Sequence[Entry]:
-        return _as(Block, block, self._packs.part(block, _decode_block).result()).entries
+    def _block_entries(self, block: Ref) -> Sequence[IndexEntry]:
+        return _as(IndexBlock, block, self._packs.part(block, _decode_block).result()).entries
 
-    def _entry(self, place: Place) -> Entry:
+    def _entry(self, place: SealedAt) -> IndexEntry:
         if self.faults and (fault := self.faults.get(place.block)):
             raise PackError(fault.pack, fault.flaw)
         try:
@@ -167,22 +167,22 @@ class Catalog:
         return entries[place.slot]
 
 
-def preferred(first: Entry | None, second: Entry) -> Entry:
+def preferred(first: IndexEntry | None, second: IndexEntry) -> IndexEntry:
     """Which of two forms of a page is read. It does not depend on their order, which merging changes."""
     if first is None or first == second:
         return second
     return min(first, second, key=lambda entry: (entry.header.rank, -entry.edition, repr(entry.extent), entry.form))
 
 
-def store_form(writer: PackWriter, entry: Entry, inline_up_to: int = INLINE_PAYLOAD_BYTES) -> Entry:
+def store_form(writer: PackWriter, entry: IndexEntry, inline_up_to: int = INLINE_PAYLOAD_BYTES) -> IndexEntry:
     """Move the entry's form into a pack, unless its payload is small enough to stay in the index."""
     header_bytes = parse_header(entry.id, entry.form).header_bytes
     if len(entry.form) - header_bytes <= inline_up_to:
         return entry
-    return Entry(entry.id, entry.form[:header_bytes], writer.add_form(entry.form), entry.edition)
+    return IndexEntry(entry.id, entry.form[:header_bytes], writer.add_form(entry.form), entry.edition)
 
 
-def write_blocks(writer: PackWriter, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Place]]:
+def write_blocks(writer: PackWriter, entries: Iterable[IndexEntry]) -> Iterator[tuple[IndexEntry, SealedAt]]:
     """Seal the entries into blocks of about equal size, and yield where each went."""
     entries = list(entries)
     total = sum(entry.index_bytes for entry in entries)
@@ -192,13 +192,16 @@ def write_blocks(writer: PackWriter, entries: Iterable[Entry]) -> Iterator[tuple
         size += entry.index_bytes
         if size >= share or end - start > _SLOT_MASK or end == len(entries):
             writer.send_if_full()
-            block = writer.add_part(Block(tuple(entries[start:end])))
-            yield from ((sealed, Place(block, slot)) for slot, sealed in enumerate(entries[start:end]))
+            block = writer.add_part(IndexBlock(tuple(entries[start:end])))
+            yield from ((sealed, SealedAt(block, slot)) for slot, sealed in enumerate(entries[start:end]))
             start, size = end, 0
 
 
 def write_tier(
-    writer: PackWriter, sealed: Sequence[tuple[Entry, Place]], loose: Sequence[Entry] = (), older: Sequence[Tier] = ()
+    writer: PackWriter,
+    sealed: Sequence[tuple[IndexEntry, SealedAt]],
+    loose: Sequence[IndexEntry] = (),
+    older: Sequence[IndexTier] = (),
 ) -> Ref:
     """A tier of the given entries, and of those that the older tiers have in blocks."""
     blocks: dict[Ref, int] = {}
@@ -221,11 +224,11 @@ def write_tier(
         distinct_places[order].astype("<u4").tobytes(),
         tuple(loose),
     )
-    return writer.add_part(record, Tier)
+    return writer.add_part(record, IndexTier)
 
 
-def _merge(writer: PackWriter, tiers: Sequence[Tier], entries: Sequence[Entry]) -> Ref:
-    loose: dict[PageId, Entry] = {}
+def _merge(writer: PackWriter, tiers: Sequence[IndexTier], entries: Sequence[IndexEntry]) -> Ref:
+    loose: dict[PageId, IndexEntry] = {}
     for group in (*(tier.loose.values() for tier in tiers), entries):
         for entry in group:
             loose[entry.id] = preferred(loose.get(entry.id), entry)
@@ -238,15 +241,15 @@ def _prefix(page_id: PageId) -> int:
     return int.from_bytes(page_id[:8], "little")
 
 
-def _decode_block(what: str, body: bytes) -> Block:
-    return layout.decode(what, body, Block)
+def _decode_block(what: str, body: bytes) -> IndexBlock:
+    return layout.decode(what, body, IndexBlock)
 
 
-def _decode_tier(what: str, body: bytes) -> Tier:
+def _decode_tier(what: str, body: bytes) -> IndexTier:
     record = layout.decode(what, body, TierRecord)
     count = len(record.prefixes) // 8
     if (len(record.prefixes), len(record.places)) == (8 * count, 4 * count) and bool(count) == bool(record.blocks):
-        tier = Tier(record)
+        tier = IndexTier(record)
         if np.all(tier.places >> SLOT_BITS < len(tier.blocks)) and np.all(tier.prefixes[:-1] <= tier.prefixes[1:]):
             return tier
     raise FormatError(f"{what} has a table that does not fit its blocks; restore the pack from a copy")

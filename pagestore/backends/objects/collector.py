@@ -23,9 +23,9 @@ from pagestore.backends.objects.compaction import (
     wasteful_packs,
 )
 from pagestore.backends.objects.heads import Heads, Version, emptied
-from pagestore.backends.objects.layout import Entry, Ref
+from pagestore.backends.objects.layout import IndexEntry, Ref
 from pagestore.backends.objects.pacing import collection_cost
-from pagestore.backends.objects.packs import Listing, PackError, Packs, pack_sizes
+from pagestore.backends.objects.packs import PackError, PackListing, Packs, pack_sizes
 from pagestore.backends.objects.requests import in_parallel
 from pagestore.errors import BackendError, DamageError
 from pagestore.pages.backend import GcReport, NoRoomError, Progress
@@ -36,12 +36,12 @@ _ATTEMPTS = 8
 _log = logging.getLogger("pagestore")
 
 
-class _Survey(NamedTuple):
+class _Marking(NamedTuple):
     """What marking found."""
 
     versions: list[Version]
     marked: list[Marked]
-    released: dict[Entry, Ref]
+    released: dict[IndexEntry, Ref]
     sizes: dict[str, int]
 
 
@@ -109,13 +109,13 @@ class Collector:
 
         return in_parallel(stamp, versions)
 
-    def _survey(self, as_found: Iterable[Version], versions: list[Version]) -> _Survey:
+    def _survey(self, as_found: Iterable[Version], versions: list[Version]) -> _Marking:
         marked = []
         for done, version in enumerate(versions):
             self._progress("marking", done, len(versions))
             if version.record.value is not None:
                 marked.append(Marked(self._packs, version))
-        listing = Listing(self._blobs)  # After the heads were read, so that it has every pack that they name.
+        listing = PackListing(self._blobs)  # After the heads were read, so that it has every pack that they name.
         for entry in live_entries(marked):
             try:
                 if entry.extent:
@@ -123,7 +123,7 @@ class Collector:
             except PackError as fault:
                 raise fault.about(entry.id) from None
         released = Catalog(self._packs, [tier for version in as_found for tier in version.record.released])
-        return _Survey(versions, marked, dict(released.entries()), listing.sizes)
+        return _Marking(versions, marked, dict(released.entries()), listing.sizes)
 
     def _dead_packs(self, epoch: int) -> dict[str, int]:
         """The packs that no head names, or ever can again. The epoch was raised before the heads are listed."""
@@ -168,7 +168,7 @@ class Collector:
             _log.warning("gc could not delete %d packs of %s (%s)", len(refused), self._blobs.location, reasons)
         return {pack for pack in packs if layout.pack_key(pack) in refused}
 
-    def _estimate(self, survey: _Survey, effort: Effort) -> GcReport:
+    def _estimate(self, survey: _Marking, effort: Effort) -> GcReport:
         """What a collection would return, but for what re-encoding gains, and the size of the new index."""
         live = live_entries(survey.marked)
         doomed = wasteful_packs(live, survey.sizes, effort)
@@ -190,18 +190,18 @@ def _as_if_deleted(version: Version) -> Version:
     return version._replace(record=emptied(version.record)) if version.record.value is not None else version
 
 
-def _pending_packs(survey: _Survey) -> set[str]:
+def _pending_packs(survey: _Marking) -> set[str]:
     families = {pin.family for version in survey.versions for pin in version.record.pending}
     return {pack for pack in survey.sizes if layout.family_of(pack) in families}
 
 
-def _report(survey: _Survey, compacted: Collection[Marked], stayed: Collection[str]) -> GcReport:
+def _report(survey: _Marking, compacted: Collection[Marked], stayed: Collection[str]) -> GcReport:
     """A page counts as deleted if no index has it any more, and the server did not refuse to delete its pack."""
     live = live_entries(survey.marked)
     live_ids = {entry.id for entry in live}
     indexed = live_ids | {entry.id for head in survey.marked if head not in compacted for entry in head.homes}
     deleted: dict[PageId, int] = {}
-    homes: Mapping[Entry, Ref]
+    homes: Mapping[IndexEntry, Ref]
     for homes in (survey.released, *(head.homes for head in survey.marked)):
         for entry, home in homes.items():
             if entry.id not in indexed and (entry.extent or home.extent).pack not in stayed:

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from pagestore.backends.objects import layout
 from pagestore.backends.objects.catalog import Catalog, preferred, store_form, write_blocks, write_tier
 from pagestore.backends.objects.heads import Heads, Version
-from pagestore.backends.objects.layout import Entry, Extent, Ref
+from pagestore.backends.objects.layout import IndexEntry, PackRange, Ref
 from pagestore.backends.objects.packs import PACK_BYTES, PackError, Packs, PackWriter, merge_ranges
-from pagestore.backends.objects.source import FixedIndex, Source
+from pagestore.backends.objects.source import FixedIndex, PackSource
 from pagestore.pages.backend import Progress
 from pagestore.pages.form import Header
 from pagestore.pages.graph import Walk
@@ -51,14 +51,16 @@ class Marked:
         self.catalog = Catalog(packs, version.record.tiers)
         self.homes = dict(self.catalog.entries())  # dead entries too
         self._packs = packs
-        found: dict[PageId, Entry] = {}
+        found: dict[PageId, IndexEntry] = {}
         for entry in self.homes:
             found[entry.id] = preferred(found.get(entry.id), entry)
         self.mark(found, self.catalog.find)
 
-    def mark(self, entries: Mapping[PageId, Entry], otherwise: Callable[[PageId], Entry | None]) -> None:
+    def mark(self, entries: Mapping[PageId, IndexEntry], otherwise: Callable[[PageId], IndexEntry | None]) -> None:
         """Raises if a reached page is missing. `otherwise` is asked only so that it can say why."""
-        self.walk = Walk(Source(self._packs, FixedIndex(lambda page_id: entries.get(page_id) or otherwise(page_id))))
+        self.walk = Walk(
+            PackSource(self._packs, FixedIndex(lambda page_id: entries.get(page_id) or otherwise(page_id)))
+        )
         self.walk.add(self.version.record.roots)
         self.live = {page_id: entry for page_id, entry in entries.items() if page_id in self.walk.kept}
 
@@ -82,7 +84,7 @@ class Compaction:
         mended = [self._mend(head) for head in self._marked]
         if not all(mended):
             return  # Choosing among forms by their ranks is safe only while all ranks are right.
-        shared: dict[PageId, Entry] = {}
+        shared: dict[PageId, IndexEntry] = {}
         disputed: dict[PageId, None] = {}
         for entry in live_entries(self._marked):
             if entry.id in shared:
@@ -133,23 +135,25 @@ class Compaction:
         head.mark(entries, entries.get)
         return not misranked(_deltas(head.live))
 
-    def _replace(self, entries: dict[PageId, Entry], batches: Iterable[Replacements]) -> None:
+    def _replace(self, entries: dict[PageId, IndexEntry], batches: Iterable[Replacements]) -> None:
         for forms in batches:
             for page_id, form in forms.items():
-                entries[page_id] = store_form(self._forms, Entry(page_id, form, edition=entries[page_id].edition + 1))
+                entries[page_id] = store_form(
+                    self._forms, IndexEntry(page_id, form, edition=entries[page_id].edition + 1)
+                )
                 self._forms.send_if_full()
             self.reencoded_pages += len(forms)
             self._progress("re-encoding", self.reencoded_pages, None)
 
-    def _source(self, entries: Mapping[PageId, Entry]) -> Source:
+    def _source(self, entries: Mapping[PageId, IndexEntry]) -> PackSource:
         """The entries as they are now, whatever replaces them later."""
-        return Source(self._packs, FixedIndex(dict(entries).get))
+        return PackSource(self._packs, FixedIndex(dict(entries).get))
 
     def _new_writer(self) -> PackWriter:
         return PackWriter(self._packs, layout.new_family(self._epoch))
 
-    def _repack(self, entries: Sequence[Entry]) -> dict[Entry, Entry]:
-        moved: dict[Entry, Entry] = {}
+    def _repack(self, entries: Sequence[IndexEntry]) -> dict[IndexEntry, IndexEntry]:
+        moved: dict[IndexEntry, IndexEntry] = {}
         for batch in _batches(entries, self._packs.read_ahead_bytes // 4):
             spans = merge_ranges(batch.values())
             for entry, read in [(entry, self._packs.start(extent, spans[extent])) for entry, extent in batch.items()]:
@@ -164,7 +168,7 @@ class Compaction:
     def _install(self, head: Marked, tiers: tuple[Ref, ...]) -> None:
         """Swap the tiers into the head, together with whatever its writer has come to need since the mark."""
         version, marked = head.version, head.version.record
-        added: dict[PageId, Entry] = {}
+        added: dict[PageId, IndexEntry] = {}
         asked = False
         for attempt in range(_ROUNDS):
             record = version.record
@@ -193,35 +197,35 @@ class Compaction:
         return version.record.stamp == self._epoch and version.record.generation == head.version.record.generation
 
     def _mark_new(
-        self, head: Marked, version: Version, added: Mapping[PageId, Entry], writer: PackWriter
-    ) -> dict[PageId, Entry]:
+        self, head: Marked, version: Version, added: Mapping[PageId, IndexEntry], writer: PackWriter
+    ) -> dict[PageId, IndexEntry]:
         """The entries that this very version reaches and no earlier one did. They may have been garbage until now."""
         catalog = Catalog(self._packs, version.record.tiers)
-        found: dict[PageId, Entry] = {}
+        found: dict[PageId, IndexEntry] = {}
 
-        def find(page_id: PageId) -> Entry | None:
+        def find(page_id: PageId) -> IndexEntry | None:
             entry = head.live.get(page_id) or added.get(page_id) or catalog.find(page_id)
             if entry:
                 found[page_id] = entry
             return entry
 
-        source = head.walk.source = Source(self._packs, FixedIndex(find))
+        source = head.walk.source = PackSource(self._packs, FixedIndex(find))
         new = {page_id: found[page_id] for page_id, _ in head.walk.visit(version.record.roots)}
         # Their writer ranked them over its own forms of their bases, and the new index may have another head's.
         for page_id, form in refit(_deltas(new), source):
-            new[page_id] = store_form(writer, Entry(page_id, form, edition=new[page_id].edition))
+            new[page_id] = store_form(writer, IndexEntry(page_id, form, edition=new[page_id].edition))
         return new
 
 
-def _deltas(entries: Mapping[PageId, Entry]) -> dict[PageId, Header]:
+def _deltas(entries: Mapping[PageId, IndexEntry]) -> dict[PageId, Header]:
     return {page_id: header for page_id, entry in entries.items() if (header := entry.header).bases}
 
 
-def live_entries(marked: Iterable[Marked]) -> list[Entry]:
+def live_entries(marked: Iterable[Marked]) -> list[IndexEntry]:
     return list(dict.fromkeys(entry for head in marked for entry in head.live.values()))
 
 
-def live_bytes_by_pack(live: Iterable[Entry]) -> Counter[str]:
+def live_bytes_by_pack(live: Iterable[IndexEntry]) -> Counter[str]:
     used: Counter[str] = Counter()
     for entry in live:
         if entry.extent:
@@ -229,7 +233,7 @@ def live_bytes_by_pack(live: Iterable[Entry]) -> Counter[str]:
     return used
 
 
-def wasteful_packs(live: Iterable[Entry], sizes: Mapping[str, int], effort: Effort) -> set[str]:
+def wasteful_packs(live: Iterable[IndexEntry], sizes: Mapping[str, int], effort: Effort) -> set[str]:
     """The packs whose live forms should move: those with too much else in them, and small ones."""
     used = {pack: size for pack, size in live_bytes_by_pack(live).items() if pack in sizes}
     sparse = {pack for pack, size in used.items() if size < effort.live_share * sizes[pack]}
@@ -237,7 +241,7 @@ def wasteful_packs(live: Iterable[Entry], sizes: Mapping[str, int], effort: Effo
     return sparse | small if len(sparse | small) > 1 else sparse
 
 
-def index_is_wasteful(marked: Sequence[Marked], live: Sequence[Entry], sizes: Mapping[str, int]) -> bool:
+def index_is_wasteful(marked: Sequence[Marked], live: Sequence[IndexEntry], sizes: Mapping[str, int]) -> bool:
     """Whether the indexes have an unreadable part, entries that no head needs, or dead weight in their packs."""
     if any(head.catalog.faults for head in marked):
         return True
@@ -253,17 +257,17 @@ def index_is_wasteful(marked: Sequence[Marked], live: Sequence[Entry], sizes: Ma
     return sum(parts.values()) > len(live) or any(used[pack] < sizes.get(pack, 0) for pack in index_packs)
 
 
-def _tier_contents(marked: Sequence[Marked]) -> Iterator[tuple[Sequence[Marked], list[Entry]]]:
+def _tier_contents(marked: Sequence[Marked]) -> Iterator[tuple[Sequence[Marked], list[IndexEntry]]]:
     """Tiers, and the heads that get each. What forks have in common is listed once, in as few tiers as pays."""
-    owners_of: dict[Entry, list[Marked]] = defaultdict(list)
+    owners_of: dict[IndexEntry, list[Marked]] = defaultdict(list)
     for head in marked:
         for entry in head.live.values():
             owners_of[entry].append(head)
-    groups: dict[tuple[Marked, ...], list[Entry]] = defaultdict(list)
+    groups: dict[tuple[Marked, ...], list[IndexEntry]] = defaultdict(list)
     for entry, heads in owners_of.items():
         groups[tuple(heads)].append(entry)
     shared_tiers: Counter[Marked] = Counter()
-    own: dict[Marked, list[Entry]] = defaultdict(list)
+    own: dict[Marked, list[IndexEntry]] = defaultdict(list)
     for owners, entries in sorted(groups.items(), key=lambda group: -len(group[1]) * (len(group[0]) - 1)):
         sharers = {head: None for head in owners if shared_tiers[head] < _SHARED_TIERS}
         if len(sharers) > 1 and len(entries) >= _ENTRIES_WORTH_SHARING:
@@ -275,8 +279,8 @@ def _tier_contents(marked: Sequence[Marked]) -> Iterator[tuple[Sequence[Marked],
     yield from (([head], entries) for head, entries in own.items())
 
 
-def _batches(entries: Iterable[Entry], limit: int) -> Iterator[dict[Entry, Extent]]:
-    batch: dict[Entry, Extent] = {}
+def _batches(entries: Iterable[IndexEntry], limit: int) -> Iterator[dict[IndexEntry, PackRange]]:
+    batch: dict[IndexEntry, PackRange] = {}
     size = 0
     for entry in entries:
         if entry.extent:

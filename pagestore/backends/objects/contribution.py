@@ -13,9 +13,9 @@ from msgspec import Struct
 
 from pagestore.backends.objects import layout
 from pagestore.backends.objects.catalog import INLINE_PAYLOAD_BYTES, store_form
-from pagestore.backends.objects.layout import Entry, Extent
+from pagestore.backends.objects.layout import IndexEntry, PackRange
 from pagestore.backends.objects.packs import PackError, Packs, PackWriter
-from pagestore.backends.objects.source import FixedIndex, Source
+from pagestore.backends.objects.source import FixedIndex, PackSource
 from pagestore.errors import CorruptPageError
 from pagestore.pages.backend import FormSource, another_store
 from pagestore.pages.form import parse_header
@@ -31,14 +31,14 @@ class Invitation(Struct, array_like=True, frozen=True):
     generation: int
     damaged: list[PageId]
     roots: list[PageId]
-    entries: list[Entry]
+    entries: list[IndexEntry]
     is_complete: bool  # if not, the entries only correct those that the contributor has
-    proof: Extent | None  # something just uploaded, which only the same store has
+    proof: PackRange | None  # something just uploaded, which only the same store has
 
 
 class Receipt(Struct, array_like=True, frozen=True):
     generation: int  # The contributor's entries stay right for as long as the head's generation is this one.
-    entries: list[Entry]
+    entries: list[IndexEntry]
     written_bytes: int
 
 
@@ -49,20 +49,20 @@ class ObjectContribution:
             raise another_store(packs.blobs.location)
         known = {} if earlier is None or invited.is_complete else earlier._entries
         known |= {entry.id: entry for entry in invited.entries}
-        kept = reached(Source(packs, FixedIndex(known.get)), invited.roots)
-        self._entries: dict[PageId, Entry] = {page_id: known[page_id] for page_id in kept}
-        self._new: list[Entry] = []
+        kept = reached(PackSource(packs, FixedIndex(known.get)), invited.roots)
+        self._entries: dict[PageId, IndexEntry] = {page_id: known[page_id] for page_id in kept}
+        self._new: list[IndexEntry] = []
         self._generation = invited.generation
         self._writer = PackWriter(packs, invited.family, invited.first_pack)
         self._lock = threading.Lock()
-        self.source = Source(packs, FixedIndex(self._entries.get))
+        self.source = PackSource(packs, FixedIndex(self._entries.get))
         self.damaged = frozenset(invited.damaged)
 
     def put(self, page_id: PageId, form: bytes) -> None:
         # An inline form travels to the process that commits, so only those that hold the others together are.
         inline_up_to = INLINE_PAYLOAD_BYTES if parse_header(page_id, form).links else 0
         with self._lock:
-            entry = store_form(self._writer, Entry(page_id, form), inline_up_to)
+            entry = store_form(self._writer, IndexEntry(page_id, form), inline_up_to)
             self._new.append(entry)
             self._entries.setdefault(page_id, entry)
             self._writer.send_if_full()
@@ -80,9 +80,9 @@ def reached(source: FormSource, roots: Sequence[PageId]) -> list[PageId]:
     return [page_id for page_id, _ in Walk(source, on_fault=lambda _: None).visit(roots)]
 
 
-def with_bases(find: Callable[[PageId], Entry | None], page_ids: Iterable[PageId]) -> list[Entry]:
+def with_bases(find: Callable[[PageId], IndexEntry | None], page_ids: Iterable[PageId]) -> list[IndexEntry]:
     """The entries that it takes to read these pages. Whoever reads one that is left out hears what is wrong with it."""
-    found: dict[PageId, Entry] = {}
+    found: dict[PageId, IndexEntry] = {}
     waiting = list(page_ids)
     while waiting:
         with suppress(PackError, CorruptPageError):

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from pagestore.backends.objects.catalog import Catalog
 from pagestore.backends.objects.heads import Heads, Version
-from pagestore.backends.objects.layout import Entry, Extent, HeadRecord
-from pagestore.backends.objects.packs import Listing, PackError, Packs
+from pagestore.backends.objects.layout import HeadRecord, IndexEntry, PackRange
+from pagestore.backends.objects.packs import PackError, PackListing, Packs
 from pagestore.pages.page import PageId
 
 
@@ -20,7 +20,7 @@ class DamageRecorder:
     def __init__(self, heads: Heads, packs: Packs) -> None:
         self._heads = heads
         self._packs = packs
-        self._spread: set[Extent] = set()  # bad forms of which all heads have been told
+        self._spread: set[PackRange] = set()  # bad forms of which all heads have been told
 
     def record(self, name: str, page_ids: Collection[PageId]) -> None:
         self._heads.check_writable()
@@ -28,12 +28,12 @@ class DamageRecorder:
         catalog = Catalog(self._packs, version.record.tiers)
         bad = {entry.extent for page_id in page_ids if (entry := _found(catalog, page_id)) and entry.extent}
         if not bad <= self._spread:
-            listing = Listing(self._heads.blobs)
+            listing = PackListing(self._heads.blobs)
             for other in self._heads.read_all(on_fault=lambda _: None, deleted=False):
                 self._note(other, self._also_bad(other, bad, listing))
             self._spread |= bad
 
-    def _also_bad(self, version: Version, bad: set[Extent], listing: Listing) -> list[PageId]:
+    def _also_bad(self, version: Version, bad: set[PackRange], listing: PackListing) -> list[PageId]:
         catalog = Catalog(self._packs, version.record.tiers)
         return [
             entry.id
@@ -53,7 +53,7 @@ class DamageRecorder:
         return self._heads.change(version, noted)
 
 
-def _found(catalog: Catalog, page_id: PageId) -> Entry | None:
+def _found(catalog: Catalog, page_id: PageId) -> IndexEntry | None:
     with suppress(PackError):
         return catalog.find(page_id)
     return None

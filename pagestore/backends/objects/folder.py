@@ -22,7 +22,7 @@ from pagestore.backends.objects.folder_files import (
     prove_absent,
     require_in_place,
 )
-from pagestore.backends.objects.folder_records import Records
+from pagestore.backends.objects.folder_records import FolderRecords
 from pagestore.backends.objects.folder_reserve import RESERVE, keep_reserve, spend_reserve
 from pagestore.backends.objects.folder_roster import DOORS, Roster
 from pagestore.backends.objects.layout import EPOCH_KEY, FORMAT_KEY, HEADS, PACKS
@@ -36,12 +36,12 @@ _FILES_FOR_A_THREAD = 256
 
 
 class FolderBlobs:
-    """A `LaggingBlobStore`. A pack is a file, and a record a directory that `Records` swaps."""
+    """A `LaggingBlobStore`. A pack is a file, and a record a directory that `FolderRecords` swaps."""
 
     def __init__(self, files: Files, *, create: bool) -> None:
         self.location = files.root
         self._files = files
-        self._records = Records(files)
+        self._records = FolderRecords(files)
         self._roster = Roster(files, self._records, SHARED)
         with self._explained():
             if create:

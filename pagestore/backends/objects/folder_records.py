@@ -33,7 +33,7 @@ _LOST = Stored(b"", "lost")  # It fails its checksum, and a swap of it succeeds 
 _SECONDS_TO_MISS = 3
 
 
-class Records:
+class FolderRecords:
     """A read may be out of date, but is never older than what this handle has already seen."""
 
     def __init__(self, files: Files) -> None:

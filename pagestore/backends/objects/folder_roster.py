@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from pagestore.backends.objects import layout
 from pagestore.backends.objects.folder_files import Files, Staleness, discard, names_in, prove_absent
-from pagestore.backends.objects.folder_records import Records
+from pagestore.backends.objects.folder_records import FolderRecords
 from pagestore.backends.objects.layout import HEADS, ROSTER_KEY, RosterRecord
 from pagestore.errors import FormatError
 
@@ -22,7 +22,7 @@ _NO_ROSTER = RosterRecord(0, None, (), ())
 
 
 class Roster:
-    def __init__(self, files: Files, records: Records, base: str) -> None:
+    def __init__(self, files: Files, records: FolderRecords, base: str) -> None:
         self._files = files
         self._records = records
         self._record = f"{base}/{ROSTER_KEY}"

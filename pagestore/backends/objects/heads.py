@@ -12,7 +12,7 @@ from pagestore.backends.flips import with_one_bit_mended
 from pagestore.backends.objects import layout
 from pagestore.backends.objects.blobs import Stored
 from pagestore.backends.objects.layout import EPOCH_KEY, FORMAT_KEY, EpochRecord, HeadRecord, PackSet
-from pagestore.backends.objects.requests import Blobs, in_parallel
+from pagestore.backends.objects.requests import BlobClient, in_parallel
 from pagestore.errors import BackendError, FormatError, NotFoundError, UsageError
 from pagestore.pages.backend import (
     FORMAT_VERSION,
@@ -60,7 +60,7 @@ def emptied(record: HeadRecord) -> HeadRecord:
 
 
 class Heads:
-    def __init__(self, blobs: Blobs, *, readonly: bool, on_damage: Callable[[], None]) -> None:
+    def __init__(self, blobs: BlobClient, *, readonly: bool, on_damage: Callable[[], None]) -> None:
         self.blobs = blobs
         self._readonly = readonly
         self._on_damage = on_damage

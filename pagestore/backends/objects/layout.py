@@ -40,7 +40,7 @@ class _Record(Struct, array_like=True, frozen=True, forbid_unknown_fields=True, 
 Record = TypeVar("Record", bound=_Record)
 
 
-class Extent(_Record, frozen=True):
+class PackRange(_Record, frozen=True):
     """A range of a pack."""
 
     pack: PackName
@@ -55,17 +55,17 @@ class Extent(_Record, frozen=True):
 class Ref(_Record, frozen=True):
     """Where a tier or a block lies, as a zstd frame of `size` bytes of content."""
 
-    extent: Extent
+    extent: PackRange
     size: Size
     digest: bytes
 
 
-class Entry(_Record, frozen=True):
+class IndexEntry(_Record, frozen=True):
     """One stored form of a page."""
 
     id: Id
     form: bytes  # the whole form or, if there is an extent, a copy of its header
-    extent: Extent | None = None
+    extent: PackRange | None = None
     edition: Count = 0  # above that of the damaged form that this one replaces
 
     @property
@@ -82,10 +82,10 @@ class Entry(_Record, frozen=True):
         return len(self.form) + (80 if self.extent else 40)
 
 
-class Block(_Record, frozen=True):
+class IndexBlock(_Record, frozen=True):
     """Entries that were written at about the same time. It is never rewritten by a commit."""
 
-    entries: Annotated[tuple[Entry, ...], Meta(max_length=1 << SLOT_BITS)]
+    entries: Annotated[tuple[IndexEntry, ...], Meta(max_length=1 << SLOT_BITS)]
 
 
 class TierRecord(_Record, frozen=True):
@@ -95,7 +95,7 @@ class TierRecord(_Record, frozen=True):
     blocks: tuple[Ref, ...]
     prefixes: bytes  # sorted uint64: the first 8 bytes of the id of each entry that the tier has in a block
     places: bytes  # uint32, one for each prefix: the block's number, then SLOT_BITS for the entry's
-    loose: tuple[Entry, ...]  # entries too few to fill a block
+    loose: tuple[IndexEntry, ...]  # entries too few to fill a block
 
 
 class PackSet(_Record, frozen=True):

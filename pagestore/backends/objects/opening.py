@@ -8,7 +8,7 @@ from pagestore.backends.objects.backend import ObjectBackend
 from pagestore.backends.objects.blobs import BlobStore
 from pagestore.backends.objects.folder import FolderBlobs, explain
 from pagestore.backends.objects.folder_files import Files
-from pagestore.backends.objects.requests import Blobs
+from pagestore.backends.objects.requests import BlobClient
 from pagestore.errors import FormatError, UsageError
 
 
@@ -18,13 +18,13 @@ def open_blobs(location: str | BlobStore, *, create: bool, readonly: bool, clien
         from pagestore.backends.objects.s3 import S3Blobs  # Here, since importing boto3 takes long.
 
         bucket = S3Blobs(location, client)
-        blobs = Blobs(bucket, on_close=bucket.close)
+        blobs = BlobClient(bucket, on_close=bucket.close)
     elif not isinstance(location, BlobStore):
         raise UsageError(f"a store's location is text, a path or a pagestore.blobs.BlobStore, not {location!r}")
     elif client is not None:
         raise UsageError("client= is for s3:// stores, and a blob store is not one")
     else:
-        blobs = Blobs(location, foreign=True)
+        blobs = BlobClient(location, foreign=True)
     try:
         return ObjectBackend(blobs, create=create, readonly=readonly)
     except BaseException:
@@ -44,4 +44,4 @@ def open_shared_folder(folder: str, *, create: bool, readonly: bool) -> ObjectBa
             found_kind(folder)  # It raises if another process has made a local store here meanwhile.
     except OSError as error:
         raise explain(folder, error) from None
-    return ObjectBackend(Blobs(blobs), create=create, readonly=readonly)
+    return ObjectBackend(BlobClient(blobs), create=create, readonly=readonly)

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from pagestore.backends.objects import layout
 from pagestore.backends.objects.layout import UPKEEP_KEY, HeadRecord, UpkeepRecord
-from pagestore.backends.objects.requests import Blobs
+from pagestore.backends.objects.requests import BlobClient
 from pagestore.errors import BackendError, FormatError
 
 # Work and cost are both counted in small commits.
@@ -40,7 +40,7 @@ def _share(name: str, head: HeadRecord) -> float:
 
 
 class Pacer:
-    def __init__(self, blobs: Blobs) -> None:
+    def __init__(self, blobs: BlobClient) -> None:
         self._blobs = blobs
         self._needed = -1, 0  # a stamp, and the work that it takes under that stamp to be due
         self._may_delete = False

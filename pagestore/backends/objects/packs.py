@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from pagestore.backends.objects import layout
-from pagestore.backends.objects.layout import Extent, Ref
-from pagestore.backends.objects.requests import Blobs, in_background
+from pagestore.backends.objects.layout import PackRange, Ref
+from pagestore.backends.objects.requests import BlobClient, in_background
 from pagestore.errors import BackendError, CorruptPageError, DamageError, LimitError, MissingPageError, UsageError
 from pagestore.pages import zstd
 from pagestore.pages.page import Buffer, PageId
@@ -52,11 +52,11 @@ class _Shelf:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._reads: OrderedDict[Extent, tuple[Future[Any], int]] = OrderedDict()
-        self._by_pack: dict[str, set[Extent]] = {}
+        self._reads: OrderedDict[PackRange, tuple[Future[Any], int]] = OrderedDict()
+        self._by_pack: dict[str, set[PackRange]] = {}
         self._bytes = 0
 
-    def covering(self, wanted: Extent) -> tuple[Extent, Future[Any]] | None:
+    def covering(self, wanted: PackRange) -> tuple[PackRange, Future[Any]] | None:
         for extent in self._by_pack.get(wanted.pack, ()):
             if extent.offset <= wanted.offset and wanted.end <= extent.end:
                 read = self._reads[extent][0]
@@ -65,7 +65,7 @@ class _Shelf:
                     return extent, read
         return None
 
-    def add(self, extent: Extent, read: Future[Any], weight: int) -> None:
+    def add(self, extent: PackRange, read: Future[Any], weight: int) -> None:
         if extent in self._reads:
             self._remove(extent)
         while self._reads and self._bytes + weight > self.capacity:
@@ -74,21 +74,21 @@ class _Shelf:
         self._by_pack.setdefault(extent.pack, set()).add(extent)
         self._bytes += weight
 
-    def _remove(self, extent: Extent) -> None:
+    def _remove(self, extent: PackRange) -> None:
         self._bytes -= self._reads.pop(extent)[1]
         self._by_pack[extent.pack].remove(extent)
         if not self._by_pack[extent.pack]:
             del self._by_pack[extent.pack]
 
 
-def pack_sizes(blobs: Blobs) -> dict[str, int]:
+def pack_sizes(blobs: BlobClient) -> dict[str, int]:
     return {pack: size for key, size, _ in blobs.objects(layout.PACKS) if (pack := layout.pack_of(key))}
 
 
-class Listing:
+class PackListing:
     """Tells whether forms are stored, mostly without reading them."""
 
-    def __init__(self, blobs: Blobs) -> None:
+    def __init__(self, blobs: BlobClient) -> None:
         self._blobs = blobs
         self._sizes: dict[str, int] | None = None
         self._lost: set[str] = set()
@@ -102,7 +102,7 @@ class Listing:
                 self._sizes = pack_sizes(self._blobs)
             return self._sizes
 
-    def has(self, extent: Extent) -> bool:
+    def has(self, extent: PackRange) -> bool:
         pack = extent.pack
         with self._lock:
             if extent.end > self.sizes.get(pack, 0) and pack not in self._lost:
@@ -114,7 +114,7 @@ class Listing:
                     self._lost.add(pack)
             return extent.end <= self.sizes.get(pack, 0)
 
-    def require(self, extent: Extent) -> None:
+    def require(self, extent: PackRange) -> None:
         if not self.has(extent):
             raise PackError(extent.pack, None if extent.pack in self._lost else "is cut short")
 
@@ -122,7 +122,7 @@ class Listing:
 class Packs:
     """Packs never change, so nothing in the cache is ever stale. Only damage makes it differ from the bucket."""
 
-    def __init__(self, blobs: Blobs) -> None:
+    def __init__(self, blobs: BlobClient) -> None:
         self.blobs = blobs
         self.era = 0  # raised when this handle has collected, so that its sources stop serving what is gone
         self._capacity = _cache_bytes()
@@ -143,11 +143,11 @@ class Packs:
     def read_ahead_bytes(self) -> int:
         return self._ranges.capacity // 2
 
-    def has(self, extent: Extent) -> bool:
+    def has(self, extent: PackRange) -> bool:
         with self._lock:
             return extent.pack in self._uploading or self._ranges.covering(extent) is not None
 
-    def start(self, extent: Extent, within: Extent | None = None) -> Callable[[], memoryview]:
+    def start(self, extent: PackRange, within: PackRange | None = None) -> Callable[[], memoryview]:
         """Begin to read, by fetching all of `within` if need be. The result waits, and may raise `PackError`."""
         if (unsent := self._uploading.get(extent.pack)) is not None:
             return lambda: memoryview(unsent)[extent.offset : extent.end]
@@ -184,10 +184,10 @@ class Packs:
         self._uploading[pack] = body
         if keep:
             with self._lock:
-                self._ranges.add(Extent(pack, 0, len(body)), _finished(body), len(body))
+                self._ranges.add(PackRange(pack, 0, len(body)), _finished(body), len(body))
         return in_background(send)
 
-    def _fetch(self, extent: Extent) -> bytes:
+    def _fetch(self, extent: PackRange) -> bytes:
         data = self.blobs.get_range(layout.pack_key(extent.pack), extent.offset, extent.length)
         if data is None:
             raise PackError(extent.pack)
@@ -217,7 +217,7 @@ class PackWriter:
         self._has_forms = False
         self._uploads: deque[Future[None]] = deque()
 
-    def add_form(self, form: Buffer) -> Extent:
+    def add_form(self, form: Buffer) -> PackRange:
         self._has_forms = True
         return self._add(form)
 
@@ -257,8 +257,8 @@ class PackWriter:
     def _pack(self) -> str:
         return f"{self._family}-{self._count}"
 
-    def _add(self, data: Buffer) -> Extent:
-        extent = Extent(self._pack, self._size, len(data))
+    def _add(self, data: Buffer) -> PackRange:
+        extent = PackRange(self._pack, self._size, len(data))
         self._pieces.append(data)
         self._size += len(data)
         return extent
@@ -269,12 +269,12 @@ class PackWriter:
             self._uploads.popleft()
 
 
-def merge_ranges(extents: Iterable[Extent]) -> dict[Extent, Extent]:
+def merge_ranges(extents: Iterable[PackRange]) -> dict[PackRange, PackRange]:
     """For each extent, the range to request: one that takes in its near neighbours too."""
-    by_pack: dict[str, list[Extent]] = defaultdict(list)
+    by_pack: dict[str, list[PackRange]] = defaultdict(list)
     for extent in extents:
         by_pack[extent.pack].append(extent)
-    spans: dict[Extent, Extent] = {}
+    spans: dict[PackRange, PackRange] = {}
     for pack, members in by_pack.items():
         members.sort(key=lambda extent: extent.offset)
         groups = [[members[0]]]
@@ -288,11 +288,11 @@ def merge_ranges(extents: Iterable[Extent]) -> dict[Extent, Extent]:
                 # Small pages that were written together are mostly read together.
                 start -= start % _NEIGHBOURHOOD_BYTES
                 end += -end % _NEIGHBOURHOOD_BYTES
-            spans |= dict.fromkeys(group, Extent(pack, start, end - start))
+            spans |= dict.fromkeys(group, PackRange(pack, start, end - start))
     return spans
 
 
-def _cut(extent: Extent, span: Extent, read: Future[bytes]) -> memoryview:
+def _cut(extent: PackRange, span: PackRange, read: Future[bytes]) -> memoryview:
     data = memoryview(read.result())[extent.offset - span.offset : extent.end - span.offset]
     if len(data) != extent.length:
         raise PackError(extent.pack, "is cut short")

@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 REQUESTS_AT_ONCE = 16
 
 
-class Blobs:
+class BlobClient:
     """Passes requests on while the handle is open. The errors of a `foreign` blob store become pagestore's."""
 
     def __init__(self, store: BlobStore, *, foreign: bool = False, on_close: Callable[[], None] = lambda: None) -> None:

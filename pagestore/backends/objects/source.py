@@ -11,8 +11,8 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from pagestore.backends.objects.catalog import Catalog
-from pagestore.backends.objects.layout import Entry, Extent, Ref, digest
-from pagestore.backends.objects.packs import Listing, PackError, Packs, merge_ranges
+from pagestore.backends.objects.layout import IndexEntry, PackRange, Ref, digest
+from pagestore.backends.objects.packs import PackError, PackListing, Packs, merge_ranges
 from pagestore.errors import CorruptPageError
 from pagestore.pages.backend import FormView
 from pagestore.pages.form import Header
@@ -24,7 +24,7 @@ _PLANS_KEPT = 3
 
 
 class Index(Protocol):
-    def find(self, page_id: PageId) -> Entry | None:
+    def find(self, page_id: PageId) -> IndexEntry | None:
         """Raises `PackError` if that cannot be told."""
 
     def expect(self, page_ids: Iterable[PageId]) -> None:
@@ -40,10 +40,10 @@ class Index(Protocol):
 class FixedIndex:
     """Exactly the entries that a function gives, which nothing replaces."""
 
-    def __init__(self, find: Callable[[PageId], Entry | None]) -> None:
+    def __init__(self, find: Callable[[PageId], IndexEntry | None]) -> None:
         self._find = find
 
-    def find(self, page_id: PageId) -> Entry | None:
+    def find(self, page_id: PageId) -> IndexEntry | None:
         return self._find(page_id)
 
     def expect(self, page_ids: Iterable[PageId]) -> None:
@@ -66,7 +66,7 @@ class FollowingIndex:
         self._catalog = Catalog(packs, refs or ())
         self._era = None if refs is None else packs.era
 
-    def find(self, page_id: PageId) -> Entry | None:
+    def find(self, page_id: PageId) -> IndexEntry | None:
         entry = self.state().find(page_id)
         if entry is None and self._open_ended:
             self.reload(newest=False)
@@ -87,12 +87,12 @@ class FollowingIndex:
             self._catalog = catalog
 
 
-class _Plan:
+class _FetchPlan:
     """The entries of some pages and of all their bases, and the requests that fetch them in the order of need."""
 
     def __init__(self, packs: Packs, index: Index, page_ids: Sequence[PageId]) -> None:
         self.state = index.state()
-        self.entries: dict[PageId, Entry] = {}
+        self.entries: dict[PageId, IndexEntry] = {}
         self.bases: dict[PageId, tuple[PageId, ...]] = {}
         self._packs = packs
         turns = self._resolve(index, page_ids)
@@ -107,7 +107,7 @@ class _Plan:
         self._lock = threading.Lock()
         self._read_ahead(0)
 
-    def start(self, extent: Extent) -> Callable[[], memoryview]:
+    def start(self, extent: PackRange) -> Callable[[], memoryview]:
         span = self._span_of.get(extent)
         if span is None:
             return self._packs.start(extent, None if self._packs.has(extent) else self._span_if_evicted.get(extent))
@@ -117,7 +117,7 @@ class _Plan:
         return read
 
     @cached_property
-    def _span_if_evicted(self) -> dict[Extent, Extent]:
+    def _span_if_evicted(self) -> dict[PackRange, PackRange]:
         return merge_ranges(self._extents)
 
     def _read_ahead(self, position: int) -> None:
@@ -150,20 +150,20 @@ class _Plan:
         return turns
 
 
-class Source:
+class PackSource:
     def __init__(self, packs: Packs, index: Index) -> None:
         self._packs = packs
         self._index = index
-        self._plans: tuple[_Plan, ...] = ()
+        self._plans: tuple[_FetchPlan, ...] = ()
         self._lost: set[str] = set()  # packs that could not be read, after which the newest index was asked for
 
     def view(self) -> AbstractContextManager[FormView]:
         self._packs.blobs.check_open()
-        return nullcontext(_View(self))
+        return nullcontext(_ChainView(self))
 
     def prefetch(self, page_ids: Sequence[PageId]) -> None:
         if page_ids:
-            self._plans = (_Plan(self._packs, self._index, page_ids), *self._plans[: _PLANS_KEPT - 1])
+            self._plans = (_FetchPlan(self._packs, self._index, page_ids), *self._plans[: _PLANS_KEPT - 1])
 
     def header(self, page_id: PageId) -> Header | None:
         entry = self._patiently(page_id, lambda: self._index.find(page_id))
@@ -190,7 +190,7 @@ class Source:
                 return {}
             if not entry.header.bases and not entry.extent:
                 return {wanted: entry.form}
-            plan = _Plan(self._packs, self._index, [wanted])
+            plan = _FetchPlan(self._packs, self._index, [wanted])
         forms: dict[PageId, Buffer] = {}
         reads = {}
         waiting = [wanted]
@@ -212,7 +212,7 @@ class Source:
                     raise
         return forms
 
-    def _base_entry(self, page_id: PageId, state: object) -> Entry | None:
+    def _base_entry(self, page_id: PageId, state: object) -> IndexEntry | None:
         try:
             return self._index.find(page_id)
         except PackError as fault:
@@ -241,10 +241,10 @@ class Source:
         return self._index.state() is not state
 
 
-class CheckedSource(Source):
+class CheckedSource(PackSource):
     """Gives a header only if the store has the form too. The index alone would vouch for a pack that is lost."""
 
-    def __init__(self, packs: Packs, index: Index, listing: Listing) -> None:
+    def __init__(self, packs: Packs, index: Index, listing: PackListing) -> None:
         super().__init__(packs, index)
         self._listing = listing
 
@@ -258,8 +258,8 @@ class CheckedSource(Source):
         return self._patiently(page_id, find)
 
 
-class _View:
-    def __init__(self, source: Source) -> None:
+class _ChainView:
+    def __init__(self, source: PackSource) -> None:
         self._source = source
         self._chain: dict[PageId, Buffer] = {}
 

@@ -17,11 +17,11 @@ from pagestore.backends.objects import layout
 from pagestore.backends.objects.blobs import UnansweredError
 from pagestore.backends.objects.catalog import INLINE_PAYLOAD_BYTES, Catalog, store_form
 from pagestore.backends.objects.contribution import PACKS_FOR_A_CONTRIBUTOR, Invitation, Receipt, reached, with_bases
-from pagestore.backends.objects.footing import Footing
+from pagestore.backends.objects.dependencies import CommitDependencies
 from pagestore.backends.objects.heads import MAX_SWAPS, Heads, Version, emptied
-from pagestore.backends.objects.layout import Entry, Extent, HeadRecord
+from pagestore.backends.objects.layout import HeadRecord, IndexEntry, PackRange
 from pagestore.backends.objects.packs import PACK_BYTES, PackError, Packs, PackWriter
-from pagestore.backends.objects.source import FixedIndex, Source
+from pagestore.backends.objects.source import FixedIndex, PackSource
 from pagestore.errors import CommitUnknownError, PagestoreError
 from pagestore.pages.backend import UNDO, Head, NoRoomError, RetryError
 from pagestore.pages.form import Header, is_delta
@@ -39,36 +39,36 @@ class ObjectTransaction:
     def __init__(self, heads: Heads, packs: Packs, head: Head) -> None:
         self._heads = heads
         self._packs = packs
-        self._footing = Footing(heads, packs, head)
+        self._dependencies = CommitDependencies(heads, packs, head)
         self._lock = threading.RLock()
-        self._own: dict[PageId, Entry] = {}  # the pages that the catalog lacks
+        self._own: dict[PageId, IndexEntry] = {}  # the pages that the catalog lacks
         self._waiting: list[PageId] = []  # those of them that are in no pack yet
         self._spare: dict[PageId, bytes] = {}  # forms of pages that the catalog has, but that no pin keeps yet
         self._borrowed: set[PageId] = set()  # pages that the pinned catalog has
         self._repaired: set[PageId] = set()
         self._buffered_bytes = 0
         self._contributors = 0
-        self._proof: Extent | None = None
-        self._checked_against = self._footing.catalog
+        self._proof: PackRange | None = None
+        self._checked_against = self._dependencies.catalog
         self._writer: PackWriter | None = None
-        self._source: weakref.ref[Source] | None = None
+        self._source: weakref.ref[PackSource] | None = None
 
     @property
-    def source(self) -> Source:
+    def source(self) -> PackSource:
         # It refers to the transaction, and a cycle would keep the buffered forms until Python's collector runs.
         source = self._source() if self._source else None
         if source is None:
-            source = Source(self._packs, self)
+            source = PackSource(self._packs, self)
             self._source = weakref.ref(source)
         return source
 
     @property
     def damaged(self) -> Collection[PageId]:
-        return self._footing.damaged
+        return self._dependencies.damaged
 
     def put(self, page_id: PageId, form: bytes) -> None:
         with self._lock:
-            self._sort(Entry(page_id, form))
+            self._sort(IndexEntry(page_id, form))
             if self._buffered_bytes >= PACK_BYTES:
                 writer = self._hold()
                 self._place_waiting(writer, inline_up_to=0)
@@ -87,8 +87,8 @@ class ObjectTransaction:
 
     def adopt(self, other: Head) -> None:
         with self._lock:
-            self._footing.adopt(other)
-            if self._footing.pin:
+            self._dependencies.adopt(other)
+            if self._dependencies.pin:
                 self._hold()
 
     def secure(self) -> None:
@@ -98,8 +98,8 @@ class ObjectTransaction:
 
     def invite(self, roots: Sequence[PageId], earlier: bytes | None) -> bytes:
         with self._lock:
-            writer, pin = self._hold(), self._footing.hold()
-            generation = self._footing.version.record.generation
+            writer, pin = self._hold(), self._dependencies.hold()
+            generation = self._dependencies.version.record.generation
             receipt = None if earlier is None else msgspec.msgpack.decode(earlier, type=Receipt)
             if receipt is None and self._proof is None:
                 self._proof = writer.add_form(b"?")
@@ -108,7 +108,7 @@ class ObjectTransaction:
                 # It takes its forms for the stored ones, which duplicates and refitted forms are not.
                 news, is_complete = [entry.id for entry in receipt.entries if self._stored(entry.id) != entry], False
             else:
-                news, is_complete = reached(Source(self._packs, FixedIndex(self._stored)), roots), True
+                news, is_complete = reached(PackSource(self._packs, FixedIndex(self._stored)), roots), True
             self._contributors += 1
             first_pack, entries = self._contributors * PACKS_FOR_A_CONTRIBUTOR, with_bases(self._stored, news)
             invitation = Invitation(
@@ -126,11 +126,11 @@ class ObjectTransaction:
 
     def commit(self, value: bytes | None, roots: Sequence[PageId]) -> Head:
         with self._lock, self._drawing_on_reserve(is_deletion=value is None):
-            footing, commit_id = self._footing, layout.nonce()
+            dependencies, commit_id = self._dependencies, layout.nonce()
             self._heads.check_writable()
-            self._heads.look_for_deletion(footing.version)
-            if (footing.version.record.revision + 1) % _COMMITS_BETWEEN_LOOKS == 0:
-                footing.move_to(self._heads.give_way(footing.version))
+            self._heads.look_for_deletion(dependencies.version)
+            if (dependencies.version.record.revision + 1) % _COMMITS_BETWEEN_LOOKS == 0:
+                dependencies.move_to(self._heads.give_way(dependencies.version))
             for _ in range(MAX_SWAPS):
                 record = self._emptied() if value is None else self._upload()
                 record = replace(
@@ -142,9 +142,9 @@ class ObjectTransaction:
                     pending=(),
                 )
                 if version := self._swap(record):
-                    footing.committed()
+                    dependencies.committed()
                     return version.as_head()
-            raise self._heads.too_busy(footing.version.record.name)
+            raise self._heads.too_busy(dependencies.version.record.name)
 
     def close(self) -> None:
         with self._lock:
@@ -152,21 +152,21 @@ class ObjectTransaction:
                 self._writer.abandon()
             # The head's next commit clears a pin too, so a failure here only keeps some garbage for a while.
             with suppress(PagestoreError):
-                self._footing.release()
+                self._dependencies.release()
 
-    def find(self, page_id: PageId) -> Entry | None:
+    def find(self, page_id: PageId) -> IndexEntry | None:
         with self._lock:
-            return self._own.get(page_id) or self._footing.catalog.find(page_id)
+            return self._own.get(page_id) or self._dependencies.catalog.find(page_id)
 
     def expect(self, page_ids: Iterable[PageId]) -> None:
-        self._footing.catalog.expect(page_ids)
+        self._dependencies.catalog.expect(page_ids)
 
     def state(self) -> object:
-        return self._footing.catalog
+        return self._dependencies.catalog
 
     def reload(self, *, newest: bool) -> None:
         with self._lock:
-            self._footing.reload(newest=newest)
+            self._dependencies.reload(newest=newest)
             self._sort_spare()
 
     @contextmanager
@@ -178,25 +178,25 @@ class ObjectTransaction:
         try:
             yield
         except NoRoomError as error:
-            may_draw = is_deletion or self._footing.version.record.name.startswith(UNDO)
+            may_draw = is_deletion or self._dependencies.version.record.name.startswith(UNDO)
             if may_draw and self._heads.blobs.spend_reserve():
                 raise RetryError(str(error)) from None
             raise
 
-    def _stored(self, page_id: PageId) -> Entry | None:
+    def _stored(self, page_id: PageId) -> IndexEntry | None:
         """A page that cannot be found is absent, whatever the reason, and so is stored again."""
         try:
             return self.find(page_id)
         except PackError:
             return None
 
-    def _undamaged(self, page_id: PageId) -> Entry | None:
+    def _undamaged(self, page_id: PageId) -> IndexEntry | None:
         return None if page_id in self.damaged and page_id not in self._own else self._stored(page_id)
 
     def _header(self, page_id: PageId) -> Header | None:
         return entry.header if (entry := self._undamaged(page_id)) else None
 
-    def _sort(self, entry: Entry) -> None:
+    def _sort(self, entry: IndexEntry) -> None:
         """Decide whether a page is new, a duplicate or a repair."""
         page_id, form = entry.id, entry.form
         if page_id in self._own or page_id in self._spare:
@@ -208,7 +208,7 @@ class ObjectTransaction:
             self._repaired.add(page_id)
             self._add(replace(entry, edition=stored.edition + 1 if stored else 1))
             self._refit([page_id])
-        elif self._footing.pin:
+        elif self._dependencies.pin:
             self._borrowed.add(page_id)
         else:
             self._spare[page_id] = form
@@ -216,14 +216,14 @@ class ObjectTransaction:
 
     def _sort_spare(self) -> None:
         """A duplicate may have been garbage, which a compaction has dropped since."""
-        if self._footing.pin or self._checked_against is not self._footing.catalog:
-            self._checked_against = self._footing.catalog
+        if self._dependencies.pin or self._checked_against is not self._dependencies.catalog:
+            self._checked_against = self._dependencies.catalog
             spare, self._spare = self._spare, {}
             self._buffered_bytes -= sum(map(len, spare.values()))
             for page_id, form in spare.items():
-                self._sort(Entry(page_id, form))
+                self._sort(IndexEntry(page_id, form))
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: IndexEntry) -> None:
         self._own[entry.id] = entry
         self._waiting.append(entry.id)
         self._buffered_bytes += len(entry.form)
@@ -233,14 +233,14 @@ class ObjectTransaction:
         deltas = {page_id: self._own[page_id].header for page_id in page_ids if is_delta(self._own[page_id].form)}
         # Other deltas may stand on a page that is repaired, and only a whole form is sure to rank below them all.
         ceilings = dict.fromkeys(self._repaired & deltas.keys(), 0)
-        source = Source(self._packs, FixedIndex(self._undamaged))  # Fixed, so that all is checked on one catalog.
+        source = PackSource(self._packs, FixedIndex(self._undamaged))  # Fixed, so that all is checked on one catalog.
         for page_id, form in list(refit(deltas, source, ceilings)):
-            self._add(Entry(page_id, form, edition=self._own[page_id].edition))
+            self._add(IndexEntry(page_id, form, edition=self._own[page_id].edition))
 
     def _hold(self) -> PackWriter:
         self._heads.check_writable()
         with self._drawing_on_reserve():
-            pin = self._footing.hold()
+            pin = self._dependencies.hold()
         self._writer = self._writer or PackWriter(self._packs, pin.family)
         self._sort_spare()
         return self._writer
@@ -252,36 +252,36 @@ class ObjectTransaction:
 
     def _upload(self) -> HeadRecord:
         """Store all that the commit adds, and return the head's record with the tiers that then cover it."""
-        footing = self._footing
-        footing.prepare()
+        dependencies = self._dependencies
+        dependencies.prepare()
         self._sort_spare()
         self._refit(self._own)
         inline_up_to = _INLINE_COMMIT_BYTES if self._buffered_bytes <= _INLINE_COMMIT_BYTES else INLINE_PAYLOAD_BYTES
-        catalog = footing.catalog
+        catalog = dependencies.catalog
         if self._writer:
             writer = self._writer
             self._place_waiting(writer, inline_up_to)
             entries = list(self._own.values())
-            if footing.tiers_to_commit != catalog.refs:
-                catalog = Catalog(self._packs, footing.tiers_to_commit)
+            if dependencies.tiers_to_commit != catalog.refs:
+                catalog = Catalog(self._packs, dependencies.tiers_to_commit)
                 entries = self._dropped_from(catalog) + entries
         else:
             # Named with the stamp of the very version that the swap replaces, and so made anew for each attempt.
-            writer = PackWriter(self._packs, layout.new_family(footing.version.record.stamp))
+            writer = PackWriter(self._packs, layout.new_family(dependencies.version.record.stamp))
             entries = [store_form(writer, entry, inline_up_to) for entry in self._own.values()]
         tiers = catalog.extended(writer, entries)
         writer.finish()
-        record = footing.version.record
+        record = dependencies.version.record
         return replace(
             record,
             tiers=tiers,
-            generation=record.generation + bool(self._repaired or footing.has_adopted),
-            damaged=tuple(sorted(footing.damaged - self._repaired)),
+            generation=record.generation + bool(self._repaired or dependencies.has_adopted),
+            damaged=tuple(sorted(dependencies.damaged - self._repaired)),
             commits_since_stamp=record.commits_since_stamp + 1,
             bytes_since_stamp=record.bytes_since_stamp + writer.written_bytes,
         )
 
-    def _dropped_from(self, compacted: Catalog) -> list[Entry]:
+    def _dropped_from(self, compacted: Catalog) -> list[IndexEntry]:
         """The pinned entries that the commit relies on, and that a compaction took for garbage."""
         dropped = []
         seen = set(self._own)
@@ -292,7 +292,7 @@ class ObjectTransaction:
                 continue
             seen.add(page_id)
             try:
-                pinned = self._footing.catalog.find(page_id)
+                pinned = self._dependencies.catalog.find(page_id)
             except PackError as fault:
                 raise fault.about(page_id) from None
             kept = None
@@ -304,14 +304,14 @@ class ObjectTransaction:
         return dropped
 
     def _emptied(self) -> HeadRecord:
-        self._footing.move_to(self._footing.version)
-        return emptied(self._footing.version.record)
+        self._dependencies.move_to(self._dependencies.version)
+        return emptied(self._dependencies.version.record)
 
     def _swap(self, record: HeadRecord) -> Version | None:
-        """The committed version, or None if only maintenance got in the way and the footing has moved on."""
+        """The committed version, or None if only maintenance got in the way and the dependencies has moved on."""
         unanswered: PagestoreError | None = None
         try:
-            version, resent = self._heads.swap(self._footing.version, record)
+            version, resent = self._heads.swap(self._dependencies.version, record)
             if version:
                 return version
         except UnansweredError as error:
@@ -325,12 +325,12 @@ class ObjectTransaction:
         behind = current.record.revision - record.revision
         if record.commits[-1] in current.record.commits:
             # An overtaken version's ETag is not known, but any that is out of date serves as well.
-            return current if behind == 0 else Version(record, self._footing.version.etag or '"overtaken"')
-        if unanswered and current.etag == self._footing.version.etag:
+            return current if behind == 0 else Version(record, self._dependencies.version.etag or '"overtaken"')
+        if unanswered and current.etag == self._dependencies.version.etag:
             raise _unknown(record.name, str(unanswered))
         if resent and behind >= len(current.record.commits):
             raise _unknown(record.name, f"a reply was lost, and {behind} commits have followed")
-        self._footing.move_to(current)
+        self._dependencies.move_to(current)
         return None
 
 

@@ -103,7 +103,7 @@ class Share:
         own = self._capture_own(order.own) if order.own else None
         root = writer.write(own.draft, order.before.own) if own else None
         receipt = contribution.hand_over()
-        cache.check_in(self._key, writer.forms.baseline)
+        cache.check_in(self._key, writer.sink.baseline)
         return _Written(Stored(trees, root, receipt), bool(own and own.pickled))
 
     def digests(self, routes: list[Route]) -> dict[Route, bytes]:

@@ -200,7 +200,7 @@ class OpenCommit:
     @cached_property
     def pages(self) -> EnginePages:
         with self._writing():
-            return EnginePages(self._writer.forms)
+            return EnginePages(self._writer.sink)
 
     def save_snapshot(self, snapshot: Snapshot, *, partial: bool = False) -> None:
         """The second half of `save`. `partial` says that the draft reuses stored parts unread."""
@@ -211,13 +211,13 @@ class OpenCommit:
             return
         with self._writing():
             self._partial = partial
-            self._writer.forms.baseline = self._baseline
+            self._writer.sink.baseline = self._baseline
             state = self._writer.write(captured.draft, state_of(newest) if newest else None)
             flags = FORMAT_2 | PICKLED * captured.pickled | AMBIGUOUS * (not captured.comparable)
             flags |= LABELLED * (captured.root is not captured.draft) | SURROUNDED * (kept is not None)
             meta_root = self._writer.write(meta) if meta else b""
             if self._corrected and not meta:
-                meta_root = Manifest.read(self._writer.forms.reader, self._corrected.id).meta
+                meta_root = Manifest.read(self._writer.sink.reader, self._corrected.id).meta
             surroundings = self._write_surroundings(kept), bool(kept and kept.is_joint)
             self._saved = Saved(state, captured.root.id or state, meta_root, flags, *surroundings)
 
@@ -243,7 +243,7 @@ class OpenCommit:
         newest, previous = self._view.timeline.checkpoints.newest, self._view.timeline.surroundings
         if not previous and newest and flags_of(newest) & SURROUNDED:
             with suppress(DamageError):
-                previous = Manifest.read(self._writer.forms.reader, newest.id).surroundings
+                previous = Manifest.read(self._writer.sink.reader, newest.id).surroundings
         return self._writer.write(kept.draft, previous or None)
 
     def attest(self, evidence: Evidence) -> None:
@@ -281,7 +281,7 @@ class OpenCommit:
             self.checkpoint, self._author.retaking = StoredCheckpoint(view, self._repeated), False
         if self._saved and view.timeline.checkpoints.newest:
             self.checkpoint = StoredCheckpoint(view, view.timeline.checkpoints.newest, self._saved.hash)
-            self._author.store.cache.check_in(view.name, self._writer.forms.baseline, partial=self._partial)
+            self._author.store.cache.check_in(view.name, self._writer.sink.baseline, partial=self._partial)
         return view
 
     def _swap(self, timeline: Timeline) -> View:
@@ -312,7 +312,7 @@ class OpenCommit:
 
     def _secure(self) -> None:
         """The caller may change its values after this call, so the commit must never have to be redone."""
-        if self._writer.forms.only_bases:
+        if self._writer.sink.only_bases:
             with self._writing():
                 self.transaction.secure()
 
@@ -328,7 +328,7 @@ class OpenCommit:
 
     @cached_property
     def _earlier_effects(self) -> int:
-        entries = self._timeline.effects.log.backwards(self._writer.forms.reader)
+        entries = self._timeline.effects.log.backwards(self._writer.sink.reader)
         return sum(entry.size for entry in takewhile(lambda entry: entry.step == self.step, entries))
 
     def _write_events(self, events: list[Any]) -> None:
@@ -393,7 +393,7 @@ class OpenCommit:
 
     def _with_policy_applied(self, timeline: Timeline) -> Timeline:
         if self._saved and timeline.retention and timeline.checkpoints.size >= timeline.prune_at:
-            plan = plan_prune(self._view, timeline, self._writer.forms.reader, timeline.retention)
+            plan = plan_prune(self._view, timeline, self._writer.sink.reader, timeline.retention)
             return pruned(self._view, timeline, self._writer, plan.released, plan.dropped_events)
         return timeline
 

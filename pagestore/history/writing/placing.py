@@ -76,7 +76,7 @@ class Place:
         evidence: Evidence | None,
     ) -> None:
         """Change `timeline`, which has the commit's records already."""
-        step, time, write, reader = self.step, self.time, self.writer.write_page, self.writer.forms.reader
+        step, time, write, reader = self.step, self.time, self.writer.write_page, self.writer.sink.reader
         if saved or evidence or step != timeline.step:
             timeline.sequel = None
         timeline.step = step if timeline.step is None else max(timeline.step, step)
@@ -111,7 +111,7 @@ class Place:
                 timeline.witnesses = timeline.witnesses.appended(entry, write)
 
     def _add_checkpoint(self, timeline: Timeline, checkpoint: Entry) -> None:
-        write, reader, log = self.writer.write_page, self.writer.forms.reader, timeline.checkpoints
+        write, reader, log = self.writer.write_page, self.writer.sink.reader, timeline.checkpoints
         if log.newest and log.newest.step == self.step:
             log = log.through(reader, lambda entry: entry.step < self.step)
         timeline.checkpoints = log.appended(checkpoint, write)

@@ -11,7 +11,7 @@ def rewind(run: OpenRun, step: int) -> None:
     if step == run.view.timeline.step:
         run.rewrite(lambda timeline, writer: timeline)  # It drops nothing, but a stale handle must hear of it.
     else:
-        run.rewrite(lambda timeline, writer: timeline.rewound(writer.forms.reader, step), "rewind")
+        run.rewrite(lambda timeline, writer: timeline.rewound(writer.sink.reader, step), "rewind")
         run.author.redo = None
 
 

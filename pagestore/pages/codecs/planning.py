@@ -22,7 +22,7 @@ _FIXED_POINT_BITS = 1.0  # About what it costs that the bits which fixed point c
 _SCALE_QUANTILE = 0.75
 
 
-class Plan(NamedTuple):
+class PredictionPlan(NamedTuple):
     """How one page is predicted."""
 
     bases: int  # the order in time: how many earlier versions are used
@@ -42,7 +42,7 @@ def nearest_strides(shape: Sequence[int], numbers_per_item: int) -> tuple[int, i
     return near, far
 
 
-def choose_plan(words: Words, earlier: Sequence[Words], strides: tuple[int, int]) -> Plan:
+def choose_plan(words: Words, earlier: Sequence[Words], strides: tuple[int, int]) -> PredictionPlan:
     """The plan that is likely to give the smallest form. `earlier` has the page's versions, newest first."""
     places = _sample_places(len(words), strides)
     sample = np.stack([version.take(places) for version in (words, *earlier)])
@@ -60,7 +60,7 @@ def choose_plan(words: Words, earlier: Sequence[Words], strides: tuple[int, int]
         costs += _edge_share(costs.shape, len(words), strides) * costs[0, 0, 0]
         costs += _price_of_time(costs.shape, is_fixed=shift is not None)
         bases, near, far = map(int, np.unravel_index(costs.argmin(), costs.shape))
-        options.append((float(costs.min()), shift is not None, Plan(bases, shift, strides, (near, far))))
+        options.append((float(costs.min()), shift is not None, PredictionPlan(bases, shift, strides, (near, far))))
     return min(options)[2]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pagestore.pages.codecs import differences
 from pagestore.pages.codecs.differences import Words
-from pagestore.pages.codecs.planning import MOST_ORDER, Plan
+from pagestore.pages.codecs.planning import MOST_ORDER, PredictionPlan
 from pagestore.pages.codecs.whole import choose_lanes, decode_lanes, encode_lanes
 from pagestore.pages.page import Buffer, Octets
 from pagestore.pages.workers import CORES
@@ -22,7 +22,7 @@ _STREAM = struct.Struct("<BI")  # the bytes in one of its numbers, and its lengt
 _spare_memory: list[Octets] = []  # blocks for `_scratch`
 
 
-def encode(words: Words, earlier: Sequence[Words], plan: Plan) -> list[Buffer]:
+def encode(words: Words, earlier: Sequence[Words], plan: PredictionPlan) -> list[Buffer]:
     """The payload for `words`, of which `earlier` has as many versions as the plan uses, newest first."""
     shift, cut_off = plan.shift, []
     with _scratch(words.nbytes, words.itemsize) as (residual, first, second):

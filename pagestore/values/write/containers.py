@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pagestore.trees.drafts import Array, Chunk, ChunksDraft, text_bytes
+from pagestore.trees.drafts import Array, ChunkDraft, ChunksDraft, text_bytes
 from pagestore.trees.tree import Leaf
 from pagestore.values import nodes
 from pagestore.values.addresses import FEW, lengths
@@ -111,19 +111,19 @@ def paged(
     place: Place,
     encode: Callable[[list[Any], Place], Node] | None = None,
 ) -> Node:
-    trees: list[list[Chunk]] = [[], []] if cls is dict else [[]]
+    trees: list[list[ChunkDraft]] = [[], []] if cls is dict else [[]]
     owner, first_wire, counts = encoder.page, encoder.wire_count, []
     for part in parts:
         wires_before = encoder.wire_count
         if isinstance(part, Carried):
-            chunks = [Chunk(*leaf) for leaf in part.leaves]
+            chunks = [ChunkDraft(*leaf) for leaf in part.leaves]
             encoder.add_wires(part.wires)
         else:
             if isinstance(part, Piece):
                 part = _encoded(encoder, part, max(place.depth + 1, SEPARATE_DEPTH), encode or encoder.column)
             if part.drafts[0].lasting:
                 encoder.memo.keep_page(cls, part)
-            chunks = [Chunk(draft, len(part.columns[0]), part.mark) for draft in part.drafts]
+            chunks = [ChunkDraft(draft, len(part.columns[0]), part.mark) for draft in part.drafts]
         for tree, chunk in zip(trees, chunks, strict=True):
             tree.append(chunk)
         counts.append(encoder.wire_count - wires_before)

@@ -8,7 +8,7 @@ from pagestore.backends.mounts import SHARED
 from pagestore.backends.objects.backend import ObjectBackend
 from pagestore.backends.objects.folder import FolderBlobs
 from pagestore.backends.objects.folder_files import parent_of
-from pagestore.backends.objects.requests import Blobs
+from pagestore.backends.objects.requests import BlobClient
 from tests.backends.s3.fake import Request
 
 DIRECTORY = None
@@ -50,7 +50,7 @@ class FakeFolder:
 
     def open(self, chance=None):
         """A handle on a host of its own, whose `Files` are its `client`. With `chance`, its reads may be stale."""
-        backend = ObjectBackend(Blobs(blobs := self.blobs(chance)), create=True, readonly=False)
+        backend = ObjectBackend(BlobClient(blobs := self.blobs(chance)), create=True, readonly=False)
         backend.client = blobs._files
         return backend
 

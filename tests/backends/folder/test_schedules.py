@@ -12,7 +12,7 @@ import pytest
 from pagestore.backends.objects import folder_records, folder_roster, layout
 from pagestore.backends.objects.folder import FolderBlobs
 from pagestore.backends.objects.folder_roster import Roster
-from pagestore.backends.objects.packs import Listing, PackError
+from pagestore.backends.objects.packs import PackError, PackListing
 from tests.backends.folder.fake import FakeFolder, failure
 from tests.backends.s3.scenes import (
     gc,
@@ -100,7 +100,7 @@ def believe_the_listing_of_packs(patch):
         if extent.pack not in self.sizes:
             raise PackError(extent.pack)
 
-    patch(Listing, "require", require)
+    patch(PackListing, "require", require)
 
 
 NEW_RUN_BESIDE_GC = {"scripts": [gc, save("b")]}

@@ -13,7 +13,7 @@ from pagestore.backends.objects import heads, layout
 from pagestore.backends.objects.catalog import Catalog
 from pagestore.backends.objects.collector import Collector
 from pagestore.backends.objects.compaction import Compaction
-from pagestore.backends.objects.footing import Footing
+from pagestore.backends.objects.dependencies import CommitDependencies
 from pagestore.backends.objects.heads import Heads, Version
 from pagestore.backends.objects.layout import HeadRecord, PackSet
 from pagestore.backends.objects.transaction import ObjectTransaction
@@ -73,7 +73,7 @@ def adopt_without_stamping_the_source(patch):
         if self.version.record.value is None:
             self.move_to(self._heads.claim(self.version))
 
-    patch(Footing, "prepare", prepare)
+    patch(CommitDependencies, "prepare", prepare)
 
 
 def sweep_without_stamping(patch):

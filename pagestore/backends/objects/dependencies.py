@@ -14,7 +14,7 @@ from pagestore.backends.objects.packs import Packs
 from pagestore.pages.backend import Head, RetryError, conflict
 
 
-class Footing:
+class CommitDependencies:
     def __init__(self, heads: Heads, packs: Packs, head: Head) -> None:
         self.version = heads.version_of(head)
         self.damaged = set(self.version.record.damaged)

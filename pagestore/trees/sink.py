@@ -15,7 +15,7 @@ from pagestore.pages.recent import NOTHING_KEPT
 from pagestore.trees.cache import Baseline
 
 
-class FormWriter:
+class PageSink:
     """Damage to an old page never fails a save: that page is just not used, as a duplicate or as a base."""
 
     def __init__(self, transaction: Transaction, baseline: Baseline) -> None:
