@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 from msgspec.structs import replace
 
-from pagestore.checking.insides import Insides
+from pagestore.checking.contents import LiveContents
 from pagestore.errors import UsageError
 from pagestore.run import open_run_of
 from pagestore.store import open as open_store
@@ -36,15 +36,15 @@ _LAUNCH = (
 
 
 @dataclass
-class Outcome:
-    insides: dict[int, Insides] = field(default_factory=dict)  # by step
+class TrialOutcome:
+    contents: dict[int, LiveContents] = field(default_factory=dict)  # by step
     changed_globals: list[str] = field(default_factory=list)
     failure: tuple[int, str] | None = None  # the step that raised, and what
     details: str = ""
 
 
 @dataclass
-class Model:
+class ModelUnderTrial:
     """What a trial's process needs of this one."""
 
     init: Callable[[], Any]
@@ -56,7 +56,7 @@ class Model:
 
 
 class Trials:
-    def __init__(self, folder: Path, model: Model) -> None:
+    def __init__(self, folder: Path, model: ModelUnderTrial) -> None:
         self.folder = folder
         for name, value in list(vars(sys.modules["__main__"]).items()):
             if isinstance(value, type | FunctionType) and value.__module__ == "__main__" and _travels(value):
@@ -74,7 +74,7 @@ class Trials:
     def location(self) -> Path:
         return self.folder / "store"
 
-    def run(self, name: str, hash_seed: int, resume_at: int | None = None) -> Outcome:
+    def run(self, name: str, hash_seed: int, resume_at: int | None = None) -> TrialOutcome:
         arguments = [self.folder / "path", self.folder, name, *([] if resume_at is None else [resume_at])]
         ended = subprocess.run(
             [sys.executable, "-c", _LAUNCH, *map(str, arguments)],
@@ -85,18 +85,18 @@ class Trials:
         if ended.returncode or not (self.folder / name).exists():
             said = ended.stderr.decode(errors="replace")[-2000:]
             raise UsageError(f"the model's process ended with status {ended.returncode} during the check:\n{said}")
-        outcome: Outcome = pickle.loads((self.folder / name).read_bytes())
+        outcome: TrialOutcome = pickle.loads((self.folder / name).read_bytes())
         return outcome
 
 
 def main(folder: str, name: str, resume_at: str | None = None) -> None:
-    model: Model = pickle.loads(Path(folder, "model").read_bytes())
+    model: ModelUnderTrial = pickle.loads(Path(folder, "model").read_bytes())
     for attribute, value in model.script.items():
         setattr(sys.modules["__main__"], attribute, value)
     for register_again in model.registered:
         register_again()
     generators.write_all(model.streams)
-    outcome, before = Outcome(), _globals_of(model)
+    outcome, before = TrialOutcome(), _globals_of(model)
     step = int(resume_at or 0)
     with open_store(Path(folder, "store")) as store:
         try:
@@ -107,13 +107,13 @@ def main(folder: str, name: str, resume_at: str | None = None) -> None:
                     lambda timeline, _: replace(timeline, provenance=None)
                 )  # A fork would get other streams.
             state, _ = run.resume(model.init, allow_pickle=True)
-            outcome.insides[step] = Insides.of(state)
+            outcome.contents[step] = LiveContents.of(state)
             while step < model.steps:
                 step += 1
                 result = not_awaitable(model.step(state), "step")
                 state = state if result is None else result
                 run.save(state, step, allow_pickle=True)
-                outcome.insides[step] = Insides.of(state)
+                outcome.contents[step] = LiveContents.of(state)
         except Exception as error:
             outcome.failure, outcome.details = (step, f"{type(error).__name__}: {error}"), traceback.format_exc()
     after = _globals_of(model)
@@ -130,7 +130,7 @@ def _travels(value: Any) -> bool:
     return True
 
 
-def _globals_of(model: Model) -> dict[str, Any]:
+def _globals_of(model: ModelUnderTrial) -> dict[str, Any]:
     functions = [model.init, model.step, *model.script.values()]
     functions += [each for cls in model.script.values() if isinstance(cls, type) for each in vars(cls).values()]
     namespaces = [*map(vars, own_modules()), *(f.__globals__ for f in functions if isinstance(f, FunctionType))]

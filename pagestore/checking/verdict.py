@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pagestore.checking.trial import STRAIGHT, Model, Outcome, Trials
+from pagestore.checking.trial import STRAIGHT, ModelUnderTrial, TrialOutcome, Trials
 from pagestore.checkpoint import compare
 from pagestore.errors import UsageError
 from pagestore.inspect.difference import Difference
@@ -56,7 +56,7 @@ def check(init: Callable[[], Any], step: Callable[[Any], Any], steps: int = 5) -
     if isinstance(steps, bool) or not isinstance(steps, int) or steps < 2:
         raise UsageError(f"check needs at least 2 steps, one before the save and one after it, not {steps!r}")
     with tempfile.TemporaryDirectory(prefix="pagestore-check-") as folder:
-        trials = Trials(Path(folder), Model(init, step, steps))
+        trials = Trials(Path(folder), ModelUnderTrial(init, step, steps))
         straight = trials.run(STRAIGHT, _STRAIGHT_SEED)
         if straight.failure:
             raise UsageError(f"even run straight, the model fails at step {straight.failure[0]}:\n{straight.details}")
@@ -68,14 +68,16 @@ def check(init: Callable[[], Any], step: Callable[[Any], Any], steps: int = 5) -
     return CheckReport(True)
 
 
-def _compared(trials: Trials, straight: Outcome, hash_seed: int, resume_at: int) -> tuple[CheckReport, Outcome]:
+def _compared(
+    trials: Trials, straight: TrialOutcome, hash_seed: int, resume_at: int
+) -> tuple[CheckReport, TrialOutcome]:
     name = f"resumed-{hash_seed}"
     resumed = trials.run(name, hash_seed, resume_at)
     lost = _lost_in_the_save(straight, resumed, resume_at)
     with open_store(trials.location, readonly=True) as store:
-        for step in sorted(resumed.insides.keys() - {resume_at}):
+        for step in sorted(resumed.contents.keys() - {resume_at}):
             found = compare(*(store.run(run).checkpoint(step) for run in (STRAIGHT, name)), limit=_DIFFERENCES_SHOWN)
-            was, now = straight.insides[step].values, resumed.insides[step].values
+            was, now = straight.contents[step].values, resumed.contents[step].values
             # What a hook drops and the next step makes again as it was, such as an index, is no loss.
             found = found or [
                 Difference(path, "changed", text, now[path])
@@ -94,18 +96,18 @@ def _compared(trials: Trials, straight: Outcome, hash_seed: int, resume_at: int)
     return report, resumed
 
 
-def _lost_in_the_save(straight: Outcome, resumed: Outcome, step: int) -> dict[Any, str]:
+def _lost_in_the_save(straight: TrialOutcome, resumed: TrialOutcome, step: int) -> dict[Any, str]:
     """The paths that a load did not give back as they were, each with the class whose hooks are responsible."""
-    if step not in resumed.insides:
+    if step not in resumed.contents:
         return {}
-    was, now = straight.insides[step], resumed.insides[step]
+    was, now = straight.contents[step], resumed.contents[step]
     changed = (path for path, text in was.values.items() if now.values.get(path) != text)
     return {path: owner for path in changed if (owner := was.hook_above(path))}
 
 
-def _cause(trials: Trials, straight: Outcome, resumed: Outcome, report: CheckReport) -> str:
+def _cause(trials: Trials, straight: TrialOutcome, resumed: TrialOutcome, report: CheckReport) -> str:
     resume_at = report.resumed_at or 0
-    sets = ", ".join(map(show_path, straight.insides[resume_at].sets[:3]))
+    sets = ", ".join(map(show_path, straight.contents[resume_at].sets[:3]))
     if lost := _lost_in_the_save(straight, resumed, resume_at):
         path = next((each.path for each in report.differences if each.path in lost), next(iter(lost)))
         return (

@@ -7,14 +7,14 @@ from typing import Any
 
 import click
 
-from pagestore.cli.common import failures_reported
+from pagestore.cli.output import failures_reported
 
 # Each section of the help, with its verbs as "module:attribute".
 _SECTIONS = {
     "Try it": {"demo": "demo:demo"},
     "Look": {
-        "ls": "look:ls",
-        "log": "look:log",
+        "ls": "listing:ls",
+        "log": "listing:log",
         "show": "states:show",
         "diff": "states:diff",
         "series": "series:series",
@@ -36,7 +36,7 @@ _SECTIONS = {
     },
     "Edit": {"export": "edit:export", "import": "edit:import_", "edit": "edit:edit"},
     "Share": {"pack": "share:pack", "unpack": "share:unpack", "copy": "share:copy"},
-    "Mend": {"verify": "mend:verify", "salvage": "mend:salvage"},
+    "Mend": {"verify": "repair:verify", "salvage": "repair:salvage"},
 }
 _VERBS = {verb: place for section in _SECTIONS.values() for verb, place in section.items()}
 

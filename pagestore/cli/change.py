@@ -7,18 +7,9 @@ import click
 
 from pagestore import Run, UsageError
 from pagestore.checkpoint import as_stored
-from pagestore.cli.common import (
-    confirmed,
-    dry_run_option,
-    emit_json,
-    find_point,
-    find_run,
-    json_option,
-    open_store,
-    say,
-    store_argument,
-    yes_option,
-)
+from pagestore.cli.options import dry_run_option, json_option, open_store, store_argument, yes_option
+from pagestore.cli.output import confirmed, finish
+from pagestore.cli.points import find_point, find_run
 from pagestore.history.undo import last_change
 from pagestore.history.view import TAG
 from pagestore.history.writing.open_run import OpenRun
@@ -29,13 +20,6 @@ from pagestore.store import backend_of, open_store_of
 from pagestore.support.units import plural
 
 UNTIL_GC = "`pagestore undo` reverses this, until `pagestore gc` frees the space."
-
-
-def finish(facts: dict[str, Any], sentence: str, as_json: bool) -> None:
-    if as_json:
-        emit_json(facts)
-    else:
-        say(sentence)
 
 
 def _listed(lost: Loss) -> str:

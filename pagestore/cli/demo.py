@@ -16,18 +16,8 @@ import zstandard
 
 from pagestore import Run, state_hash
 from pagestore.cli import wildfire
-from pagestore.cli.common import (
-    FAILED,
-    emit_json,
-    fail,
-    json_option,
-    open_store,
-    progress_bars,
-    say,
-    shared_option,
-    store_argument,
-    table,
-)
+from pagestore.cli.options import json_option, open_store, shared_option, store_argument
+from pagestore.cli.output import FAILED, emit_json, fail, progress_bars, say, table
 from pagestore.history.undo import forget_change
 from pagestore.pages.backend import Progress
 from pagestore.store import backend_of

@@ -7,18 +7,18 @@ import sys
 import click
 
 from pagestore import UsageError, exchange
-from pagestore.cli.common import (
+from pagestore.cli.options import (
     dry_run_option,
-    emit_json,
-    find_point,
-    find_run,
     json_option,
+    max_bytes_option,
     open_store,
+    overwrite_option,
     path_option,
-    say,
     shared_option,
     store_argument,
 )
+from pagestore.cli.output import emit_json, say
+from pagestore.cli.points import find_point, find_run
 from pagestore.support.names import checked_name, checked_step, checked_time
 from pagestore.support.units import plural
 from pagestore.values.paths import Path, show_path
@@ -44,10 +44,6 @@ module_option = click.option(
     expose_value=False,
     callback=_import_modules,
     help="Import this module of yours first, so that values are checked against its classes.",
-)
-overwrite_option = click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
-max_bytes_option = click.option(
-    "--max-bytes", type=click.IntRange(0), metavar="N", help="The most that the file may decompress to."
 )
 
 

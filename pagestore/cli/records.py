@@ -5,8 +5,9 @@ from typing import Any
 import click
 
 from pagestore import inspection
-from pagestore.cli.common import emit_json, find_run, json_option, open_store, say, store_argument, table
-from pagestore.cli.look import range_options, say_if_cut, sim_time, step_range
+from pagestore.cli.options import json_option, open_store, range_options, step_range, store_argument
+from pagestore.cli.output import emit_json, say, say_if_cut, sim_time, table
+from pagestore.cli.points import find_run
 from pagestore.run import view_of
 from pagestore.values.path_text import parse_key
 

@@ -8,17 +8,10 @@ from typing import Any
 import click
 
 from pagestore import Retention, UsageError
-from pagestore.cli.change import UNTIL_GC, finish
-from pagestore.cli.common import (
-    Verb,
-    confirmed,
-    dry_run_option,
-    find_run,
-    json_option,
-    open_store,
-    store_argument,
-    yes_option,
-)
+from pagestore.cli.change import UNTIL_GC
+from pagestore.cli.options import Verb, dry_run_option, json_option, open_store, store_argument, yes_option
+from pagestore.cli.output import confirmed, finish
+from pagestore.cli.points import find_run
 from pagestore.history.pruning import PruneReport
 from pagestore.support.units import plural
 

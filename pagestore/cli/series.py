@@ -10,8 +10,9 @@ import click
 
 from pagestore import NotFoundError, UsageError
 from pagestore.analysis.tables import cells_of, plain_series
-from pagestore.cli.common import emit_json, find_run, json_option, open_store, printable, store_argument, table
-from pagestore.cli.look import sim_time, step_range
+from pagestore.cli.options import json_option, open_store, step_range, store_argument
+from pagestore.cli.output import emit_json, printable, sim_time, table
+from pagestore.cli.points import find_run
 from pagestore.history.lookup import list_checkpoints
 from pagestore.history.series import MISSING, thinned
 from pagestore.history.stored_checkpoint import StoredCheckpoint

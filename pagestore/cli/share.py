@@ -3,18 +3,17 @@
 import click
 
 from pagestore.backends import refuse_remote_path
-from pagestore.cli.common import (
-    emit_json,
-    find_point,
+from pagestore.cli.options import (
     json_option,
+    max_bytes_option,
     open_store,
-    progress_bars,
-    say,
+    overwrite_option,
     shared_option,
     single_host_option,
     store_argument,
 )
-from pagestore.cli.edit import max_bytes_option, overwrite_option
+from pagestore.cli.output import emit_json, progress_bars, say
+from pagestore.cli.points import find_point
 from pagestore.exchange import PackedFile, PackReport
 from pagestore.support.units import plural, size
 

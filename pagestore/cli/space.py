@@ -7,16 +7,8 @@ from typing import Any
 import click
 
 from pagestore import Store, UsageError
-from pagestore.cli.common import (
-    dry_run_option,
-    emit_json,
-    json_option,
-    open_store,
-    progress_bars,
-    say,
-    store_argument,
-    table,
-)
+from pagestore.cli.options import dry_run_option, json_option, open_store, store_argument
+from pagestore.cli.output import emit_json, progress_bars, say, table
 from pagestore.maintenance.usage import glance
 from pagestore.store import backend_of
 from pagestore.support.units import plural, size

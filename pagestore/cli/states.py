@@ -6,8 +6,10 @@ import click
 
 from pagestore import Difference, Environment, compare
 from pagestore.checkpoint import as_stored
-from pagestore.cli.common import emit_json, find_point, json_option, open_store, path_option, say, store_argument
-from pagestore.cli.look import facts_of, local_time, sim_time
+from pagestore.cli.listing import facts_of
+from pagestore.cli.options import json_option, open_store, path_option, store_argument
+from pagestore.cli.output import emit_json, local_time, say, sim_time
+from pagestore.cli.points import find_point
 from pagestore.cli.space import footprint_facts, footprint_line
 from pagestore.inspection import meta_of, params_of
 from pagestore.run import view_of

@@ -4,9 +4,9 @@ from pagestore.engines.context import Context
 from pagestore.engines.divergence import Divergence, DivergenceError, find_divergence
 from pagestore.engines.driver import Driver
 from pagestore.engines.ensemble import Ensemble, EnsembleError, table
-from pagestore.engines.evidence import Input, recorded_inputs
 from pagestore.engines.inputs import SourceError
 from pagestore.engines.policy import CheckpointPolicy
+from pagestore.engines.recorded import Input, recorded_inputs
 from pagestore.engines.scenario import Choice
 
 __all__ = [

@@ -5,8 +5,8 @@ from copy import deepcopy
 from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, cast
 
-from pagestore.engines.evidence import Note, digest
 from pagestore.engines.inputs import InputCall
+from pagestore.engines.notes import Note, digest
 from pagestore.engines.step import Step
 from pagestore.history.decisions import Key, check_key, require_same_record
 from pagestore.history.outbox import delivery_id

@@ -7,7 +7,8 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from pagestore.checkpoint import Checkpoint, as_stored, compare
-from pagestore.engines.evidence import Input, may_be_equal, notes_of, recorded_inputs
+from pagestore.engines.notes import may_be_equal, notes_of
+from pagestore.engines.recorded import Input, recorded_inputs
 from pagestore.engines.sketch import covers_the_state, sketches_differ
 from pagestore.errors import NotFoundError, ReplayError
 from pagestore.format1.comparing import are_alike

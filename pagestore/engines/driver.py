@@ -7,15 +7,17 @@ from itertools import repeat
 from typing import Any
 
 from pagestore.checkpoint import Checkpoint
+from pagestore.engines.awaiting import Waiter, driven
 from pagestore.engines.context import Context
-from pagestore.engines.evidence import ParamsHistory, archived, may_be_equal
+from pagestore.engines.notes import may_be_equal
+from pagestore.engines.params_history import ParamsHistory
 from pagestore.engines.policy import SAVE_ON, STOP_ON, CheckpointPolicy
+from pagestore.engines.recorded import archived
 from pagestore.engines.recording import SCENARIO_ARCHIVE, Recording, Send
 from pagestore.engines.replay import checked_state, checked_state_by_time, earliest_checkpoint, nearest_checkpoint
 from pagestore.engines.scenario import Choice, Scenario
 from pagestore.engines.simulation import Simulation
 from pagestore.engines.step import Calling, Step
-from pagestore.engines.waiting import Waiter, driven
 from pagestore.errors import ConflictError, NotFoundError, UsageError
 from pagestore.history.journal import Reducer
 from pagestore.history.lookup import last_step_by

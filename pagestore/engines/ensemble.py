@@ -8,7 +8,7 @@ from signal import SIGTERM, raise_signal
 from typing import Any
 
 from pagestore.checkpoint import as_stored
-from pagestore.engines.evidence import archived
+from pagestore.engines.recorded import archived
 from pagestore.errors import NotFoundError, PagestoreError, UsageError
 from pagestore.history.params import read_params
 from pagestore.run import Run, open_run_of, view_of

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pagestore.engines import streams
-from pagestore.engines.attributes import Changes, set_counters
-from pagestore.engines.evidence import Note, digest
+from pagestore.engines.class_attributes import AttributeChanges, set_counters
+from pagestore.engines.notes import Note, digest
 from pagestore.engines.step import Step, inside_a_source
 from pagestore.errors import PagestoreError, ReplayError, UsageError
 from pagestore.support.names import checked_name
@@ -52,7 +52,7 @@ class InputCall:
 
     def _fetch(self) -> Note:
         self._is_live, self._moves = True, streams.watch(self._reach)
-        self._changes = Changes(self._step.keeper)
+        self._changes = AttributeChanges(self._step.keeper)
         try:
             value = self._source(*self._args, **self._kwargs)
         except Exception as error:

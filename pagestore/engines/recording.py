@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pagestore.engines.attesting import Attester
-from pagestore.engines.attributes import Changes, attribute_notes
-from pagestore.engines.evidence import ParamsHistory, notes_of, sequel_of
+from pagestore.engines.awaiting import Waiter
+from pagestore.engines.class_attributes import AttributeChanges, attribute_notes
+from pagestore.engines.notes import notes_of
+from pagestore.engines.params_history import ParamsHistory
 from pagestore.engines.policy import CheckpointPolicy
+from pagestore.engines.recorded import sequel_of
 from pagestore.engines.simulation import Simulation
+from pagestore.engines.state_evidence import EvidenceTaker
 from pagestore.engines.step import Calling, Mode, Step
-from pagestore.engines.streams import Streams
-from pagestore.engines.waiting import Waiter
+from pagestore.engines.streams import StreamRecorder
 from pagestore.history.outbox import Effect, deliveries
 from pagestore.history.params import capture_params
 from pagestore.history.writing.launching import commit_step_0
@@ -40,7 +42,7 @@ class Recording:
     label: Any = None  # of a scenario, until its first commit
 
     def __post_init__(self) -> None:
-        self._attester = Attester(is_observed=self.simulation.observe is not None)
+        self._evidence_taker = EvidenceTaker(is_observed=self.simulation.observe is not None)
         self._open = open_run_of(self.run)
         self.run.wait()
         self._open.author.redo = None  # The driver replays the steps after a checkpoint, and never commits them again.
@@ -65,12 +67,12 @@ class Recording:
         known_streams: Mapping[str, State],
     ) -> Any:
         """Go on from the state of the run's newest step."""
-        run, policy, streams = self.run, self.policy, Streams(known_streams)
+        run, policy, streams = self.run, self.policy, StreamRecorder(known_streams)
         step, uid = run.step or 0, view_of(run).timeline.uid
         keeper, finished = self._open.author.keeper, done(step, state)
         self._settle_first_step(state, step, history, saving=finished and run.checkpoint().step != step)
         at_checkpoint = run.checkpoint().step == step
-        changes = Changes(keeper)
+        changes = AttributeChanges(keeper)
         changed_outside: list[Place] = []
         streams.begin(step + 1)
         with policy:
@@ -94,7 +96,7 @@ class Recording:
                             policy.saved(step)
                         changed_outside = []
                         if taken.effects and self.send:
-                            by_send = Changes(keeper)
+                            by_send = AttributeChanges(keeper)
                             await self.deliver()
                             changed_outside = [place for places in by_send.take() for place in places]
                         streams.begin(step + 1)
@@ -137,7 +139,7 @@ class Recording:
     ) -> tuple[Callable[[OpenCommit], None], list[Any]]:
         """What makes the commit, which no longer looks at the state, and the drafts that still point into it."""
         saved_form, label = self.simulation.saved_form(state), self.label
-        evidence = self._attester.evidence(saved_form, step, is_saved=saving)
+        evidence = self._evidence_taker.evidence(saved_form, step, is_saved=saving)
         snapshot = (
             self._open.author.snapshot(self._open.landed, saved_form, None, self.simulation.allow_pickle)
             if saving

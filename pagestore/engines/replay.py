@@ -7,14 +7,16 @@ from itertools import chain
 from typing import Any
 
 from pagestore.checkpoint import Checkpoint, as_stored, compare
-from pagestore.engines.attributes import Follower
+from pagestore.engines.awaiting import Waiter
+from pagestore.engines.class_attributes import AttributeFollower
 from pagestore.engines.divergence import Divergence, DivergenceError, Mark, inputs_before, marks_from
-from pagestore.engines.evidence import Note, ParamsHistory, by_step, kept_journal, notes_of, sequel_of
+from pagestore.engines.notes import Note, notes_of
+from pagestore.engines.params_history import ParamsHistory
+from pagestore.engines.recorded import by_step, kept_journal, sequel_of
 from pagestore.engines.simulation import Simulation
 from pagestore.engines.sketch import Sketcher, covers_the_state, sketches_differ
 from pagestore.engines.step import Replaying, Step, require_state
 from pagestore.engines.streams import streams_at
-from pagestore.engines.waiting import Waiter
 from pagestore.errors import NotFoundError, ReplayError, UnsupportedValueError
 from pagestore.history.journal import JournalEntry
 from pagestore.history.moments import is_by
@@ -119,7 +121,7 @@ class Replay:
         strict: bool = False,
         after_each_step: Callable[[int, Any], None] | None = None,
     ) -> None:
-        self._attributes = Follower(keeper, strict=strict, allow_pickle=simulation.allow_pickle)
+        self._attributes = AttributeFollower(keeper, strict=strict, allow_pickle=simulation.allow_pickle)
         self._after_each_step = after_each_step
         self._simulation, self._run, self._waiter, self._keeper = simulation, run, waiter, keeper
         self._base = run.checkpoint(0) if simulation.observe else base

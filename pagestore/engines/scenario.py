@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagestore.engines.evidence import Note, by_step, digest, inputs_of, notes_of, recorded_inputs
+from pagestore.engines.notes import Note, digest, notes_of
+from pagestore.engines.recorded import by_step, inputs_of, recorded_inputs
 from pagestore.engines.streams import streams_at
 from pagestore.errors import ReplayError, UsageError
 from pagestore.run import Run
@@ -39,7 +40,7 @@ class Choice:
         return f"the choice of {self.name!r}{step}{occurrence}"
 
 
-class Slot(NamedTuple):
+class InputSlot(NamedTuple):
     step: int
     name: str
     occurrence: int
@@ -53,7 +54,7 @@ class Scenario:
         if not listed or not all(isinstance(choice, Choice) for choice in listed):
             raise UsageError("a scenario takes a list of one or more Choice(name, value, step=...)")
         self._run, self._until, self._allow_live = run, until, allow_live
-        self._values: dict[Slot, Any] = {}
+        self._values: dict[InputSlot, Any] = {}
         self._types: dict[str, set[type]] = {choice.name: set() for choice in listed}
         matches, foreign = self._scan(listed)
         for choice, slots in zip(listed, matches, strict=True):
@@ -96,10 +97,10 @@ class Scenario:
                 f"{choice} is a {type(choice.value).__name__}, but was recorded only as {' and '.join(known)}"
             )
 
-    def _scan(self, choices: list[Choice]) -> tuple[list[list[Slot]], list[int]]:
+    def _scan(self, choices: list[Choice]) -> tuple[list[list[InputSlot]], list[int]]:
         """The inputs that each choice matches, and the steps of events that are not the driver's."""
         steps = [choice.step for choice in choices if choice.step is not None]
-        matches: list[list[Slot]] = [[] for _ in choices]
+        matches: list[list[InputSlot]] = [[] for _ in choices]
         wanted: dict[tuple[int | None, str], list[int]] = {}
         for index, choice in enumerate(choices):
             wanted.setdefault((choice.step, choice.name), []).append(index)
@@ -112,7 +113,7 @@ class Scenario:
                 for index in wanted.get((given.step, given.name), []) + wanted.get((None, given.name), []):
                     if choices[index].occurrence in (None, given.occurrence):
                         self._types[given.name].update(() if given.failed else [type(given.value)])
-                        matches[index].append(Slot(given.step, given.name, given.occurrence))
+                        matches[index].append(InputSlot(given.step, given.name, given.occurrence))
         return matches, foreign
 
 
@@ -134,8 +135,8 @@ class Choosing:
 
     is_exact = False
 
-    def __init__(self, step: int, recorded: list[Note], chosen: dict[Slot, Any], allow_live: bool) -> None:
-        slots = (Slot(step, given.name, given.occurrence) for given in inputs_of(step, recorded))
+    def __init__(self, step: int, recorded: list[Note], chosen: dict[InputSlot, Any], allow_live: bool) -> None:
+        slots = (InputSlot(step, given.name, given.occurrence) for given in inputs_of(step, recorded))
         self._recorded = dict(zip(slots, recorded, strict=True))
         self._step, self._chosen, self._allow_live = step, chosen, allow_live
         self._asked: Counter[str] = Counter()
@@ -143,7 +144,7 @@ class Choosing:
     def answer(self, asked: Note, fetch: Callable[[], Note], *, in_any_order: bool) -> Note:
         if not asked.is_input:
             return fetch()
-        slot = Slot(self._step, asked.name, self._asked[asked.name])
+        slot = InputSlot(self._step, asked.name, self._asked[asked.name])
         self._asked[asked.name] += 1
         recorded = self._recorded.get(slot)
         if slot in self._chosen:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pagestore.engines.awaiting import Waiter
 from pagestore.engines.context import Context
 from pagestore.engines.step import Step, require_state
-from pagestore.engines.waiting import Waiter
 from pagestore.history.journal import Reducer
 from pagestore.support.awaitables import not_awaitable
 

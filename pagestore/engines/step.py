@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from pagestore.engines import streams
-from pagestore.engines.evidence import Note, ParamsHistory, as_event
-from pagestore.engines.waiting import Turns, Waiter
+from pagestore.engines.awaiting import Turns, Waiter
+from pagestore.engines.notes import Note, as_event
+from pagestore.engines.params_history import ParamsHistory
 from pagestore.errors import ReplayError, UsageError
 from pagestore.history.decisions import Key
 from pagestore.history.writing.open_commit import OpenCommit

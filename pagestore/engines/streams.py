@@ -7,7 +7,7 @@ and it cannot know where a process-wide generator stood before its first use.
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from pagestore.engines.evidence import Note
+from pagestore.engines.notes import Note
 from pagestore.surroundings import generators
 from pagestore.surroundings.generators import Move, State
 from pagestore.values.nodes import SCALAR_TYPES
@@ -16,7 +16,7 @@ Moves: TypeAlias = list[tuple[str | int, Move]]
 """By the name of a process-wide generator, or by a generator's place among a source's owner and arguments."""
 
 
-class Streams:
+class StreamRecorder:
     """Follows the process-wide generators from one commit to the next."""
 
     def __init__(self, known: Mapping[str, State]) -> None:

@@ -13,8 +13,8 @@ import pytest
 import pagestore
 from pagestore import ConflictError, EnvironmentMismatchError, UnsupportedValueError, UsageError
 from pagestore.engines.mpi import Block, Group
-from pagestore.engines.mpi.planning import Planner
-from pagestore.engines.mpi.saving import Assembly
+from pagestore.engines.mpi.planning import ReadPlanner
+from pagestore.engines.mpi.saving import LeaderSave
 from pagestore.history import deletion
 from pagestore.pages.backend import RetryError
 from pagestore.pages.page import Page
@@ -370,7 +370,7 @@ def test_ranks_with_stores_of_their_own_are_refused(new_location, kind):
 
 def test_collections_between_the_writes_and_the_commit_lose_nothing(store, monkeypatch):
     """The states go back to earlier ones, whose pages are then garbage that a rank stores again."""
-    real, wholes = Assembly.build, [np.random.default_rng(2).random((90, 200)) for _ in range(3)]
+    real, wholes = LeaderSave.build, [np.random.default_rng(2).random((90, 200)) for _ in range(3)]
     wholes[1][3, 3] = wholes[2][80, 3] = 7
 
     def build(self, commit, ask):
@@ -389,7 +389,7 @@ def test_collections_between_the_writes_and_the_commit_lose_nothing(store, monke
             saved = group.save({"u": rows(wholes[number], comm)})
             np.testing.assert_array_equal(saved.load("u"), wholes[number])
 
-    monkeypatch.setattr(Assembly, "build", build)
+    monkeypatch.setattr(LeaderSave, "build", build)
     on_ranks(2, program)
     assert store.verify().ok
 
@@ -431,7 +431,7 @@ def test_a_commit_never_names_the_pages_of_a_rank_that_died_and_was_collected(lo
 
 
 def test_a_resume_outlives_a_compaction_after_its_plan_was_made(new_location, monkeypatch):
-    whole, location, real = np.random.default_rng(1).random((100, 200)), new_location("folder"), Planner.plans
+    whole, location, real = np.random.default_rng(1).random((100, 200)), new_location("folder"), ReadPlanner.plans
 
     def plans(self):
         made = real(self)
@@ -444,5 +444,5 @@ def test_a_resume_outlives_a_compaction_after_its_plan_was_made(new_location, mo
 
     with pagestore.open(location) as store:
         save(store, 2, lambda comm: rows(whole, comm))
-        monkeypatch.setattr(Planner, "plans", plans)
+        monkeypatch.setattr(ReadPlanner, "plans", plans)
         np.testing.assert_array_equal(np.vstack(on_ranks(3, program)), whole)

@@ -10,7 +10,7 @@ import numpy as np
 
 import pagestore
 from pagestore.engines import Context, Driver
-from pagestore.engines.attesting import Attester
+from pagestore.engines.state_evidence import EvidenceTaker
 from tools.bench.calls import run_parts
 from tools.bench.measure import ms, timed
 
@@ -23,7 +23,7 @@ STATES: dict[str, tuple[Callable[[], Any], float]] = {  # each with the seconds 
 
 
 def checks(root: Path, scale: float) -> Iterator[list[str]]:
-    steps, evidence = int(3000 * scale), Attester.evidence
+    steps, evidence = int(3000 * scale), EvidenceTaker.evidence
     for label, (init, compute) in STATES.items():
         spent: list[float] = []
 
@@ -38,7 +38,7 @@ def checks(root: Path, scale: float) -> Iterator[list[str]]:
             spent.append(seconds)
             return result
 
-        with pagestore.open(root) as store, patch.object(Attester, "evidence", measured):
+        with pagestore.open(root) as store, patch.object(EvidenceTaker, "evidence", measured):
             whole = timed(Driver(init, step).record, store.run(label), steps)[0]
         yield [
             f"Sketches and hashes, {label}",

@@ -14,8 +14,8 @@ from typing import Any
 import mesa
 import numpy as np
 
-from pagestore.engines.evidence import archived
 from pagestore.engines.mesa.checkpoints import load
+from pagestore.engines.recorded import archived
 from pagestore.errors import EnvironmentMismatchError, NotFoundError
 from pagestore.run import Run
 

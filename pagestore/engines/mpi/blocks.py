@@ -38,13 +38,13 @@ class Block:
         self.array = array
         self.start = _integers(start, "start")
         self.shape = _integers(shape, "shape")
-        Piece.of(self)
+        BlockBounds.of(self)
 
     def __repr__(self) -> str:
         return f"<Block of shape {np.shape(self.array)} at {self.start} in {self.shape}>"
 
 
-class Piece(NamedTuple):
+class BlockBounds(NamedTuple):
     """A block without its cells, as the other ranks are told of it."""
 
     start: tuple[int, ...]
@@ -53,7 +53,7 @@ class Piece(NamedTuple):
     dtype: np.dtype[Any]
 
     @classmethod
-    def of(cls, block: Block) -> "Piece":
+    def of(cls, block: Block) -> "BlockBounds":
         """Its attributes can be set, so they are checked at each use."""
         array, start, shape = block.array, _integers(block.start, "start"), _integers(block.shape, "shape")
         if type(array) not in (np.ndarray, np.memmap):
@@ -71,30 +71,30 @@ Link: TypeAlias = tuple[Route, Route, Literal["block", "cells", "some cells"]]
 """Two places in one rank's state that hold one block, or blocks that have all or some of their memory in common."""
 
 
-class Layout(NamedTuple):
+class BlockLayout(NamedTuple):
     """Where one rank's state has blocks."""
 
-    pieces: dict[Route, Piece]
+    pieces: dict[Route, BlockBounds]
     bunches: dict[Route, str]  # the types of the collections that hold only blocks, which may make up one array
     links: list[Link]
 
 
-class Member(NamedTuple):
+class PlacedBlock(NamedTuple):
     rank: int
     route: Route
-    piece: Piece
+    piece: BlockBounds
 
 
-def global_arrays(layouts: Sequence[Layout]) -> dict[Route, list[Member]]:
+def global_arrays(layouts: Sequence[BlockLayout]) -> dict[Route, list[PlacedBlock]]:
     """The blocks of each array, by its place in the state. Raises `UsageError` unless they make it up exactly."""
-    arrays: dict[Route, list[Member]] = defaultdict(list)
-    bunched: dict[Route, list[Member]] = defaultdict(list)
+    arrays: dict[Route, list[PlacedBlock]] = defaultdict(list)
+    bunched: dict[Route, list[PlacedBlock]] = defaultdict(list)
     bunches = set.intersection(*(set(layout.bunches) for layout in layouts))
     for rank, layout in enumerate(layouts):
         for route, piece in layout.pieces.items():
-            (bunched[route[:-1]] if route[:-1] in bunches else arrays[route]).append(Member(rank, route, piece))
+            (bunched[route[:-1]] if route[:-1] in bunches else arrays[route]).append(PlacedBlock(rank, route, piece))
     for route, members in bunched.items():
-        apart: dict[Route, list[Member]] = defaultdict(list)
+        apart: dict[Route, list[PlacedBlock]] = defaultdict(list)
         for member in members:
             apart[member.route].append(member)
         are_in_step = all(len(some) == len(layouts) for some in apart.values())
@@ -153,7 +153,7 @@ def _on_patches(route: Route) -> str:
     return ""
 
 
-def _flaw(members: list[Member]) -> str | None:
+def _flaw(members: list[PlacedBlock]) -> str | None:
     first = members[0]
     for other in members:
         for name in "shape", "dtype":

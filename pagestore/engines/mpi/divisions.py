@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 from msgspec.structs import replace
 
-from pagestore.engines.mpi.blocks import Layout, Link, Member, Piece, Route, global_arrays
-from pagestore.engines.mpi.notes import Notes, SavedArray, short_digest
+from pagestore.engines.mpi.blocks import BlockBounds, BlockLayout, Link, PlacedBlock, Route, global_arrays
+from pagestore.engines.mpi.group_notes import GroupNotes, SavedArray, short_digest
 from pagestore.values.read.cells import Tiles
 from pagestore.values.read.stored import StoredArray
 
@@ -14,19 +14,19 @@ ArrayAt: TypeAlias = Callable[[Route], StoredArray | None]
 
 
 class Division(NamedTuple):
-    arrays: dict[Route, list[Member]]
+    arrays: dict[Route, list[PlacedBlock]]
     bunches: dict[Route, list[str]]  # for an array that is a collection of blocks, the type of that on each rank
     links: list[list[Link]]  # for each rank
 
     @classmethod
-    def of(cls, layouts: Sequence[Layout]) -> Self:
+    def of(cls, layouts: Sequence[BlockLayout]) -> Self:
         arrays = global_arrays(layouts)
         bunches = {route: [each.bunches[route] for each in layouts] for route in arrays if route in layouts[0].bunches}
         return cls(arrays, bunches, [layout.links for layout in layouts])
 
-    def layouts(self) -> list[Layout]:
+    def layouts(self) -> list[BlockLayout]:
         layouts = [
-            Layout({}, {route: types[rank] for route, types in self.bunches.items()}, links)
+            BlockLayout({}, {route: types[rank] for route, types in self.bunches.items()}, links)
             for rank, links in enumerate(self.links)
         ]
         for members in self.arrays.values():
@@ -34,7 +34,7 @@ class Division(NamedTuple):
                 layouts[rank].pieces[route] = piece
         return layouts
 
-    def noted_in(self, notes: Notes) -> Notes:
+    def noted_in(self, notes: GroupNotes) -> GroupNotes:
         """For a save. The whole division is kept only if `init` would not give it again."""
         digests = self._digests()
         first = digests if notes.first_arrays is None else notes.first_arrays
@@ -49,11 +49,11 @@ class Division(NamedTuple):
             links_by_rank=[] if is_as_at_first else self.links,
         )
 
-    def noted_as_first(self, notes: Notes) -> Notes:
+    def noted_as_first(self, notes: GroupNotes) -> GroupNotes:
         """For a resume whose `init` gave this division."""
         return replace(notes, first_arrays=self._digests())
 
-    def to_resume(self, notes: Notes, array_at: ArrayAt) -> "Division":
+    def to_resume(self, notes: GroupNotes, array_at: ArrayAt) -> "Division":
         """The saved division if this one is what `init` always gave. Otherwise the user has chosen this one."""
         first = notes.first_arrays or {}
         if notes.arrays is None or notes.ranks != len(self.links) or not self._is_like(first):
@@ -70,7 +70,7 @@ class Division(NamedTuple):
             if stored:
                 dtype = stored.cells.dtype
                 arrays[route] = [
-                    Member(rank, at, Piece(start, size, shape, dtype)) for rank, at, start, size in members
+                    PlacedBlock(rank, at, BlockBounds(start, size, shape, dtype)) for rank, at, start, size in members
                 ]
                 bunches.pop(route, None)
                 bunches |= {route: types} if types else {}
@@ -79,14 +79,14 @@ class Division(NamedTuple):
             by_rank = [[link for link in links if _may_be_linked(link, arrays, array_at)] for links in by_rank]
         return Division(arrays, bunches, by_rank)
 
-    def is_new_to(self, notes: Notes) -> bool:
+    def is_new_to(self, notes: GroupNotes) -> bool:
         """Whether it is neither what the first `init` gave nor what was saved."""
         if notes.ranks != len(self.links):
             return True
         is_as_saved = notes.arrays == [self._saved(route) for route in self.arrays]
         return not (is_as_saved or self._is_like(notes.first_arrays or {}))
 
-    def _sharing_as_saved(self, notes: Notes, array_at: ArrayAt) -> "Division":
+    def _sharing_as_saved(self, notes: GroupNotes, array_at: ArrayAt) -> "Division":
         aliases = aliases_in(notes, self.arrays, array_at)
         arrays = {route: members for route, members in self.arrays.items() if route not in aliases}
         links = [link for link in notes.links if _may_be_linked(link, arrays, array_at)]
@@ -107,7 +107,7 @@ class Division(NamedTuple):
         }
 
 
-def aliases_in(notes: Notes, arrays: Collection[Route], array_at: ArrayAt) -> dict[Route, Route]:
+def aliases_in(notes: GroupNotes, arrays: Collection[Route], array_at: ArrayAt) -> dict[Route, Route]:
     """The other places that are to get one of these arrays' collections of blocks, and which each is to get."""
     return {
         route: other

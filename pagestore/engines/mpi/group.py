@@ -9,15 +9,15 @@ from msgspec.structs import replace
 from pagestore.checkpoint import Checkpoint
 from pagestore.engines.mpi.agreement import note_group
 from pagestore.engines.mpi.blocks import show_route
+from pagestore.engines.mpi.group_notes import GroupNotes
 from pagestore.engines.mpi.merging import look_closer
-from pagestore.engines.mpi.notes import Notes
-from pagestore.engines.mpi.outline import Outline
-from pagestore.engines.mpi.planning import Plan, Planner
+from pagestore.engines.mpi.outline import StateOutline
+from pagestore.engines.mpi.planning import ReadPlan, ReadPlanner
 from pagestore.engines.mpi.ranks import Ask, Ranks
-from pagestore.engines.mpi.resizing import made_for_a_rank, marks, with_copies
+from pagestore.engines.mpi.resizing import made_for_a_rank, value_digests, with_copies
 from pagestore.engines.mpi.restoring import Restorer
-from pagestore.engines.mpi.saving import Assembly, Memory, Share, Stored
-from pagestore.engines.mpi.starting import FirstState, Start, streams_by_rank
+from pagestore.engines.mpi.saving import LeaderSave, RankMemory, RankPages, RankSave
+from pagestore.engines.mpi.starting import FirstState, RankStart, streams_by_rank
 from pagestore.errors import DamageError, UsageError
 from pagestore.history.lookup import find_checkpoint
 from pagestore.history.params import capture_params
@@ -36,7 +36,7 @@ from pagestore.values.names import Trust
 
 class _ToRead(NamedTuple):
     head: Head
-    plan: Plan
+    plan: ReadPlan
     is_reseeded: bool
     differ_by_rank: set[str]
     fork_seeds: dict[str, int] | None  # in a plain fork
@@ -65,7 +65,7 @@ class Group:
         self.run = run
         self._open = open_run_of(run)
         self._ranks = Ranks(comm)
-        self._memory = Memory()
+        self._memory = RankMemory()
         note_group(comm)
 
     def resume(self, init: Callable[[], Any], params: Any = None, *, allow_pickle: bool = False) -> tuple[Any, int]:
@@ -90,7 +90,7 @@ class Group:
         first: FirstState
         params_draft: PageDraft | None = None  # on rank 0
 
-        def build(_: None) -> Start:
+        def build(_: None) -> RankStart:
             nonlocal state, first
             first = FirstState(run, init, allow_pickle)
             state, memory.streams_after_init, memory.set_by_init = first.state, first.streams, first.moved
@@ -110,12 +110,12 @@ class Group:
                 params_draft = capture_params(self._open.view, params)
             else:
                 require_same_setting(self._open, params)
-            starts: list[Start] = ask("build", None)
+            starts: list[RankStart] = ask("build", None)
             _require_same("the run", tuple(start.run_name for start in starts))
             if is_new:
-                memory.notes = Notes(len(starts), first_values=marks(first.outline.summary(trust)))
+                memory.notes = GroupNotes(len(starts), first_values=value_digests(first.outline.summary(trust)))
                 return True, 0
-            return False, self._lead_reading(ask, starts, first, lambda: Outline(state, {}, allow_pickle))
+            return False, self._lead_reading(ask, starts, first, lambda: StateOutline(state, {}, allow_pickle))
 
         tasks: dict[str, Callable[[Any], Any]] = {
             "build": build,
@@ -168,7 +168,7 @@ class Group:
 
         def describe(_: None) -> Any:
             at, when = None if step is None else checked_step(step), None if time is None else checked_time(time)
-            shares.append(Share(run, self._ranks.rank, self._memory, state, allow_pickle))
+            shares.append(RankSave(run, self._ranks.rank, self._memory, state, allow_pickle))
             return run.name, at, when, shares[0].outline.summary(shares[0].trust)
 
         def lead(ask: Ask) -> Head:
@@ -176,7 +176,7 @@ class Group:
             for what, given in ("the run", names), ("the step", steps), ("the time", times):
                 _require_same(what, given)
             look_closer(summaries, ask)
-            assembly = Assembly(run, self._memory, shares[0], list(summaries), meta)
+            assembly = LeaderSave(run, self._memory, shares[0], list(summaries), meta)
 
             def build(commit: OpenCommit) -> None:
                 commit.require_free_step()
@@ -202,7 +202,9 @@ class Group:
         assert newest is not None
         return Checkpoint(StoredCheckpoint(self._open.view, newest))
 
-    def _lead_reading(self, ask: Ask, starts: list[Start], first: FirstState, loaded: Callable[[], Outline]) -> int:
+    def _lead_reading(
+        self, ask: Ask, starts: list[RankStart], first: FirstState, loaded: Callable[[], StateOutline]
+    ) -> int:
         """Have all ranks read the newest checkpoint, and return its step. `loaded` outlines what rank 0 then has."""
         memory, trust = self._memory, Trust(self.run.store.trust)
         checkpoint, timeline = find_checkpoint(self._open.view), self._open.view.timeline
@@ -210,13 +212,13 @@ class Group:
         is_reseeded = bool(made and made.reseed and timeline.origin and timeline.origin.step == checkpoint.step)
         has_parted = timeline.parts_at is not None and timeline.parts_at <= checkpoint.step
 
-        def plan(view: View) -> tuple[list[Plan], list[Stored], Notes, int]:
-            planner = Planner(view, checkpoint.entry.id, starts, not (is_inherited or is_reseeded))
+        def plan(view: View) -> tuple[list[ReadPlan], list[RankPages], GroupNotes, int]:
+            planner = ReadPlanner(view, checkpoint.entry.id, starts, not (is_inherited or is_reseeded))
             notes = saved = planner.saved
             if planner.asked.is_new_to(saved):
                 summaries = ask("describe init", None)
-                notes = saved if saved.ranks == len(starts) else Notes(len(starts))
-                notes = replace(notes, first_values=marks(summaries[0]))
+                notes = saved if saved.ranks == len(starts) else GroupNotes(len(starts))
+                notes = replace(notes, first_values=value_digests(summaries[0]))
                 look_closer(summaries, ask)
                 planner.require_none_stored(made_for_a_rank(first.outline, summaries, planner.asked.arrays, saved))
             return *planner.plans(), planner.asked.noted_as_first(notes), saved.ranks
@@ -229,7 +231,7 @@ class Group:
         memory.checkpoint, memory.stored, memory.notes = checkpoint.entry.id, stored, notes
         return checkpoint.step
 
-    def _read(self, order: _ToRead, first: Outline, trust: Trust) -> Any:
+    def _read(self, order: _ToRead, first: StateOutline, trust: Trust) -> Any:
         def restore(source: FormSource) -> tuple[Any, Surroundings]:
             restorer = Restorer(source, order.plan, self._ranks.rank, trust)
             state, kept = restorer.load(first)

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from pagestore.engines.mpi.blocks import INSIDE, Member, Route, show_route
-from pagestore.engines.mpi.outline import Opened, Outline, Sample, Summary, Tie
+from pagestore.engines.mpi.blocks import INSIDE, PlacedBlock, Route, show_route
+from pagestore.engines.mpi.outline import OpenedSignature, RankSummary, SampleSignature, StateOutline, Tie
 from pagestore.engines.mpi.ranks import Ask
 from pagestore.errors import UsageError
 from pagestore.pages.page import PageId
@@ -20,16 +20,16 @@ from pagestore.values.write.page import PageBuilder, Place
 from pagestore.values.write.placeholders import Sealed
 
 
-def look_closer(summaries: Sequence[Summary], ask: Ask) -> None:
+def look_closer(summaries: Sequence[RankSummary], ask: Ask) -> None:
     """Replace each sample on which all ranks agree with the digest of the whole value."""
-    samples = [(route, each) for route, each in summaries[0].signatures.items() if isinstance(each, Sample)]
+    samples = [(route, each) for route, each in summaries[0].signatures.items() if isinstance(each, SampleSignature)]
     routes = [route for route, sample in samples if all(other.signatures.get(route) == sample for other in summaries)]
     if routes and len(summaries) > 1:
         for summary, digests in zip(summaries, ask("digest", [routes] * len(summaries)), strict=True):
             summary.signatures.update(digests)
 
 
-def unequal(summaries: Sequence[Summary], arrays: Collection[Route]) -> set[Route]:
+def unequal(summaries: Sequence[RankSummary], arrays: Collection[Route]) -> set[Route]:
     """The parts, outside the global arrays, that some rank has otherwise than rank 0."""
     first = summaries[0].signatures
     found = {
@@ -41,7 +41,7 @@ def unequal(summaries: Sequence[Summary], arrays: Collection[Route]) -> set[Rout
     return {route for route in found if not is_within(route, arrays)}
 
 
-def whole_of(route: Route, outline: Outline, holders: Collection[Route]) -> Route:
+def whole_of(route: Route, outline: StateOutline, holders: Collection[Route]) -> Route:
     """A list goes by rank whatever its length, so that paths into it stay the same. So does an object's state."""
     for above in (route[:length] for length in range(1, len(route))):
         if outline.parts[above].handler in (LIST, TUPLE) and above[-1] is not INSIDE and above not in holders:
@@ -50,7 +50,7 @@ def whole_of(route: Route, outline: Outline, holders: Collection[Route]) -> Rout
 
 
 def differing(
-    outline: Outline, summaries: Sequence[Summary], arrays: Collection[Route], earlier: Collection[str]
+    outline: StateOutline, summaries: Sequence[RankSummary], arrays: Collection[Route], earlier: Collection[str]
 ) -> list[Route]:
     """The parts that each rank stores for itself. None is inside another, or shares an object with what is not.
 
@@ -92,7 +92,7 @@ def differing(
     return routes
 
 
-def merged(outline: Outline, ties: Collection[Tie], replacements: Mapping[Route, Any], top: Route) -> Any:
+def merged(outline: StateOutline, ties: Collection[Tie], replacements: Mapping[Route, Any], top: Route) -> Any:
     """The outline's part at `top` with these parts replaced. Whatever leads to one is copied, and not changed."""
     changed, copies = holders_of(replacements, ties), dict(replacements)
 
@@ -119,7 +119,7 @@ def merged(outline: Outline, ties: Collection[Tie], replacements: Mapping[Route,
     return copy(top)
 
 
-def tiled(members: Sequence[Member], trees: Sequence[Mapping[Route, PageId]]) -> Sealed:
+def tiled(members: Sequence[PlacedBlock], trees: Sequence[Mapping[Route, PageId]]) -> Sealed:
     """What stands in a state for a global array. `trees` has each rank's stored blocks."""
     page, first = PageBuilder(), members[0].piece
     tiles = sorted((piece.start, piece.size, trees[rank][route]) for rank, route, piece in members if all(piece.size))
@@ -140,10 +140,10 @@ def gathered(roots: Sequence[PageId], count: int) -> list[Sealed]:
     return list(map(value, range(count)))
 
 
-def _how_it_differs(holder: Route, summaries: Sequence[Summary]) -> str:
+def _how_it_differs(holder: Route, summaries: Sequence[RankSummary]) -> str:
     for route in holder, (*holder, INSIDE):
         found = {summary.signatures.get(route) for summary in summaries}
-        unordered = {(each.name, frozenset(each.keys)) if isinstance(each, Opened) else each for each in found}
+        unordered = {(each.name, frozenset(each.keys)) if isinstance(each, OpenedSignature) else each for each in found}
         if len(found) > len(unordered) == 1:
             return "has its keys in another order on some ranks; add them in the same order on all, such as sorted"
     return "has other keys, or another length or type, on some ranks; give all the same, if only with None"

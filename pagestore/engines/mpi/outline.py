@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagestore.engines.mpi.blocks import BLOCK, INSIDE, Block, Layout, Piece, Route, links_among, show_route
+from pagestore.engines.mpi.blocks import BLOCK, INSIDE, Block, BlockBounds, BlockLayout, Route, links_among, show_route
 from pagestore.errors import UnsupportedValueError, UsageError
 from pagestore.support.records import pack
 from pagestore.trees.drafts import Array
@@ -38,14 +38,14 @@ class Tie(NamedTuple):
     is_alias: bool  # whether they are that very object, and do not just lead to it
 
 
-class Sample(NamedTuple):
+class SampleSignature(NamedTuple):
     """The signature of a long value, at first. Most that differ between ranks need no closer look than this."""
 
     length: int
     digest: bytes
 
 
-class Opened(NamedTuple):
+class OpenedSignature(NamedTuple):
     """The signature of a value whose parts have their own."""
 
     kind: str
@@ -53,16 +53,16 @@ class Opened(NamedTuple):
     keys: tuple[str, ...]
 
 
-class Summary(NamedTuple):
+class RankSummary(NamedTuple):
     """What rank 0 is told of an outline."""
 
     signatures: dict[Route, Any]  # equal on two ranks if the part is, apart from its own parts' signatures
     ties: list[Tie]
-    layout: Layout
+    layout: BlockLayout
 
 
 @dataclass
-class Part:
+class OutlinePart:
     value: Any
     handler: Handler
     keys: list[Any] | None = None  # if it has been opened
@@ -70,10 +70,10 @@ class Part:
     arrays: list[Array] = field(default_factory=list)  # all that it holds, if it has not been opened
 
 
-class Outline:
+class StateOutline:
     def __init__(self, state: Any, beside: dict[str, Any], allow_pickle: bool) -> None:
         """`beside` has the other values that the rank saves, by name. They are compared whole."""
-        self.parts: dict[Route, Part] = {}
+        self.parts: dict[Route, OutlinePart] = {}
         self.blocks: dict[Route, Block] = {}
         self._allow_pickle = allow_pickle
         self._table = Table(allow_pickle)
@@ -88,13 +88,13 @@ class Outline:
                     if self._leads_to_a_block(route := self._closed.popleft()):
                         self._open(route, 0)
                 for name, value in beside.items():
-                    self.parts[name,] = Part(value, self._table.of(value))
+                    self.parts[name,] = OutlinePart(value, self._table.of(value))
                     self._leads_to_a_block((name,))
         finally:
             self._table.close()
         self._tie_arrays()
 
-    def layout(self) -> Layout:
+    def layout(self) -> BlockLayout:
         bunches = {
             route: type(part.value).__name__
             for route, part in self.parts.items()
@@ -102,12 +102,12 @@ class Outline:
             and part.handler.kind == "container"
             and all(type(key) is not str and (*route, key) in self.blocks for key in part.keys)
         }
-        pieces = {route: Piece.of(block) for route, block in self.blocks.items()}
-        return Layout(pieces, bunches, links_among(self.blocks))
+        pieces = {route: BlockBounds.of(block) for route, block in self.blocks.items()}
+        return BlockLayout(pieces, bunches, links_among(self.blocks))
 
-    def summary(self, trust: Trust) -> Summary:
+    def summary(self, trust: Trust) -> RankSummary:
         signatures = {route: self._signature(route, part, trust) for route, part in self.parts.items()}
-        return Summary(signatures, list(self._ties), self.layout())
+        return RankSummary(signatures, list(self._ties), self.layout())
 
     def digests(self, routes: list[Route], trust: Trust) -> dict[Route, bytes]:
         """Of all that is in each of these parts. Raises as a save would, with the path, if one cannot be saved."""
@@ -116,7 +116,7 @@ class Outline:
     def _add(self, route: Route, value: Any, room: int) -> None:
         """`room` is how many parts it may be opened into. It follows from the parts above, so ranks agree on it."""
         handler = self._table.of(value)
-        part = self.parts[route] = Part(value, handler)
+        part = self.parts[route] = OutlinePart(value, handler)
         if handler is BLOCK:
             self.blocks[route] = value
         elif handler.mutable and id(value) in self._owners:
@@ -175,7 +175,7 @@ class Outline:
         self._ties.update(Tie(route, other, False) for other in others - {route})
         return False
 
-    def _contents(self, part: Part, handler: Handler, values: list[Any]) -> list[Any]:
+    def _contents(self, part: OutlinePart, handler: Handler, values: list[Any]) -> list[Any]:
         if handler is ARRAY:
             part.arrays += values
         if handler is ARRAY or handler.leaf or not values:
@@ -204,19 +204,19 @@ class Outline:
                             "after resuming. Keep it out of the state: resume fills the Block's own array in place"
                         )
 
-    def _signature(self, route: Route, part: Part, trust: Trust) -> Any:
+    def _signature(self, route: Route, part: OutlinePart, trust: Trust) -> Any:
         value = part.value
         if part.handler is BLOCK or part.same_as:
             return part.same_as
         if part.keys is not None:
-            return Opened(part.handler.kind, part.handler.name, tuple(map(repr, part.keys)))
+            return OpenedSignature(part.handler.kind, part.handler.name, tuple(map(repr, part.keys)))
         if value is None or type(value) in (bool, float) or (type(value) is str and _is_short_text(value)):
             return pack(value)
         if type(value) is int:
             return value if value.bit_length() < 64 else hex(value)
         if (sample := _sample_of(value)) is not None:
             with suppress(UnsupportedValueError):  # Its path is right only in the whole value.
-                return Sample(len(value), self._digest(sample, route, trust))
+                return SampleSignature(len(value), self._digest(sample, route, trust))
         return self._digest(value, route, trust)
 
     def _digest(self, value: Any, route: Route, trust: Trust) -> bytes:

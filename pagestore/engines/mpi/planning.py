@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagestore.engines.mpi.blocks import Layout, Member, Piece, Route, show_route
+from pagestore.engines.mpi.blocks import BlockBounds, BlockLayout, PlacedBlock, Route, show_route
 from pagestore.engines.mpi.divisions import Division, aliases_in
-from pagestore.engines.mpi.notes import Notes, at_route, has_route, read_notes
+from pagestore.engines.mpi.group_notes import GroupNotes, at_route, has_route, read_notes
 from pagestore.engines.mpi.outline import CLASSES, STREAMS
 from pagestore.engines.mpi.resizing import HOW_TO_DIVIDE
-from pagestore.engines.mpi.saving import Stored
-from pagestore.engines.mpi.starting import Start, streams_by_rank
+from pagestore.engines.mpi.saving import RankPages
+from pagestore.engines.mpi.starting import RankStart, streams_by_rank
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.history.manifest import Manifest
 from pagestore.history.view import View
@@ -31,7 +31,7 @@ from pagestore.values.read.stored import Boxed, Collection, StoredArray, resolve
 _MOST_PATHS_SHOWN = 5
 
 
-class Read(NamedTuple):
+class TileRead(NamedTuple):
     """Stored cells that go into one of a rank's blocks, from `start` in that."""
 
     route: Route
@@ -43,29 +43,29 @@ class Read(NamedTuple):
     inline: bytes
 
 
-class Plan(NamedTuple):
+class ReadPlan(NamedTuple):
     """All that one rank needs to read its share of a checkpoint."""
 
     state: PageId
     surroundings: PageId
     is_joint: bool  # whether the state is to be taken from the surroundings, with which it shares objects
     arrays: dict[Route, Route]  # each place that holds one, and the place under which `layout` has it
-    layout: Layout  # of the blocks that it is to get
+    layout: BlockLayout  # of the blocks that it is to get
     tile_lists: list[PageId]  # pages that name every rank's tiles, and that it is not to read
-    reads: list[Read]
+    reads: list[TileRead]
     own: PageId | None  # the root of its own values
     excerpts: list[bytes]
 
 
-class Planner:
-    def __init__(self, view: View, checkpoint: PageId, starts: Sequence[Start], has_own_streams: bool) -> None:
+class ReadPlanner:
+    def __init__(self, view: View, checkpoint: PageId, starts: Sequence[RankStart], has_own_streams: bool) -> None:
         """Without `has_own_streams`, the ranks do not need the process-wide generators that the checkpoint keeps."""
         self._view, self._ranks, self._manifest = view, len(starts), Manifest.read(view.reader, checkpoint)
         self._where = f"step {self._manifest.step} of run {view.name!r}"
         self._root = StoredRoot(view.reader, self._manifest.state, FULL_TRUST)
         has_values_by_rank = self._require_same_count()
         # What no group saved counts as one rank's, unless it is a group's state that a plain save has passed on.
-        self.saved = read_notes(view, checkpoint) or Notes(self._ranks if has_values_by_rank else 1)
+        self.saved = read_notes(view, checkpoint) or GroupNotes(self._ranks if has_values_by_rank else 1)
         self.asked = Division.of([start.layout for start in starts])
         self._division = self.asked.to_resume(self.saved, self._array_at)
         self._arrays = self._division.arrays
@@ -98,7 +98,7 @@ class Planner:
         advice = HOW_TO_DIVIDE if stored[0][0] == STATE else _ADVICE[CLASSES]
         raise EnvironmentMismatchError(f"{cause}. Resume on {ranks} with the init() that it had, or {advice}")
 
-    def plans(self) -> tuple[list[Plan], list[Stored]]:
+    def plans(self) -> tuple[list[ReadPlan], list[RankPages]]:
         """For each rank, what it reads, and which of the stored pages its next save can build on."""
         view, manifest = self._view, self._manifest
         lists = [column for column in self._columns if isinstance(column, Gathered)]
@@ -111,8 +111,8 @@ class Planner:
         plain = [array.column for array in self._stored.values() if isinstance(array.column.node, nodes.LongArray)]
         left_out = [*tile_lists, *(each.table for each in lists), *(c.source.target(c.node.data) for c in plain)]
         common = view.backend.excerpt(view.head, self._linked([manifest.state, manifest.surroundings], left_out))
-        reads: list[list[Read]] = [[] for _ in range(self._ranks)]
-        stored = [Stored({}, owns[rank] if owns else None) for rank in range(self._ranks)]
+        reads: list[list[TileRead]] = [[] for _ in range(self._ranks)]
+        stored = [RankPages({}, owns[rank] if owns else None) for rank in range(self._ranks)]
         for route, members in self._arrays.items():
             for member, found in _overlaps(self._stored[route].cells, members):
                 reads[member.rank] += found
@@ -122,14 +122,14 @@ class Planner:
         for mine, (_, own, _), layout in zip(reads, stored, self._division.layouts(), strict=True):
             excerpt = view.backend.excerpt(view.head, [*self._pages_of(mine), *self._linked([own or b""], [])])
             roots = manifest.state, manifest.surroundings, manifest.is_joint
-            plans.append(Plan(*roots, self._places, layout, tile_lists, mine, own, [common, excerpt]))
+            plans.append(ReadPlan(*roots, self._places, layout, tile_lists, mine, own, [common, excerpt]))
         return plans, stored
 
     def _array_at(self, route: Route) -> StoredArray | None:
         found = at_route(self._root, route)
         return found if isinstance(found, StoredArray) and not found.read else None
 
-    def _stored_array(self, route: Route, piece: Piece) -> StoredArray:
+    def _stored_array(self, route: Route, piece: BlockBounds) -> StoredArray:
         if (found := self._array_at(route)) is None:
             raise self._other_blocks(f"init() gives a Block at {show_route(route)}, where {self._where} has no array")
         if (found.cells.shape, found.cells.dtype) != (piece.shape, piece.dtype):
@@ -183,7 +183,7 @@ class Planner:
         walk.linked.update(left_out)
         return [page_id for page_id, _ in walk.visit(filter(None, roots))]
 
-    def _pages_of(self, reads: Sequence[Read]) -> list[PageId]:
+    def _pages_of(self, reads: Sequence[TileRead]) -> list[PageId]:
         pages: list[PageId] = []
 
         def read_nodes(page_ids: Sequence[PageId]) -> list[Page]:
@@ -194,7 +194,7 @@ class Planner:
         leaves = [leaf.id for leaves in leaves_within(ranges, read_nodes) for leaf in leaves]
         return pages + leaves
 
-    def _bounds(self, read: Read) -> tuple[int, int]:
+    def _bounds(self, read: TileRead) -> tuple[int, int]:
         array = self._stored.get(read.route) or self._stored[read.route[:-1]]
         return bounds_of(read.offset, read.shape, read.strides, array.cells.dtype.itemsize)
 
@@ -211,7 +211,7 @@ def _count(ranks: int) -> str:
     return "1 rank" if ranks == 1 else f"{ranks} ranks"
 
 
-def _overlaps(grid: Grid, members: Sequence[Member]) -> Iterator[tuple[Member, list[Read]]]:
+def _overlaps(grid: Grid, members: Sequence[PlacedBlock]) -> Iterator[tuple[PlacedBlock, list[TileRead]]]:
     tiles = grid.tiles if isinstance(grid, Tiles) else [((0,) * len(grid.shape), grid)]
     starts = np.array([start for start, _ in tiles], np.int64).reshape(len(tiles), len(grid.shape))
     stops = starts + np.array([cells.shape for _, cells in tiles], np.int64).reshape(starts.shape)
@@ -223,11 +223,11 @@ def _overlaps(grid: Grid, members: Sequence[Member]) -> Iterator[tuple[Member, l
             inside = map(range, (firsts - starts)[number].tolist(), (lasts - starts)[number].tolist())
             cells: Cells = tiles[number][1].select([*inside])
             place = tuple((firsts[number] - low).tolist()), cells.shape, cells.strides, cells.offset
-            reads.append(Read(member.route, *place, cells.blob.root, cells.blob.inline))
+            reads.append(TileRead(member.route, *place, cells.blob.root, cells.blob.inline))
         yield member, reads
 
 
-def _is_c_order(read: Read, piece: Piece) -> bool:
+def _is_c_order(read: TileRead, piece: BlockBounds) -> bool:
     """Whether the block would be stored as the start of these very pages."""
     return read.strides == Cells.dense(piece.dtype, piece.size, False, Blob()).strides
 

@@ -9,9 +9,9 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from pagestore.engines.mpi.blocks import Route, show_route
+from pagestore.engines.mpi.group_notes import GroupNotes, short_digest
 from pagestore.engines.mpi.merging import holders_of, is_within, unequal, whole_of
-from pagestore.engines.mpi.notes import Notes, short_digest
-from pagestore.engines.mpi.outline import Opened, Outline, Summary
+from pagestore.engines.mpi.outline import OpenedSignature, RankSummary, StateOutline
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.values.handlers import LIST, TUPLE
 
@@ -21,21 +21,22 @@ HOW_TO_DIVIDE = (
 )
 
 
-def marks(summary: Summary) -> dict[str, bytes]:
+def value_digests(summary: RankSummary) -> dict[str, bytes]:
     """A digest of each value that holds no block. A dict or an object that was opened is left to its parts."""
     holders = holders_of(summary.layout.pieces)
     return {
         repr(route): short_digest(signature)
         for route, signature in summary.signatures.items()
-        if route not in holders and (not isinstance(signature, Opened) or signature.name in (LIST.name, TUPLE.name))
+        if route not in holders
+        and (not isinstance(signature, OpenedSignature) or signature.name in (LIST.name, TUPLE.name))
     }
 
 
 def made_for_a_rank(
-    first: Outline, summaries: Sequence[Summary], arrays: Collection[Route], saved: Notes
+    first: StateOutline, summaries: Sequence[RankSummary], arrays: Collection[Route], saved: GroupNotes
 ) -> list[Route]:
     """What `init` gives otherwise than it first did or, on another number of ranks, otherwise on some rank."""
-    now, holders = marks(summaries[0]), holders_of(arrays)
+    now, holders = value_digests(summaries[0]), holders_of(arrays)
     changed = {name for name, mark in now.items() if saved.first_values.get(name, mark) != mark}
     found = {route for route in first.parts if repr(route) in changed}
     settled: set[Route] = set()
@@ -47,13 +48,13 @@ def made_for_a_rank(
     return [route for route in first.parts if route in found and not is_within(route, settled)]
 
 
-def with_copies(notes: Notes, loaded: Summary, step: int) -> Notes:
+def with_copies(notes: GroupNotes, loaded: RankSummary, step: int) -> GroupNotes:
     """After all ranks have loaded what a single one saved. What is still as `init` gives it is right for any rank."""
-    copied = {name: mark for name, mark in marks(loaded).items() if notes.first_values.get(name) != mark}
+    copied = {name: mark for name, mark in value_digests(loaded).items() if notes.first_values.get(name) != mark}
     return replace(notes, copied=copied, copied_at=step)
 
 
-def still_copied(notes: Notes, summary: Summary, own: Collection[Route]) -> dict[str, bytes]:
+def still_copied(notes: GroupNotes, summary: RankSummary, own: Collection[Route]) -> dict[str, bytes]:
     """A copy that changes alike on all ranks is the whole job's. Raises if one turns out to be a rank's own."""
     if not notes.copied:
         return {}
@@ -64,5 +65,5 @@ def still_copied(notes: Notes, summary: Summary, own: Collection[Route]) -> dict
                 "given all that a single rank had saved there, so nothing was saved now. Go on from that step on 1 "
                 f"rank, or {HOW_TO_DIVIDE}"
             )
-    now = marks(summary)
+    now = value_digests(summary)
     return {name: mark for name, mark in notes.copied.items() if now.get(name) == mark}

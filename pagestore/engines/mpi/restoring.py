@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from pagestore.engines.mpi.block_reuse import blocks_for, bunches_for
 from pagestore.engines.mpi.blocks import Route
-from pagestore.engines.mpi.notes import NOTES, at_route
-from pagestore.engines.mpi.outline import Outline
-from pagestore.engines.mpi.planning import Plan
-from pagestore.engines.mpi.rebuilding import blocks_for, bunches_for
+from pagestore.engines.mpi.group_notes import NOTES, at_route
+from pagestore.engines.mpi.outline import StateOutline
+from pagestore.engines.mpi.planning import ReadPlan
 from pagestore.pages.backend import FormSource
 from pagestore.pages.page import Octets, Page, PageId
 from pagestore.pages.reader import PageReader
@@ -32,14 +32,14 @@ _NO_TILES = Page(pack(nodes.Tiled("|u1", [0], pack([]), [])))
 
 
 class Restorer:
-    def __init__(self, source: FormSource, plan: Plan, rank: int, trust: Trust) -> None:
+    def __init__(self, source: FormSource, plan: ReadPlan, rank: int, trust: Trust) -> None:
         self.rank = rank
         self._reader = _WithoutTiles(source, plan.tile_lists)
         self._plan = plan
         self._trust = trust
         self._own: list[Any] | None = None
 
-    def load(self, first: Outline) -> tuple[Any, dict[str, Any]]:
+    def load(self, first: StateOutline) -> tuple[Any, dict[str, Any]]:
         """The state and the stored surroundings. The blocks of `first` are filled in place where they still fit."""
         plan, blobs, parts = self._plan, Blobs(self._reader), []
         blocks = blocks_for(plan.layout, first)

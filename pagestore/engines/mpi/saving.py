@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
-from pagestore.engines.mpi.blocks import Piece, Route
+from pagestore.engines.mpi.blocks import BlockBounds, Route
 from pagestore.engines.mpi.divisions import Division
+from pagestore.engines.mpi.group_notes import NOTES, GroupNotes, read_notes
 from pagestore.engines.mpi.merging import differing, gathered, merged, tiled
-from pagestore.engines.mpi.notes import NOTES, Notes, read_notes
-from pagestore.engines.mpi.outline import CLASSES, STREAMS, Outline, Summary
+from pagestore.engines.mpi.outline import CLASSES, STREAMS, RankSummary, StateOutline
 from pagestore.engines.mpi.ranks import Ask
 from pagestore.engines.mpi.resizing import still_copied
 from pagestore.errors import DamageError, UnsupportedValueError
@@ -33,10 +33,10 @@ from pagestore.values.write.capture import Capture, capture
 from pagestore.values.write.memo import Memo
 
 
-class Stored(NamedTuple):
+class RankPages(NamedTuple):
     """The pages that one rank has in a checkpoint, which its next ones are deltas on."""
 
-    trees: dict[tuple[Route, Piece], PageId]  # of its blocks
+    trees: dict[tuple[Route, BlockBounds], PageId]  # of its blocks
     own: PageId | None = None  # the root of its values that differ from other ranks'
     receipt: bytes | None = None  # of the contribution that stored them
 
@@ -46,33 +46,33 @@ class Stored(NamedTuple):
 
 
 @dataclass
-class Memory:
+class RankMemory:
     """What a rank keeps from one of a group's calls to the next."""
 
     streams_after_init: dict[str, State] = field(default_factory=dict)
     set_by_init: list[str] = field(default_factory=list)  # the generators that it seeded or drew from
     contribution: Contribution | None = None
     checkpoint: PageId | None = None  # This and the rest are rank 0's alone.
-    notes: Notes | None = None
-    stored: list[Stored] = field(default_factory=list)
+    notes: GroupNotes | None = None
+    stored: list[RankPages] = field(default_factory=list)
 
 
 class _Order(NamedTuple):
     invitation: bytes
-    before: Stored
+    before: RankPages
     has_receipt: bool
     own: list[Route]
 
 
 class _Written(NamedTuple):
-    stored: Stored
+    stored: RankPages
     is_pickled: bool
 
 
-class Share:
+class RankSave:
     """One rank's side of one save."""
 
-    def __init__(self, run: Run, rank: int, memory: Memory, state: Any, allow_pickle: bool) -> None:
+    def __init__(self, run: Run, rank: int, memory: RankMemory, state: Any, allow_pickle: bool) -> None:
         open_store_of(run.store).require_writable()
         self.trust, self.allow_pickle = Trust(run.store.trust), allow_pickle
         open_run_of(run).author.keeper.watch.add_those_shared_with(state)
@@ -84,7 +84,7 @@ class Share:
         # What only `init` drew is set-up, since a resumed job calls that again.
         streams = {name: stream for name, stream in used.items() if stream != memory.streams_after_init.get(name)}
         classes = {name: part for name, part in classes.items() if part}
-        self.outline = Outline(state, {STREAMS: streams, CLASSES: classes}, allow_pickle)
+        self.outline = StateOutline(state, {STREAMS: streams, CLASSES: classes}, allow_pickle)
         self._run, self._memory, self._key = run, memory, f"{run.name}\0{rank}"
 
     def write(self, order: _Order) -> _Written:
@@ -98,13 +98,13 @@ class Share:
         for route, block in self.outline.blocks.items():
             if (array := block.array).size:
                 draft = ArrayDraft(array, dtypes.word_bytes(array.dtype), dtypes.significant_bytes(array.dtype))
-                key = route, Piece.of(block)
+                key = route, BlockBounds.of(block)
                 trees[key] = writer.write(draft, order.before.trees.get(key))
         own = self._capture_own(order.own) if order.own else None
         root = writer.write(own.draft, order.before.own) if own else None
         receipt = contribution.hand_over()
         cache.check_in(self._key, writer.sink.baseline)
-        return _Written(Stored(trees, root, receipt), bool(own and own.pickled))
+        return _Written(RankPages(trees, root, receipt), bool(own and own.pickled))
 
     def digests(self, routes: list[Route]) -> dict[Route, bytes]:
         return self.outline.digests(routes, self.trust)
@@ -128,10 +128,10 @@ class Share:
             raise
 
 
-class Assembly:
+class LeaderSave:
     """Rank 0's side of one save. It sees where the ranks' values are stored, and never the values."""
 
-    def __init__(self, run: Run, memory: Memory, share: Share, summaries: list[Summary], meta: Any) -> None:
+    def __init__(self, run: Run, memory: RankMemory, share: RankSave, summaries: list[RankSummary], meta: Any) -> None:
         self._run, self._memory, self._share = run, memory, share
         self._ranks, self._ties = len(summaries), summaries[0].ties
         self._is_joint = any((CLASSES,) in tie[:2] for summary in summaries for tie in summary.ties)
@@ -143,12 +143,12 @@ class Assembly:
         aliases = sorted((tie[:2] for tie in self._ties if tie.is_alias and tie.other in self._arrays), key=repr)
         self._notes = division.noted_in(msgspec.structs.replace(notes, own=own, copied=copied, aliases=aliases))
         self._meta = open_run_of(run).author.capture_meta(meta)
-        self._stored: list[Stored] = []
+        self._stored: list[RankPages] = []
 
     def build(self, commit: OpenCommit, ask: Ask) -> None:
         memory, transaction, newest = self._memory, commit.transaction, view_of(self._run).timeline.checkpoints.newest
         is_known = newest is not None and newest.id == memory.checkpoint
-        before = memory.stored if is_known else [Stored({})] * self._ranks
+        before = memory.stored if is_known else [RankPages({})] * self._ranks
         # A receipt is good only if its commit lands.
         memory.stored = [stored._replace(receipt=None) for stored in memory.stored]
         orders = [
@@ -167,13 +167,13 @@ class Assembly:
         self._memory.checkpoint, self._memory.stored = checkpoint, self._stored
         self._memory.notes = self._notes
 
-    def _earlier_notes(self) -> Notes:
+    def _earlier_notes(self) -> GroupNotes:
         """A group that has not resumed goes on from the newest checkpoint's, if as many ranks saved that."""
         notes, view = self._memory.notes, view_of(self._run)
         if notes is None and (newest := view.timeline.checkpoints.newest):
             with suppress(DamageError, UnsupportedValueError):  # A new state does not depend on an old one.
                 notes = view.read(lambda at: read_notes(at, newest.id))
-        return notes if notes and notes.ranks == self._ranks else Notes(self._ranks)
+        return notes if notes and notes.ranks == self._ranks else GroupNotes(self._ranks)
 
     def _snapshot(self, is_pickled: bool) -> Snapshot:
         share, trees = self._share, [{route: tree for (route, _), tree in each.trees.items()} for each in self._stored]

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pagestore.engines.mpi.blocks import Layout
-from pagestore.engines.mpi.outline import Outline
+from pagestore.engines.mpi.blocks import BlockLayout
+from pagestore.engines.mpi.outline import StateOutline
 from pagestore.errors import UsageError
 from pagestore.history.writing.launching import first_state
 from pagestore.run import Run, open_run_of
@@ -13,11 +13,11 @@ from pagestore.surroundings.generators import State
 from pagestore.surroundings.keeper import is_plain
 
 
-class Start(NamedTuple):
+class RankStart(NamedTuple):
     """What rank 0 is told of a rank's first state."""
 
     run_name: str
-    layout: Layout
+    layout: BlockLayout
     checksums: dict[str, int]  # of the process-wide generators
 
 
@@ -41,11 +41,11 @@ class FirstState:
         self.moved = [name for name, stream in self.streams.items() if stream != self._streams_before.get(name)]
         (watch := open_run_of(run).author.keeper.watch).look()
         settings = {".".join(place): value for place, value in watch.values().items() if is_plain(value)}
-        self.outline = Outline(self.state, settings, allow_pickle)
+        self.outline = StateOutline(self.state, settings, allow_pickle)
 
-    def start(self) -> Start:
+    def start(self) -> RankStart:
         checksums = {name: generators.checksum(stream) for name, stream in self.streams.items()}
-        return Start(self._run_name, self.outline.layout(), checksums)
+        return RankStart(self._run_name, self.outline.layout(), checksums)
 
     def reseed_for_a_fork(self, seeds: dict[str, int]) -> dict[str, State]:
         """Replace the streams that `init` has set, since they are those that the parent began with. Returns all.
@@ -59,7 +59,7 @@ class FirstState:
         return generators.read_all()
 
 
-def streams_by_rank(starts: Sequence[Start]) -> set[str]:
+def streams_by_rank(starts: Sequence[RankStart]) -> set[str]:
     """The process-wide generators that the ranks have set up differently."""
     first = starts[0].checksums
     return {name for start in starts for name, checksum in start.checksums.items() if checksum != first.get(name)}

@@ -12,7 +12,7 @@ _SHARE_FOR_HASHES = 0.03
 _SECONDS_IN_ADVANCE = 0.02  # so that a short run has a hash at every step
 
 
-class Attester:
+class EvidenceTaker:
     """Every commit gets a sketch. A state that this only samples gets its full hash too, as often as time allows."""
 
     def __init__(self, *, is_observed: bool) -> None:

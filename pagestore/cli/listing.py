@@ -1,14 +1,14 @@
 """The verbs that list: `ls` and `log`."""
 
-import datetime
-from collections.abc import Callable
 from typing import Any
 
 import click
 
-from pagestore import Checkpoint, UsageError
+from pagestore import Checkpoint
 from pagestore.checkpoint import as_stored
-from pagestore.cli.common import Verb, emit_json, find_run, json_option, open_store, say, store_argument, table
+from pagestore.cli.options import json_option, open_store, range_options, step_range, store_argument
+from pagestore.cli.output import emit_json, local_time, say, say_if_cut, sim_time, table
+from pagestore.cli.points import find_run
 from pagestore.cli.space import footprint_facts, footprint_line
 from pagestore.inspection import meta_of
 from pagestore.maintenance.usage import listings
@@ -16,49 +16,7 @@ from pagestore.pages.backend import DamagedHeadError
 from pagestore.run import view_of
 from pagestore.store import backend_of
 
-_NEWEST = 20
 _ID_DIGITS = 12
-
-
-def range_options(verb: Verb) -> Verb:
-    """--from, --to, --last and --all, which `step_range` reads."""
-    options: list[Callable[[Verb], Verb]] = [
-        click.option("--all", "everything", is_flag=True, help="Not only the newest."),
-        click.option("--last", type=click.IntRange(1, 2**62), metavar="N", help=f"The newest N.  [default: {_NEWEST}]"),
-        click.option("--to", "through", type=int, metavar="STEP", help="Up to and including this step."),
-        click.option("--from", "start", type=int, metavar="STEP", help="All from this step on."),
-    ]
-    for option in options:
-        verb = option(verb)
-    return verb
-
-
-def step_range(
-    start: int | None, through: int | None, last: int | None, everything: bool
-) -> tuple[int | None, int | None, int | None]:
-    """The start, the stop, and how many of the newest."""
-    if everything and last:
-        raise UsageError("give --all or --last, not both")
-    if start is not None and through is not None and start > through:
-        raise UsageError(f"--from {start} is after --to {through}")
-    return (
-        start,
-        None if through is None else through + 1,
-        last or (None if everything or start is not None else _NEWEST),
-    )
-
-
-def say_if_cut(shown: int, last: int | None, total: int) -> None:
-    if shown == last and total > shown:
-        say(f"(the newest {shown:,}; the run has {total:,}, and --all lists them)", err=True)
-
-
-def local_time(moment: datetime.datetime | None) -> str | None:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}" if moment else None
-
-
-def sim_time(time: float | None) -> str | None:
-    return None if time is None else f"{time:.12g}"
 
 
 def facts_of(checkpoint: Checkpoint) -> dict[str, Any]:

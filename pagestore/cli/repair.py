@@ -7,18 +7,8 @@ from itertools import groupby
 import click
 
 from pagestore import BackendError
-from pagestore.cli.common import (
-    FAILED,
-    confirmed,
-    dry_run_option,
-    emit_json,
-    json_option,
-    open_store,
-    progress_bars,
-    say,
-    store_argument,
-    yes_option,
-)
+from pagestore.cli.options import dry_run_option, json_option, open_store, store_argument, yes_option
+from pagestore.cli.output import FAILED, confirmed, emit_json, progress_bars, say
 from pagestore.maintenance.salvage import SalvageLoss, SalvageReport
 from pagestore.maintenance.verify import VerifyReport
 from pagestore.support.units import plural, size

@@ -28,7 +28,7 @@ class SavedArray(NamedTuple):
     members: list[tuple[int, Route, tuple[int, ...], tuple[int, ...]]]  # each block's rank, route, start and size
 
 
-class Notes(msgspec.Struct, frozen=True):
+class GroupNotes(msgspec.Struct, frozen=True):
     """A text stands for the route of which it is the `repr`, and bytes are short digests.
 
     The first `init` is that of the first job that had this number of ranks and chose this division of the arrays.
@@ -46,14 +46,14 @@ class Notes(msgspec.Struct, frozen=True):
     links_by_rank: list[list[Link]] = []  # with `arrays`
 
 
-def read_notes(view: View, checkpoint: PageId) -> Notes | None:
+def read_notes(view: View, checkpoint: PageId) -> GroupNotes | None:
     """None if no group saved it."""
     if not (page := Manifest.read(view.reader, checkpoint).surroundings):
         return None
     if not (stored := at_route(StoredRoot(view.reader, page, Trust(view.trust)), ("", "by_rank", NOTES))):
         return None
     try:
-        return msgspec.convert(stored.load(), Notes)
+        return msgspec.convert(stored.load(), GroupNotes)
     except msgspec.ValidationError:
         raise FormatError("a group's notes on a checkpoint are not in a form that this release reads") from None
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from pagestore.checkpoint import Checkpoint, as_stored
-from pagestore.engines.evidence import Note
+from pagestore.engines.notes import Note
 from pagestore.errors import ReplayError, UnsupportedValueError
 from pagestore.surroundings.attributes import ABSENT, Place, count_from, is_counter
 from pagestore.surroundings.keeper import Keeper, is_plain
@@ -17,7 +17,7 @@ from pagestore.surroundings.stored import savable
 from pagestore.values.copies import fingerprint
 
 
-class Changes:
+class AttributeChanges:
     """Follows the class attributes from the moment at which it is made."""
 
     def __init__(self, keeper: Keeper) -> None:
@@ -44,7 +44,7 @@ def set_counters(keeper: Keeper, counters: Mapping[Place, Any]) -> None:
         keeper.watch.set({place: count_from(v[0]) if type(v) is list else v for place, v in counters.items()})
 
 
-class Follower:
+class AttributeFollower:
     """Gives a replay's class attributes their recorded values. If `strict`, its steps must have led to just those."""
 
     def __init__(self, keeper: Keeper, *, strict: bool, allow_pickle: bool) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pagestore.engines.mpi.blocks import Block, Layout, Link, Route, show_route
-from pagestore.engines.mpi.outline import Outline
+from pagestore.engines.mpi.blocks import Block, BlockLayout, Link, Route, show_route
+from pagestore.engines.mpi.outline import StateOutline
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.trees.drafts import Array
 
 
-def blocks_for(wanted: Layout, first: Outline) -> dict[Route, Block]:
+def blocks_for(wanted: BlockLayout, first: StateOutline) -> dict[Route, Block]:
     """They share with each other what the saved ones did, and nothing more."""
     given = first.layout()
     usable = {route: first.blocks[route] for route, piece in wanted.pieces.items() if given.pieces.get(route) == piece}
@@ -34,7 +34,7 @@ def blocks_for(wanted: Layout, first: Outline) -> dict[Route, Block]:
     return blocks
 
 
-def bunches_for(wanted: Layout, blocks: Mapping[Route, Block], first: Outline) -> dict[Route, Any]:
+def bunches_for(wanted: BlockLayout, blocks: Mapping[Route, Block], first: StateOutline) -> dict[Route, Any]:
     """The collections of those blocks, for the arrays of which a rank may have several."""
     contents: dict[Route, dict[Any, Block]] = defaultdict(dict)
     for route in wanted.pieces:
@@ -49,7 +49,7 @@ def bunches_for(wanted: Layout, blocks: Mapping[Route, Block], first: Outline) -
     return bunches
 
 
-def _arrays_for(wanted: Layout, usable: Mapping[Route, Block], given_links: list[Link]) -> dict[Route, Array]:
+def _arrays_for(wanted: BlockLayout, usable: Mapping[Route, Block], given_links: list[Link]) -> dict[Route, Array]:
     """Arrays of `init` that share memory would overwrite each other, so both are used only if the saved ones did."""
     overlapping = {frozenset(link[:2]) for link in wanted.links if link[2] == "some cells"}
     rivals: dict[Route, set[Route]] = defaultdict(set)
@@ -67,7 +67,7 @@ def _arrays_for(wanted: Layout, usable: Mapping[Route, Block], given_links: list
     return arrays
 
 
-def _joined(layout: Layout, by: set[str]) -> Iterable[list[Route]]:
+def _joined(layout: BlockLayout, by: set[str]) -> Iterable[list[Route]]:
     """All the routes, in sets that such links join. Small sets come first, since they have the least choice."""
     sets = {route: [route] for route in layout.pieces}
     for one, other, how in layout.links:

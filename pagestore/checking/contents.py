@@ -23,7 +23,7 @@ _CACHE = re.compile(r"cache|memo(?!r)", re.IGNORECASE)
 
 
 @dataclass
-class Insides:
+class LiveContents:
     values: dict[Path, str] = field(default_factory=dict)  # each number, text, array and length, as short text
     hooked: dict[Path, str] = field(default_factory=dict)  # the class of each object that saves itself its own way
     sets: list[Path] = field(default_factory=list)  # those of several items
