@@ -20,6 +20,7 @@ from pagestore.errors import (
     UnsupportedValueError,
     UsageError,
 )
+from pagestore.format1 import columns as _format_1_columns  # noqa: F401  It teaches the reader the old nodes.
 from pagestore.history.archives import ArchiveParticipant, EnginePages, PageRoot
 from pagestore.history.environment import Environment, Plugin
 from pagestore.history.retention import Retention

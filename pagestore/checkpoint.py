@@ -158,7 +158,7 @@ class Checkpoint:
         return f"<Checkpoint {self._stored.view.name!r} step {self.step} {self.id[:12]}>"
 
     def _repr_html_(self) -> str:
-        from pagestore.inspect.notebook import checkpoint_html
+        from pagestore.browse.notebook import checkpoint_html
 
         return checkpoint_html(self._stored)
 
@@ -222,7 +222,7 @@ def compare(a: Checkpoint, b: Checkpoint, *, path: Any = (), limit: int | None =
     Raises:
         NotFoundError: Neither state has anything at `path`.
     """
-    from pagestore.inspect.compare import compare_states
+    from pagestore.browse.compare import compare_states
 
     if not (isinstance(a, Checkpoint) and isinstance(b, Checkpoint)):
         raise UsageError("compare takes two checkpoints, such as run.checkpoint(step=40)")

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from pagestore.browse import records
+from pagestore.browse.records import Item, Shown
 from pagestore.checkpoint import Checkpoint, as_stored
 from pagestore.history import decisions, journal
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import View
-from pagestore.inspect import records
-from pagestore.inspect.records import Item, Shown
 from pagestore.run import Run, view_of
 
 __all__ = ["Item", "Loss", "Shown", "decided", "decision", "events", "loss", "meta_of", "params_of", "pending_effects"]

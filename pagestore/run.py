@@ -425,7 +425,7 @@ class Run:
         return f"<Run {self.name!r} at step {self._open.landed.timeline.step}>"
 
     def _repr_html_(self) -> str:
-        from pagestore.inspect.notebook import run_html
+        from pagestore.browse.notebook import run_html
 
         return run_html(self._open)
 

@@ -366,7 +366,7 @@ class Store:
         return f"<Store {self.location!r}>"
 
     def _repr_html_(self) -> str:
-        from pagestore.inspect.notebook import store_html
+        from pagestore.browse.notebook import store_html
 
         return store_html(self._backend)
 

@@ -5,16 +5,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from pagestore.analysis.numbers import as_stored_array
+from pagestore.analysis.numeric_parts import as_stored_array
 from pagestore.analysis.plain import as_plain
 from pagestore.errors import UnsupportedValueError
 from pagestore.history.series import MISSING, read_series
 from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.inspect.summary import plain
 from pagestore.values.paths import Path, show_key
+from pagestore.values.read.lazy_tree import Boxed, resolve
 from pagestore.values.read.root import StoredRoot
 from pagestore.values.read.source import decoding
-from pagestore.values.read.stored import Boxed, resolve
 
 
 def plain_series(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pagestore.analysis.numbers import as_stored_array, data_under_mask, dimensions_of, numeric_paths
+from pagestore.analysis.numeric_parts import as_stored_array, data_under_mask, dimensions_of, numeric_paths
 from pagestore.analysis.plain import as_array
 from pagestore.errors import NotFoundError, UnsupportedValueError
 from pagestore.history.series import read_series, unless_absent
@@ -18,18 +18,18 @@ from pagestore.trees.drafts import Array
 from pagestore.values.dtypes import as_numbers
 from pagestore.values.handler import hashes_by_identity
 from pagestore.values.paths import Path, no_such_path, show_path
-from pagestore.values.read.cells import Grid
-from pagestore.values.read.parts import Found, find
+from pagestore.values.read.finding import Found, find
+from pagestore.values.read.grids import Grid
+from pagestore.values.read.lazy_tree import resolve
 from pagestore.values.read.root import StoredRoot
 from pagestore.values.read.source import decoding
-from pagestore.values.read.stored import resolve
 
 _SAMPLED_STEPS = 64
 _SEARCHED_STEPS = 8
 _FAMILIES = "biufc", "M", "m", "U", "S"  # Dtypes of different families have none in common that keeps their values.
 
 
-class Outline(NamedTuple):
+class ValueOutline(NamedTuple):
     """A value's dtype and shape at one step. The dtype is None where there is no value."""
 
     dtype: np.dtype[Any] | None = None
@@ -41,7 +41,7 @@ class Outline(NamedTuple):
 class Value(NamedTuple):
     """The value at a path in one state. `take` gives, or finds, its cells at a slice for each axis."""
 
-    outline: Outline
+    outline: ValueOutline
     take: Callable[[tuple[Any, ...]], Found | Array] = np.empty
     keys: Sequence[Any] = ()  # of its rows, if it was taken across a dict
 
@@ -62,7 +62,7 @@ class Variable:
         """None if its dtype has no value that can stand for nothing."""
         return {"f": np.nan, "c": np.nan, "M": "NaT", "m": "NaT", "U": "", "S": b""}.get(self.dtype.kind)
 
-    def holds(self, outline: Outline) -> bool:
+    def holds(self, outline: ValueOutline) -> bool:
         """Whether a value of this outline can be given in its dtype and shape."""
         if outline.dtype is None or (outline.shape != self.shape and 0 in outline.shape):
             return self.filler is not None
@@ -80,7 +80,7 @@ class Variable:
 class _Seen(NamedTuple):
     """What a path has had over some checkpoints."""
 
-    steps: dict[Outline, int]  # the first with each outline
+    steps: dict[ValueOutline, int]  # the first with each outline
     rows: dict[Any, int]
 
 
@@ -120,7 +120,7 @@ def value_at(root: StoredRoot, path: Path, rows: dict[Any, int] | None = None) -
             return Value(_outline(data.cells)._replace(is_masked=True), lambda key: find(found.node, (key,)))
         live = found.load()
     if live is None or live is np.ma.masked:
-        return Value(Outline())
+        return Value(ValueOutline())
     is_by_key = type(live) is dict and found.is_selection
     keys = list(live) if is_by_key else []
     if any(key is not None and (hashes_by_identity(type(key)) or key != key) for key in keys):
@@ -133,8 +133,8 @@ def value_at(root: StoredRoot, path: Path, rows: dict[Any, int] | None = None) -
     return Value(_outline(loaded, dimensions), loaded.__getitem__, keys)
 
 
-def _outline(cells: Grid | Array, dimensions: tuple[Any, ...] = ()) -> Outline:
-    return Outline(_dtype_for(cells.dtype), cells.shape, np.ma.isMaskedArray(cells), dimensions)
+def _outline(cells: Grid | Array, dimensions: tuple[Any, ...] = ()) -> ValueOutline:
+    return ValueOutline(_dtype_for(cells.dtype), cells.shape, np.ma.isMaskedArray(cells), dimensions)
 
 
 @cache
@@ -150,7 +150,7 @@ def _spread(checkpoints: Sequence[StoredCheckpoint], count: int) -> list[StoredC
 
 
 def _outlines(checkpoints: Sequence[StoredCheckpoint], paths: Sequence[Path]) -> list[_Seen]:
-    def look(path: Path, seen: _Seen, root: StoredRoot) -> Outline:
+    def look(path: Path, seen: _Seen, root: StoredRoot) -> ValueOutline:
         value = value_at(root, path)
         for key in value.keys:
             seen.rows.setdefault(key, len(seen.rows))
@@ -181,7 +181,7 @@ def _variable(path: Path, seen: _Seen) -> Variable:
     return Variable(path, dtype, shape, is_padded, next(iter(telling)).dimensions, seen.rows)
 
 
-def _listed(outlines: dict[Outline, int]) -> str:
+def _listed(outlines: dict[ValueOutline, int]) -> str:
     """The first few that differ in more than their size."""
     kinds: dict[Any, str] = {}
     for outline, step in outlines.items():
@@ -191,7 +191,7 @@ def _listed(outlines: dict[Outline, int]) -> str:
     return ", and ".join(list(kinds.values())[:3])
 
 
-def described(outline: Outline) -> str:
+def described(outline: ValueOutline) -> str:
     if outline.dtype is None or outline.dtype.hasobject:
         return "absent" if outline.dtype is None else "not numbers"
     return f"{outline.dtype} of the shape {outline.shape}" + f" along {outline.dimensions}" * bool(outline.dimensions)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pagestore.analysis.variables import Outline, Variable, described, value_at
+from pagestore.analysis.variables import ValueOutline, Variable, described, value_at
 from pagestore.errors import NotFoundError, UnsupportedValueError
 from pagestore.history.series import read_series
 from pagestore.history.stored_checkpoint import StoredCheckpoint
@@ -15,7 +15,7 @@ from pagestore.trees.reading import require_room
 from pagestore.values.dtypes import as_numbers
 from pagestore.values.path_text import path_text
 from pagestore.values.paths import show_path
-from pagestore.values.read.parts import Found
+from pagestore.values.read.finding import Found
 from pagestore.values.read.root import StoredRoot
 
 
@@ -34,7 +34,7 @@ def read_window(checkpoints: Sequence[StoredCheckpoint], variable: Variable, key
 
     holds = cache(variable.holds)
 
-    def look(root: StoredRoot) -> Found | Array | Outline:
+    def look(root: StoredRoot) -> Found | Array | ValueOutline:
         """An outline if there is nothing to read."""
         outline, take, _ = value_at(root, variable.path, variable.rows)
         has_cells = outline.dtype is not None and 0 not in outline.shape
@@ -42,7 +42,7 @@ def read_window(checkpoints: Sequence[StoredCheckpoint], variable: Variable, key
 
     rows = read_series(checkpoints, [look])
     for at, wanted in enumerate(checkpoints):
-        checkpoint, (value,) = next(rows, (None, [Outline()]))
+        checkpoint, (value,) = next(rows, (None, [ValueOutline()]))
         if checkpoint is not wanted:
             raise NotFoundError(f"step {wanted.step} was pruned after this dataset was opened; open it again")
         row = _padded(value, variable, spanned, wanted.step)
@@ -52,10 +52,10 @@ def read_window(checkpoints: Sequence[StoredCheckpoint], variable: Variable, key
     return block.reshape(len(block), *(taken.size for taken in indexes if taken.ndim))
 
 
-def _padded(value: Array | Outline, variable: Variable, shape: tuple[int, ...], step: int) -> Array:
-    if isinstance(value, Outline):
+def _padded(value: Array | ValueOutline, variable: Variable, shape: tuple[int, ...], step: int) -> Array:
+    if isinstance(value, ValueOutline):
         if not variable.holds(value):
-            expected = described(Outline(variable.dtype, variable.shape, False, variable.dimensions))
+            expected = described(ValueOutline(variable.dtype, variable.shape, False, variable.dimensions))
             raise UnsupportedValueError(
                 f"{show_path(variable.path)} is {described(value)} at step {step}, and the dataset took it for "
                 f"{expected} from a sample of the steps; open the run with paths=[{path_text(variable.path)!r}], "

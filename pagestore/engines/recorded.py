@@ -10,8 +10,8 @@ from pagestore.engines.notes import Note, notes_of
 from pagestore.history.journal import KIND, JournalEntry, first_whole_step
 from pagestore.history.segments import Segment
 from pagestore.run import Run, view_of
-from pagestore.values.names import Trust
 from pagestore.values.read.root import StoredRoot
+from pagestore.values.trust import Trust
 
 
 @dataclass(frozen=True)

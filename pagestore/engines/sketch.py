@@ -17,8 +17,8 @@ from blake3 import blake3
 
 from pagestore.errors import PagestoreError
 from pagestore.surroundings import generators
+from pagestore.values.classifier import Classifier
 from pagestore.values.handler import RefusedError
-from pagestore.values.handlers import Table
 
 _OF_A_PART, _OF_THE_WHOLE = b"p", b"w"
 _VALUES, _ITEMS, _CELLS, _CHARACTERS = 128, 32, 512, 1024
@@ -37,7 +37,7 @@ def sketches_differ(one: bytes, other: bytes) -> bool:
 
 class Sketcher:
     def __init__(self) -> None:
-        self._table = Table()
+        self._table = Classifier()
         self._is_whole = True
 
     def sketch(self, state: Any, step: int) -> bytes:

@@ -12,8 +12,8 @@ import numpy as np
 
 from pagestore.checkpoint import Checkpoint, as_stored
 from pagestore.errors import NotFoundError, UsageError
-from pagestore.exchange.cells import from_cells
 from pagestore.exchange.files import read_tree, reading
+from pagestore.exchange.nested_lists import from_cells
 from pagestore.exchange.notation import Reader, tag_of, unescaped
 from pagestore.exchange.text import MAX_DEPTH, too_deep
 from pagestore.history.journal import require_no_events_after
@@ -22,9 +22,9 @@ from pagestore.run import Run, open_run_of, view_of
 from pagestore.support.user_files import FileName
 from pagestore.values.copies import state_hash
 from pagestore.values.paths import Path, as_path, follow, show_path
-from pagestore.values.read.parts import find
+from pagestore.values.read.finding import find
+from pagestore.values.read.lazy_tree import StoredValue
 from pagestore.values.read.root import StoredRoot
-from pagestore.values.read.stored import Stored
 from pagestore.values.stand_ins import stand_ins
 
 EVENT_TYPE = "pagestore.edit"
@@ -191,7 +191,7 @@ class _State:
         if path not in self._places:
             owner = self._at(path[:-1])
             try:
-                part = find(owner, path[-1:]) if isinstance(owner, Stored) else None
+                part = find(owner, path[-1:]) if isinstance(owner, StoredValue) else None
                 if part and part.is_whole and not part.is_selection:
                     found = part.node
                 else:
@@ -203,7 +203,7 @@ class _State:
         return self._places[path]
 
     def _loaded(self, path: Path) -> Any:
-        if isinstance(place := self._at(path), Stored):
+        if isinstance(place := self._at(path), StoredValue):
             self._places[path] = place.load()
         return self._places[path]
 

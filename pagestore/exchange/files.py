@@ -10,7 +10,7 @@ import numpy as np
 
 from pagestore.checkpoint import Checkpoint, as_stored
 from pagestore.errors import ConflictError, FormatError, LimitError, UnsupportedValueError, UsageError
-from pagestore.exchange import arrays, notation, text
+from pagestore.exchange import notation, numpy_files, text
 from pagestore.run import Run
 from pagestore.support.user_files import FileName, file_errors, new_file, open_existing
 from pagestore.trees.drafts import Array
@@ -60,7 +60,7 @@ def write_state(value: Any, file: FileName, *, overwrite: bool = False, at: Path
     `at` is the value's path in its state, for error messages.
     """
     kind = format_of(file)
-    value = arrays.as_written(value) if kind in ("npy", "npz") else value
+    value = numpy_files.as_written(value) if kind in ("npy", "npz") else value
     expected = state_hash(value)
     with new_file(FilePath(file), overwrite=overwrite) as stream:
         written = _write(stream, kind, value, at)
@@ -101,7 +101,7 @@ def read_tree(stream: BinaryIO, kind: str, max_bytes: int | None) -> Any:
     """Text as it is written, with its notation unread, or arrays."""
     if kind in ("toml", "json"):
         return text.read_toml(stream) if kind == "toml" else text.read_json(stream)
-    return arrays.read_npy(stream, max_bytes) if kind == "npy" else arrays.read_npz(stream, max_bytes)
+    return numpy_files.read_npy(stream, max_bytes) if kind == "npy" else numpy_files.read_npz(stream, max_bytes)
 
 
 def _read(stream: BinaryIO, kind: str, max_bytes: int | None) -> Any:
@@ -120,7 +120,9 @@ def _naming(file: FileName) -> Iterator[None]:
 def _write(stream: BinaryIO, kind: str, value: Any, path: Path) -> list[tuple[Path, Array]]:
     """Returns the arrays that it met."""
     if kind in ("npy", "npz"):
-        return arrays.write_npy(stream, value, path) if kind == "npy" else arrays.write_npz(stream, value, path)
+        return (
+            numpy_files.write_npy(stream, value, path) if kind == "npy" else numpy_files.write_npz(stream, value, path)
+        )
     writer = notation.Writer("toml" if kind == "toml" else "json")
     tree = writer.document(value, path)
     stream.write((text.toml_text(tree) if kind == "toml" else text.json_text(tree)).encode())

@@ -10,15 +10,16 @@ from typing import Any, Literal
 import numpy as np
 
 from pagestore.errors import FormatError, LimitError, PagestoreError, UnsupportedValueError
-from pagestore.exchange.cells import MAX_CELLS, describe_dtype, from_cells, from_hex, parse_dtype, to_cells
+from pagestore.exchange.nested_lists import MAX_CELLS, describe_dtype, from_cells, from_hex, parse_dtype, to_cells
 from pagestore.exchange.text import MAX_DEPTH, too_deep
 from pagestore.trees.drafts import Array
+from pagestore.values.classifier import Classifier
 from pagestore.values.handler import Handler
-from pagestore.values.handlers import ARRAY, Table, converter_named
-from pagestore.values.lookup import stored_handler
-from pagestore.values.names import FULL_TRUST
+from pagestore.values.handlers import ARRAY, converter_named
 from pagestore.values.nodes import ClassName
 from pagestore.values.paths import Path, show_path
+from pagestore.values.stored_handlers import stored_handler
+from pagestore.values.trust import FULL_TRUST
 
 _DOUBLE = struct.Struct(">d")
 _FLOAT_NAMES = {_DOUBLE.pack(float(name)): name for name in ("nan", "-nan", "inf", "-inf")}
@@ -50,7 +51,7 @@ class Writer:
         self._open: set[int] = set()
         self._labels: dict[int, str] = {}
         self._cells = 0
-        self._table = Table()
+        self._classifier = Classifier()
 
     def document(self, value: Any, path: Path) -> Any:
         with FULL_TRUST.applied():
@@ -81,7 +82,7 @@ class Writer:
             return value if self._toml and name in ("nan", "inf", "-inf") else {"$float": name}
         if depth > MAX_DEPTH // 3:
             raise LimitError(f"{show_path(path)} is nested too deeply for text; export a part of the state")
-        if not self._table.of(value).mutable:
+        if not self._classifier.of(value).mutable:
             return self._composite(value, path, depth)
         if id(value) in self._open:
             raise UnsupportedValueError(f"{show_path(path)} is part of a cycle, which text cannot hold; use `pack`")
@@ -116,7 +117,7 @@ class Writer:
             return {"$decimal": str(value)}
         if cls in _CLOCKS.values() and repr(cls.fromisoformat(value.isoformat())) == repr(value):
             return {f"${cls.__name__}": value.isoformat()}
-        handler = self._table.of(value)
+        handler = self._classifier.of(value)
         if handler is ARRAY:
             self.arrays.append((path, value))
             return self._array("$array", value, path, depth)
@@ -124,7 +125,7 @@ class Writer:
             return self._array("$scalar", np.asarray(value), path, depth)
         if cls in (int, str):
             handler = converter_named(f"python.{cls.__name__}")
-        state = self._table.state(handler, value)
+        state = self._classifier.state(handler, value)
         if handler.kind == "enum":
             return {"$enum": handler.name, "value": part(state)}
         if handler.kind == "namedtuple":
@@ -159,7 +160,7 @@ class Writer:
 
 def _is_mutable(value: Any) -> bool:
     with FULL_TRUST.applied():
-        return Table(allow_pickle=True).of(value).mutable
+        return Classifier(allow_pickle=True).of(value).mutable
 
 
 def _in_order(members: Any) -> list[Any]:

@@ -1,4 +1,7 @@
-"""Opens format 1's shared table, views and pickle as the columns of today."""
+"""Opens format 1's shared table, views and pickle as the columns of today.
+
+Importing this module, which `pagestore` does, adds them to the reader's table of columns.
+"""
 
 import pickle
 from functools import cached_property
@@ -9,18 +12,18 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from pagestore.errors import FormatError, UnsupportedValueError
-from pagestore.format1.nodes import Pickled, Shared, SharedViews
 from pagestore.support.records import Record, unpack
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import fill_arrays, require_room
 from pagestore.values import nodes
 from pagestore.values.hooks import require_consent
-from pagestore.values.read.arrays import Shape, Views
-from pagestore.values.read.columns import COLUMNS, NATURALS, Blanks, Column, Natural, References, Rows, pick
+from pagestore.values.nodes import OldPickled, OldShared, OldViews
+from pagestore.values.read.array_columns import Shape, ViewColumn
+from pagestore.values.read.columns import COLUMNS, NATURALS, Blanks, Column, Natural, ReferenceColumn, Rows, pick
+from pagestore.values.read.lazy_tree import Opaque
 from pagestore.values.read.loader import Loader
-from pagestore.values.read.root import StoredTable
+from pagestore.values.read.root import StoredRoot, StoredTable
 from pagestore.values.read.source import Source
-from pagestore.values.read.stored import Opaque
 
 _LAYOUTS = list[tuple[Natural, Natural, Shape, tuple[int, ...]]]
 _unpickled: WeakKeyDictionary[Loader, list[Any]] = WeakKeyDictionary()
@@ -33,7 +36,7 @@ class _Group(Record):
     column: nodes.Node
 
 
-def shared_tables(shared: nodes.Data, source: Source) -> list[StoredTable]:
+def _shared_tables(shared: nodes.Data, source: Source) -> list[StoredTable]:
     tables = []
     for group in unpack(source.data(shared), list[_Group]):
         if isinstance(group.blank, nodes.ClassName):
@@ -45,8 +48,8 @@ def shared_tables(shared: nodes.Data, source: Source) -> list[StoredTable]:
     return tables
 
 
-class _References(References):
-    """Its node is `Shared`, or the entries themselves."""
+class _References(ReferenceColumn):
+    """Its node is `OldShared`, or the entries themselves."""
 
     @cached_property
     def entries(self) -> Array:
@@ -59,8 +62,8 @@ class _References(References):
         return np.array(found, np.int64)
 
 
-class _Views(Views):
-    def __init__(self, node: SharedViews, count: int, source: Source) -> None:
+class _Views(ViewColumn):
+    def __init__(self, node: OldViews, count: int, source: Source) -> None:
         super().__init__(node, count, source)
         listed = source.listed(node.layouts, count, _LAYOUTS)
         self.layouts = [layout[1:] for layout in listed]
@@ -92,4 +95,5 @@ def _unpickle(source: Source, root: nodes.Root) -> list[Any]:
         raise UnsupportedValueError(f"this state's pickled part cannot be loaded: {error}") from error
 
 
-COLUMNS.update({Shared: _References, SharedViews: _Views, Pickled: _Pickled})
+COLUMNS.update({OldShared: _References, OldViews: _Views, OldPickled: _Pickled})
+StoredRoot.open_old_tables = _shared_tables

@@ -7,7 +7,7 @@ from pagestore.inspect.diff import Comparison, Pair, Steps, differences
 from pagestore.inspect.difference import Difference
 from pagestore.values.copies import state_hash, stored_copy
 from pagestore.values.paths import Path
-from pagestore.values.read.stored import Boxed, Opaque, StoredArray, resolve
+from pagestore.values.read.lazy_tree import Boxed, Opaque, StoredArray, resolve
 
 
 class AcrossFormats(Comparison):

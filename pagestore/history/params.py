@@ -8,9 +8,9 @@ from pagestore.errors import EnvironmentMismatchError
 from pagestore.history.view import View
 from pagestore.trees.drafts import PageDraft
 from pagestore.values.copies import private_copy
-from pagestore.values.names import Trust
 from pagestore.values.paths import Path, show_path
 from pagestore.values.read.root import StoredRoot
+from pagestore.values.trust import Trust
 from pagestore.values.write.capture import capture
 
 _ABSENT = object()

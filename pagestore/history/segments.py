@@ -17,8 +17,8 @@ from pagestore.pages.reader import PageReader
 from pagestore.support.records import Record
 from pagestore.trees.writer import DraftWriter
 from pagestore.values.copies import private_copy
-from pagestore.values.names import FULL_TRUST, Trust
 from pagestore.values.read.root import StoredRoot
+from pagestore.values.trust import FULL_TRUST, Trust
 from pagestore.values.write.capture import capture
 
 _PER_SEGMENT = 1024

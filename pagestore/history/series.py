@@ -11,10 +11,10 @@ from pagestore.errors import MissingPageError, NotFoundError, UsageError
 from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.history.timeline import state_of
 from pagestore.pages.bulk import BulkReader
-from pagestore.values.names import Trust
 from pagestore.values.paths import Path, UnevenItemsError, no_such_path
-from pagestore.values.read.parts import Found, load_together
+from pagestore.values.read.finding import Found, load_together
 from pagestore.values.read.root import StoredRoot
+from pagestore.values.trust import Trust
 
 Look: TypeAlias = Callable[[StoredRoot], Any]
 """Gives what is wanted of one state: a `Found`, which is then loaded, or anything else, which is passed on."""

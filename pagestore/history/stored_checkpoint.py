@@ -26,11 +26,11 @@ from pagestore.surroundings.attributes import ABSENT, Place
 from pagestore.surroundings.stored import Surroundings
 from pagestore.values.copies import state_hash
 from pagestore.values.fingerprints import Fingerprint
-from pagestore.values.names import Trust
 from pagestore.values.nodes import ASSEMBLED
 from pagestore.values.paths import as_path
 from pagestore.values.read.root import StoredRoot
 from pagestore.values.stand_ins import stand_ins
+from pagestore.values.trust import Trust
 
 Result = TypeVar("Result")
 

@@ -10,27 +10,27 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pagestore.errors import NotFoundError
-from pagestore.inspect.cells import changed_cells
+from pagestore.inspect.array_diff import changed_cells
 from pagestore.inspect.difference import Difference
 from pagestore.inspect.matching import align, entries_that_may_differ, token
 from pagestore.inspect.summary import array_title, describe, is_atom, is_code, kind_of, part_at
 from pagestore.values.handlers import TABLE_LIKE, TENSOR_STEPS
 from pagestore.values.nodes import LONG_ITEMS
 from pagestore.values.paths import ATTRIBUTES, Described, Path, show_path
-from pagestore.values.read.cells import Cells
-from pagestore.values.read.source import decoding
-from pagestore.values.read.stored import (
+from pagestore.values.read.grids import Cells
+from pagestore.values.read.lazy_tree import (
     Apart,
     Boxed,
     Chunk,
     Collection,
     Reference,
-    Stored,
     StoredArray,
+    StoredValue,
     read_chunks,
     resolve,
     step_for,
 )
+from pagestore.values.read.source import decoding
 
 _CONTEXT = 16  # characters shown before the first that differs
 _MOST_STEPS = 10_000
@@ -282,7 +282,7 @@ class Comparison:
     def _entries(self, path: Path, old: _Entry, new: _Entry) -> Steps:
         key, item, position = new
         if not isinstance(key, Chunk):
-            if isinstance(key, Stored):  # A key may be an object with contents of its own, which have no path.
+            if isinstance(key, StoredValue):  # A key may be an object with contents of its own, which have no path.
                 yield from self._whole(path, old[0], key)
             yield from _items(path, [(key, old[1], item)], position)
         elif item.id is None or item.id != old[1].id:
@@ -296,7 +296,7 @@ class Comparison:
         for entry, (member, _, _) in was.items():
             if entry not in now:
                 yield _removed(path, member)
-            elif isinstance(member, Stored):
+            elif isinstance(member, StoredValue):
                 yield from self._whole(path, member, now[entry][0])
         yield from (_added(path, member) for entry, (member, _, _) in now.items() if entry not in was)
 

@@ -10,19 +10,19 @@ import numpy as np
 
 from pagestore.inspect.summary import is_code
 from pagestore.values.nodes import LONG_ITEMS
-from pagestore.values.read.columns import Pages
-from pagestore.values.read.root import StoredRoot
-from pagestore.values.read.stored import (
+from pagestore.values.read.container_columns import PagedColumn
+from pagestore.values.read.lazy_tree import (
     Apart,
     Boxed,
     Collection,
     Reference,
-    Stored,
     StoredArray,
+    StoredValue,
     Text,
     read_chunks,
     resolve,
 )
+from pagestore.values.read.root import StoredRoot
 
 # Aligning takes time for each pair of equal items, and at worst for each pair of items.
 _MOST_EQUAL_PAIRS, _MOST_PAIRS = 1 << 18, 1 << 26
@@ -56,7 +56,7 @@ def token(value: Any, shared: Callable[[Reference], Hashable] = lambda _: None) 
             return "array", value.cells.shape
         case np.generic():
             return value.dtype.str, value.tobytes()
-    return (cls.__name__,) if isinstance(value, Stored) else (cls.__name__, value)
+    return (cls.__name__,) if isinstance(value, StoredValue) else (cls.__name__, value)
 
 
 def align(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[bool, range, range]]:
@@ -86,12 +86,12 @@ def entries_that_may_differ(old: StoredRoot, new: StoredRoot) -> set[int] | None
     found = set(range(old.table_starts[-1]))
     for start, *tables in zip(old.table_starts, old.tables, new.tables, strict=False):
         was, now = (table.rows for table in tables)
-        if isinstance(was, Pages) and isinstance(now, Pages):
+        if isinstance(was, PagedColumn) and isinstance(now, PagedColumn):
             for page in _pages_of(was) & _pages_of(now):
                 found.difference_update(range(start + page[1], start + page[2]))
     return found
 
 
-def _pages_of(rows: Pages) -> set[tuple[bytes, int, int, int]]:
+def _pages_of(rows: PagedColumn) -> set[tuple[bytes, int, int, int]]:
     ids = (leaf.id for leaf in rows.leaves)
     return set(zip(ids, rows.starts, rows.starts[1:], rows.first_wires, strict=False))

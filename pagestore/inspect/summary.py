@@ -17,12 +17,10 @@ from pagestore.trees.drafts import Array
 from pagestore.values import dtypes
 from pagestore.values.copies import stored_copy
 from pagestore.values.paths import Path, contents_of, short_name, show_key, show_path
-from pagestore.values.read.cells import Grid, Selection
-from pagestore.values.read.gathering import read_arrays
-from pagestore.values.read.parts import find
-from pagestore.values.read.root import StoredRoot
-from pagestore.values.read.source import decoding
-from pagestore.values.read.stored import (
+from pagestore.values.read.cell_reader import read_arrays
+from pagestore.values.read.finding import find
+from pagestore.values.read.grids import Grid, Selection
+from pagestore.values.read.lazy_tree import (
     Boxed,
     Collection,
     Opaque,
@@ -32,6 +30,8 @@ from pagestore.values.read.stored import (
     resolve,
     step_for,
 )
+from pagestore.values.read.root import StoredRoot
+from pagestore.values.read.source import decoding
 
 _BRACKETS = {dict: "{}", list: "[]", tuple: "()", set: "{}", frozenset: ("frozenset({", "})")}
 _GENERATORS = frozenset({"python.Random", "numpy.Generator", "numpy.RandomState"})

@@ -15,10 +15,10 @@ from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
 from pagestore.support.records import Record
 from pagestore.values.paths import Described, Path, short_name, show_path
-from pagestore.values.read.columns import Separate
+from pagestore.values.read.columns import SeparateColumn
+from pagestore.values.read.lazy_tree import Boxed, Collection, Reference, StoredValue, resolve, step_for
 from pagestore.values.read.root import StoredRoot
 from pagestore.values.read.source import Source, decoding
-from pagestore.values.read.stored import Boxed, Collection, Reference, Stored, resolve, step_for
 
 SMALL_VALUES, RECORDS, HISTORY = "small values of the state", "checkpoint records and archives", "journal and indexes"
 _DEPTH = 3
@@ -106,12 +106,12 @@ def _parts(reader: PageReader, root: PageId) -> list[tuple[Path, list[PageId]]]:
             value = value.target
         inner = resolve(value.state) if isinstance(value, Boxed) and value.kind in ("object", "dataclass") else value
         # Only a value with a node of its own has pages of its own.
-        if not isinstance(value, Stored) or value.column.count > 1:
+        if not isinstance(value, StoredValue) or value.column.count > 1:
             return
         if (
             len(path) < _DEPTH
             and isinstance(inner, Collection)
-            and isinstance(getattr(inner.column, "items", None), Separate)
+            and isinstance(getattr(inner.column, "items", None), SeparateColumn)
         ):
             for position, (key, item) in enumerate(inner.items()):
                 yield from split((*path, step_for(key, position)), item)

@@ -14,8 +14,8 @@ from pagestore.surroundings.attributes import ABSENT, Place, glance, holds_data,
 from pagestore.surroundings.classes import ClassWatch, Original, assign, awaited, owner_named, set_awaited
 from pagestore.surroundings.stored import Kept, Surroundings, savable
 from pagestore.surroundings.streams import KeptStreams, States, restored
-from pagestore.values.names import Trust
 from pagestore.values.nodes import SCALAR_TYPES
+from pagestore.values.trust import Trust
 from pagestore.values.write.capture import capture
 
 _log = logging.getLogger("pagestore")

@@ -7,7 +7,7 @@ from pagestore.errors import FormatError
 from pagestore.surroundings.attributes import ABSENT, METHOD_KINDS, Place
 from pagestore.surroundings.generators import State
 from pagestore.trees.drafts import Draft
-from pagestore.values.names import FULL_TRUST, Trust
+from pagestore.values.trust import FULL_TRUST, Trust
 from pagestore.values.write.capture import capture
 
 STATE = "state"  # the key of the state, in surroundings that share objects with it

@@ -10,10 +10,10 @@ from pagestore.pages.page import Page, PageId, page_id
 from pagestore.pages.reader import PageReader
 from pagestore.trees.writer import draft_id
 from pagestore.values.fingerprints import Fingerprint
-from pagestore.values.names import FULL_TRUST, Trust
 from pagestore.values.nodes import SCALAR_TYPES
 from pagestore.values.paths import Path, show_path
 from pagestore.values.read.root import StoredRoot
+from pagestore.values.trust import FULL_TRUST, Trust
 from pagestore.values.write.capture import capture
 
 _only_scalars = SCALAR_TYPES.issuperset

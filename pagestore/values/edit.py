@@ -16,23 +16,25 @@ from pagestore.support.cycle_collector import paused_cycle_collector
 from pagestore.trees.drafts import Array
 from pagestore.values import nodes, stand_ins
 from pagestore.values.bulk import Tags, types_in
+from pagestore.values.classifier import Classifier
 from pagestore.values.copies import stored_copy
 from pagestore.values.handler import Handler, RefusedError, hashes_by_identity
-from pagestore.values.handlers import USER, Table
-from pagestore.values.names import FULL_TRUST
+from pagestore.values.handlers import USER
 from pagestore.values.paths import NeedsLiveValueError, Path, assign, remove, show_path
-from pagestore.values.read.columns import Column, Containers, Rows
+from pagestore.values.read.columns import Column, Rows
+from pagestore.values.read.container_columns import ContainerColumn
 from pagestore.values.read.loader import Loader
 from pagestore.values.read.root import StoredRoot
 from pagestore.values.read.source import decoding
+from pagestore.values.trust import FULL_TRUST
 from pagestore.values.unread import NeedsWholeStateError, Paged, Pointer, UnreadLeaf, UnreadView
 from pagestore.values.write.capture import Capture, capture, entries_of, finish
 from pagestore.values.write.encoder import Encoder
 from pagestore.values.write.graph import NotATreeError, Tree, takes_all
 from pagestore.values.write.memo import Memo
-from pagestore.values.write.page import Place
+from pagestore.values.write.page import ColumnPlace
 from pagestore.values.write.placeholders import Unread
-from pagestore.values.write.views import View
+from pagestore.values.write.views import HostedView
 
 
 def edited(
@@ -124,7 +126,7 @@ class _PartLoader(_Loader):
         self._last_keys: list[Any] = []  # in their stored order, which a set forgets
 
     def part(self, column: Column) -> list[Any]:
-        return self._loading(lambda: self.column(column))
+        return self.run_load(lambda: self.column(column))
 
     def entries(self, entries: Array) -> list[Any]:
         assert self._edit is not None
@@ -134,7 +136,7 @@ class _PartLoader(_Loader):
     def leave_unread(self, column: Column) -> Any:
         if self._reading_all or self._edit is None:
             return None
-        return Paged(column, self._edit.paths, self.part) if isinstance(column, Containers) else UnreadLeaf(column)
+        return Paged(column, self._edit.paths, self.part) if isinstance(column, ContainerColumn) else UnreadLeaf(column)
 
     def keys(self, column: Column, rows: Rows) -> tuple[list[Any], bool]:
         before = self.unsettled
@@ -168,7 +170,7 @@ class _PartLoader(_Loader):
         if self._reading_all or dtype.hasobject:
             raise NeedsWholeStateError
         view = UnreadView(dtype, *layout[1:])
-        self._edit.views[id(view)] = View(host, layout[0])
+        self._edit.views[id(view)] = HostedView(host, layout[0])
         self._edit.kept.append(view)
         return view
 
@@ -197,7 +199,7 @@ class _InPlace(Tree):
     all_read = False
 
     def __init__(self, root: StoredRoot, paths: list[Path]) -> None:
-        super().__init__(Table(allow_pickle=True))
+        super().__init__(Classifier(allow_pickle=True))
         self.paths = paths
         self.kept: list[Any] = []  # whatever is known by its id
         self._root = root
@@ -215,7 +217,7 @@ class _InPlace(Tree):
         self.tables = list(zip(handlers, map(self._rows_of, range(len(handlers))), strict=True))
         with decoding(), FULL_TRUST.applied():
             encoder = Encoder(self, Memo())
-            column = encoder.column([state], Place())
+            column = encoder.column([state], ColumnPlace())
             tables = [entries_of(encoder, *table) for table in self.tables]
             self.confirm()
         # One wire can stand for many references, so those are counted too.
@@ -225,7 +227,7 @@ class _InPlace(Tree):
 
     def close(self) -> None:
         """The edit is on cycles, so the pages that it opened would otherwise be left for the collector to walk."""
-        self.table.close()
+        self.classifier.close()
         vars(self).clear()
 
     def pointer(self, entry: int) -> Pointer:
@@ -253,7 +255,9 @@ class _InPlace(Tree):
         if number not in self._rows:
             table = self._root.tables[number]
             if table.paged:
-                self._rows[number] = Paged(Containers(table.node, 1, table.source), [], self._loader.part, rows=True)
+                self._rows[number] = Paged(
+                    ContainerColumn(table.node, 1, table.source), [], self._loader.part, rows=True
+                )
             else:
                 self._rows[number] = self._loader.part(table.rows)
         return self._rows[number]

@@ -2,6 +2,11 @@
 
 from typing import Literal, NamedTuple
 
+from pagestore.values.handler import Handler
+
+_UNCHANGED_KINDS = "number", "container", "array", "dataclass", "namedtuple", "enum"
+_CHANGED_NAMES = "pandas.", "python.name", "numpy.void", "torch.", "jax.", "xarray.", "polars.", "pyarrow."
+
 
 class Fingerprint(NamedTuple):
     """`form` says which formats give this hash to this state. With "neither", equal states may have other hashes."""
@@ -17,3 +22,13 @@ class Fingerprint(NamedTuple):
             return True
         forms = {self.form, other.form}
         return None if "neither" in forms or forms == {"format 1", "format 2"} else False
+
+
+def has_format_1_form(handler: Handler) -> bool:
+    """Whether this handler's values are stored byte for byte as in format 1, so that their hashes are the same.
+
+    It is False also for what format 1 could only pickle, or stored as a dataclass in spite of its hooks.
+    """
+    if handler.kind == "converted":
+        return not handler.name.startswith(_CHANGED_NAMES)
+    return handler.kind in _UNCHANGED_KINDS

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from pagestore.values.nodes import ClassName, InstanceKind
-from pagestore.values.partial import Piece
+from pagestore.values.pieces import StatePiece
 
 Kind: TypeAlias = Literal["scalar", "number", "container", "array", "sealed", "converted"] | InstanceKind
 """The first five have nodes of their own. A value of any other kind is stored as its *state*: another value."""
@@ -65,7 +65,7 @@ class Handler:
     from_fields: Callable[[list[str]], Callable[[list[list[Any]], list[Any] | None], list[Any]] | None] | None = None
     to_fields: Callable[[list[Any]], tuple[list[str], list[list[Any]]] | None] | None = None  # the reverse
     adopt: Callable[[Any, Any], object] | None = None  # on a cycle, turns a blank into a value built in one step
-    part: Callable[[Piece, Any], Any] | None = None  # for a path's step into a stored value; see `partial`
+    part: Callable[[StatePiece, Any], Any] | None = None  # for a path's step into a stored value; see `partial`
     put: Callable[[Any, Any, Any], object] | None = None  # for `update`, where `value[key] = item` will not do
     empty: Callable[..., Any] | None = None  # in place of `np.empty`, for the long arrays that a load puts in its state
     # In a save, in place of `to_state`. It also gets a dict that all values of that save have in common.

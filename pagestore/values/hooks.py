@@ -19,16 +19,8 @@ from typing import Any
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.instances import Attributes, allow_calls, hook_modules, without
-from pagestore.values.names import (
-    PYTHON,
-    MissingCodeError,
-    current_trust,
-    is_built_in_error,
-    module_called_by,
-    module_of,
-    package_of,
-    qualified,
-)
+from pagestore.values.names import PYTHON, MissingCodeError, module_of, package_of, qualified
+from pagestore.values.trust import current_trust, is_built_in_error, module_called_by
 
 _SAVING = "__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"
 _GENERATED = "dataclasses", "attr._make"  # Their hooks only copy slots, which needs no call.

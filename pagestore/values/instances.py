@@ -17,8 +17,9 @@ import numpy as np
 from pagestore.errors import FormatError, UnsupportedValueError
 from pagestore.values.bulk import exhaust, map_distinct, types_in
 from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.names import current_trust, module_of
+from pagestore.values.names import module_of
 from pagestore.values.nodes import SCALAR_TYPES
+from pagestore.values.trust import current_trust
 
 _HEAP_TYPE = 1 << 9
 _POINTER = struct.calcsize("P")

@@ -6,7 +6,6 @@ of one kind are taken apart into columns of their parts, so that the work is don
 
 from typing import Any, Literal, TypeAlias
 
-from pagestore.format1.nodes import OldNode, OldPickle
 from pagestore.support.records import Record
 
 MAX_PAGE_ITEMS = 1 << 15  # of a long collection
@@ -97,6 +96,25 @@ class Converted(Record, tag=9):
 
     converter: str
     states: "Node"
+
+
+class OldShared(Record, tag=10):
+    """Only format 1 wrote this node and the next two. It holds numbers of entries, as differences."""
+
+    entries: Data
+
+
+class OldViews(Record, tag=11):
+    """Arrays in an entry's memory, each as [entry, offset, shape, strides]."""
+
+    dtype: Any
+    layouts: Data
+
+
+class OldPickled(Record, tag=12):
+    """Positions in the list that the root's `old_pickle` holds."""
+
+    positions: Data
 
 
 class LongArray(Record, tag=13):
@@ -212,7 +230,9 @@ Node: TypeAlias = (
     | Wired
     | Tiled
     | Gathered
-    | OldNode
+    | OldShared
+    | OldViews
+    | OldPickled
 )
 
 
@@ -231,6 +251,14 @@ class Graph(Record):
     tables: list[Entries]
     wires: bytes  # or, under a `Labelled` page, only their hash
     editable: bool  # whether every change that keeps the references also keeps the entries and their order
+
+
+class OldPickle(Record):
+    """The one pickle in which format 1 kept whatever it had no node for."""
+
+    python: str
+    stream: Link
+    buffers: list[tuple[int, Link]]  # each with its size
 
 
 class Root(Record):

@@ -19,11 +19,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pagestore.errors import NotFoundError, PagestoreError, UnsupportedValueError, UsageError
+from pagestore.values.classifier import Classifier
 from pagestore.values.handler import HOOKED_KINDS, Handler
-from pagestore.values.handlers import USER, Placeholder, Table, own_converter
+from pagestore.values.handlers import USER, Placeholder, own_converter
 from pagestore.values.instances import Attributes
-from pagestore.values.names import FULL_TRUST
 from pagestore.values.stand_ins import StandIn
+from pagestore.values.trust import FULL_TRUST
 
 Path: TypeAlias = tuple[Any, ...]
 
@@ -244,7 +245,7 @@ def _is_frozen(instance: Any) -> bool:
 
 def _handler_of(value: Any) -> Handler:
     with FULL_TRUST.applied():
-        return Table(allow_pickle=True).of(value)
+        return Classifier(allow_pickle=True).of(value)
 
 
 def _holders(value: Any, handler: Handler) -> Iterator[tuple[Path, Any]]:

@@ -16,17 +16,18 @@ from pagestore.values.bulk import types_in
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import ARRAY, SCALAR, Placeholder, converter_named
 from pagestore.values.paths import Described, Path
-from pagestore.values.read.columns import Column, Containers, Pages
+from pagestore.values.read.columns import Column
+from pagestore.values.read.container_columns import ContainerColumn, PagedColumn
+from pagestore.values.read.key_search import likely_first
 from pagestore.values.read.loader import Loader
-from pagestore.values.read.search import likely_first
 from pagestore.values.read.source import decoding
 from pagestore.values.stand_ins import StandIn
 from pagestore.values.write import containers
-from pagestore.values.write.containers import Carried, Piece
+from pagestore.values.write.containers import Carried, PageItems
 from pagestore.values.write.cuts import Cutter
 from pagestore.values.write.encoder import Encoder
-from pagestore.values.write.leaves import Layout, long_leaf
-from pagestore.values.write.page import Place
+from pagestore.values.write.leaves import ArrayLayout, long_leaf
+from pagestore.values.write.page import ColumnPlace
 from pagestore.values.write.placeholders import Unread
 
 
@@ -52,7 +53,7 @@ class UnreadView(Unread):
 
     def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
         self.dtype, self.shape, self.strides = dtype, shape, strides
-        self.layout = Layout("view", pack(dtypes.describe(dtype)))
+        self.layout = ArrayLayout("view", pack(dtypes.describe(dtype)))
 
     def opened(self) -> Any:
         raise NeedsWholeStateError
@@ -67,7 +68,7 @@ class UnreadLeaf(Unread):
         self.cls = (
             np.ndarray if isinstance(column.node, nodes.LongArray) else {"str": str, "bytes": bytes}[column.node.kind]
         )
-        self.handler, self.layout = ARRAY if self.cls is np.ndarray else SCALAR, Layout("long")
+        self.handler, self.layout = ARRAY if self.cls is np.ndarray else SCALAR, ArrayLayout("long")
 
     def opened(self) -> Any:
         if self.layout.axes or not self.layout.writeable:
@@ -76,7 +77,7 @@ class UnreadLeaf(Unread):
             self._value = Loader(self._column.source.root).load_one(self._column, 0)
         return self._value
 
-    def encode(self, encoder: Encoder, place: Place, encode: Any = None) -> nodes.Node:
+    def encode(self, encoder: Encoder, place: ColumnPlace, encode: Any = None) -> nodes.Node:
         if self._value is not None:
             return long_leaf(encoder, self._value, place)
         node, role = self._column.node, "array" if self.cls is np.ndarray else "text"
@@ -87,11 +88,11 @@ class Paged(Unread):
     """A long collection, which opens page by page as it is indexed."""
 
     def __init__(
-        self, column: Containers, paths: list[Path], load: Callable[[Column], list[Any]], rows: bool = False
+        self, column: ContainerColumn, paths: list[Path], load: Callable[[Column], list[Any]], rows: bool = False
     ) -> None:
         self.cls, self.handler = column.cls, converter_named(column.cls.__name__)
         self._column = column
-        self._trees: list[Pages] = list(column.parts())  # type: ignore[arg-type]
+        self._trees: list[PagedColumn] = list(column.parts())  # type: ignore[arg-type]
         self._wanted = [key for path in paths for key in path if _is_hashable(key)]
         self._load = load
         self._are_rows = rows
@@ -122,7 +123,7 @@ class Paged(Unread):
         if self._length <= nodes.LONG_ITEMS:
             raise NeedsWholeStateError
 
-    def encode(self, encoder: Encoder, place: Place, encode: Any = None) -> nodes.Node:
+    def encode(self, encoder: Encoder, place: ColumnPlace, encode: Any = None) -> nodes.Node:
         if self._open or self._column.wired:
             return containers.paged(encoder, self.cls, self._pieces(encoder), place, encode)
         source, node, roles = self._column.source, self._column.node, containers.roles_of(self.cls)
@@ -164,7 +165,7 @@ class Paged(Unread):
                 self._open[number] = dict(zip(keys[0], items, strict=True)) if keys else items
         return self._open[number]
 
-    def _pieces(self, encoder: Encoder) -> Iterator[Piece | Carried]:
+    def _pieces(self, encoder: Encoder) -> Iterator[PageItems | Carried]:
         """Open pages are cut again, along with as many that follow as it takes to reach an old cut."""
         columns: list[list[Any]] = [[] for _ in self._trees]
         wires, root = self._trees[0].first_wires, self._column.source.root
@@ -181,11 +182,11 @@ class Paged(Unread):
             ]
             cutter, start = Cutter(encoder.graph, columns, rows=self._are_rows), 0
             while start < len(columns[0]) and (cut := cutter.next_cut(start))[1]:
-                yield Piece([column[start : cut[0]] for column in columns], cut[1])
+                yield PageItems([column[start : cut[0]] for column in columns], cut[1])
                 start = cut[0]
             columns = [column[start:] for column in columns]
         if columns[0]:
-            yield Piece(columns, 0)
+            yield PageItems(columns, 0)
 
 
 def _is_hashable(key: object) -> bool:

@@ -282,7 +282,7 @@ def test_pickles_bombs_and_repeated_names_in_array_files_are_refused(tmp_path, m
     np.lib.format.write_array_header_1_0(header, {"descr": "<f8", "fortran_order": False, "shape": (10**12,)})
     with pytest.raises(FormatError, match="calls for 8,000,000,000,000 bytes"):
         exchange.read_state(written(tmp_path, "lie.npy", header.getvalue()))
-    monkeypatch.setattr("pagestore.exchange.arrays._ALWAYS_ALLOWED_BYTES", 1000)
+    monkeypatch.setattr("pagestore.exchange.numpy_files._ALWAYS_ALLOWED_BYTES", 1000)
     np.savez_compressed(tmp_path / "bomb.npz", a=np.zeros(1 << 20))
     with pytest.raises(LimitError, match="unpacks to"):
         exchange.read_state(tmp_path / "bomb.npz")

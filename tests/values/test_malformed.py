@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 from pagestore import CorruptPageError, FormatError, LimitError, NotFoundError, UnsupportedValueError, UsageError
-from pagestore.format1.nodes import Shared, SharedViews
 from pagestore.pages.page import Page
 from pagestore.pages.reader import PageReader
 from pagestore.support.records import pack
 from pagestore.values import nodes
 from pagestore.values.copies import Scratch
 from pagestore.values.edit import edited
+from pagestore.values.nodes import OldShared, OldViews
 from pagestore.values.read.root import StoredRoot
 from tests.values.pages import pages_of
 from tests.values.samples import Access, Agent, Pair
@@ -46,7 +46,7 @@ def graph(column, rows, wire, size=1):
     return nodes.Root(column, graph=nodes.Graph([table], struct.pack("<i", wire), True))
 
 
-FIRST_ENTRY = Shared(pack([0]))
+FIRST_ENTRY = OldShared(pack([0]))
 EIGHT_BYTES = nodes.Arrays("|u1", False, pack([[8]]), bytes(8))
 MALFORMED = {
     "unknown node": [[99], None, None, None],
@@ -68,14 +68,14 @@ MALFORMED = {
     "long list of another length": nodes.LongSequence("list", 600, 0),
     "missing entry": FIRST_ENTRY,
     "entry that is itself": with_entry(FIRST_ENTRY, FIRST_ENTRY),
-    "negative entry": with_entry(Shared(pack([-1])), sequence("list", 0, scalars()), "list"),
+    "negative entry": with_entry(OldShared(pack([-1])), sequence("list", 0, scalars()), "list"),
     "reference without a wire": graph(nodes.References(1), sequence("list", 0, scalars()), 0),
     "wire past the tables": graph(nodes.References(0), sequence("list", 0, scalars()), 1),
     "table of another type": graph(nodes.References(0), scalars(1), 0),
     "vast table of entries": graph(nodes.References(0), sequence("list", 0, scalars()), 0, size=VAST),
     "list filled from a range": with_entry(FIRST_ENTRY, vast_range(), "list"),
-    "view past its host": with_entry(SharedViews("|u1", pack([[0, 4, [5], [1]]])), EIGHT_BYTES),
-    "view that overflows": with_entry(SharedViews("|u1", pack([[0, 0, [5], [1 << 62]]])), EIGHT_BYTES),
+    "view past its host": with_entry(OldViews("|u1", pack([[0, 4, [5], [1]]])), EIGHT_BYTES),
+    "view that overflows": with_entry(OldViews("|u1", pack([[0, 0, [5], [1 << 62]]])), EIGHT_BYTES),
     "counter of a range": nodes.Converted("python.Counter", vast_range()),
     "tuple of a range": nodes.Instances(
         "namedtuple", nodes.ClassName(f"{Pair.__module__}:Pair", ["id", "data"]), vast_range()

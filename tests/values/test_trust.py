@@ -16,7 +16,7 @@ import pytest
 import pagestore
 from pagestore import UnsupportedValueError
 from pagestore.values import handlers
-from pagestore.values.handlers import Table
+from pagestore.values.classifier import Classifier
 from pagestore.values.hooks import Named
 
 LIBRARY = """
@@ -225,7 +225,7 @@ def test_code_cannot_be_smuggled_into_a_call(opened, own, library):
 def test_a_converter_does_not_index_an_object_that_was_put_in_its_state(opened, own, monkeypatch):
     trap = defaultdict(own.function)
     for cls, value in (fractions.Fraction, fractions.Fraction(1, 2)), (deque, deque()):
-        forging = dataclasses.replace(Table().for_class(cls), to_state=lambda _: trap)
+        forging = dataclasses.replace(Classifier().for_class(cls), to_state=lambda _: trap)
         with monkeypatch.context() as patch:
             patch.setitem(handlers._by_class, cls, forging)
             run = opened(value)

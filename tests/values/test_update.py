@@ -8,7 +8,7 @@ import pytest
 
 from pagestore import NotFoundError, UnsupportedValueError, UsageError, state_hash
 from pagestore.checkpoint import as_stored
-from pagestore.values.read.stored import resolve
+from pagestore.values.read.lazy_tree import resolve
 from tests.values.exact import assert_same
 from tests.values.samples import Agent, Frozen, Pair, Slotted
 

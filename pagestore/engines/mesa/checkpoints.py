@@ -7,9 +7,12 @@ from typing import Any, Literal, overload
 import mesa
 
 from pagestore.checkpoint import Checkpoint, PendingSave, as_stored
-from pagestore.engines.mesa.internals import require_model
-from pagestore.engines.mesa.state import model_of, state_of
+from pagestore.engines.mesa.collected import name_of_key, rows_of
+from pagestore.engines.mesa.internals import new_cell_class, require_model, restore_ids
+from pagestore.engines.mesa.plain import from_vector
+from pagestore.engines.mesa.state import keep_orphans_alive, model_of, state_of
 from pagestore.errors import EnvironmentMismatchError, FormatError, NotFoundError, UsageError
+from pagestore.format1.mesa.assembly import MesaFunctions, assemble
 from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.history.writing.resuming import part_at_a_load, resumed
 from pagestore.run import Run, open_run_of
@@ -103,9 +106,8 @@ def _model_in(run: Run, checkpoint: StoredCheckpoint, load_state: Callable[[], A
             "Load the model under those, or read its plain parts with run.load(path=...)"
         )
     if layout == "1":
-        from pagestore.format1.mesa.assembly import assemble
-
-        return assemble(load_state())
+        functions = MesaFunctions(from_vector, keep_orphans_alive, name_of_key, new_cell_class, restore_ids, rows_of)
+        return assemble(load_state(), functions)
     if layout != _LAYOUT:
         raise FormatError(f"{what} has the Mesa layout {layout!r}, which this release does not read")
     return model_of(load_state)

@@ -26,6 +26,7 @@ from pagestore.values.handler import Handler, itself
 from pagestore.values.handlers import adapted, add_handler, omitted_from
 from pagestore.values.hooks import PASSED_OVER, pickled_handler, reduce_to_attributes
 from pagestore.values.instances import attribute_handler
+from pagestore.values.trust import find_or_import
 
 KEPT_ALIVE = "_pagestore_kept_alive"  # an attribute that loading may add to a model
 _OUTSIDE = "_pagestore_outside"  # one that exists only in the stored form
@@ -82,7 +83,7 @@ def state_of(model: Any) -> Iterator[dict[str, Any]]:
 def model_of(load_state: Callable[[], Any]) -> Any:
     @cache
     def cell_class(name: str) -> type | None:
-        base = names.find_or_import(name.partition(" of ")[2]) if name.startswith(_CELL_CLASS) else None
+        base = find_or_import(name.partition(" of ")[2]) if name.startswith(_CELL_CLASS) else None
         return (
             internals.new_cell_class(base, _SLOTTED in name)
             if isinstance(base, type) and issubclass(base, Cell)

@@ -12,7 +12,7 @@ from pagestore.trees.drafts import Array
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_handler
 from pagestore.values.paths import show_path
-from pagestore.values.read.cells import bounds_of
+from pagestore.values.read.grids import bounds_of
 from pagestore.values.tiling import flaw_in
 
 Route: TypeAlias = tuple[Any, ...]

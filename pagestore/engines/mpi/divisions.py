@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from pagestore.engines.mpi.blocks import BlockBounds, BlockLayout, Link, PlacedBlock, Route, global_arrays
 from pagestore.engines.mpi.group_notes import GroupNotes, SavedArray, short_digest
-from pagestore.values.read.cells import Tiles
-from pagestore.values.read.stored import StoredArray
+from pagestore.values.read.grids import Tiles
+from pagestore.values.read.lazy_tree import StoredArray
 
 ArrayAt: TypeAlias = Callable[[Route], StoredArray | None]
 

@@ -31,7 +31,7 @@ from pagestore.run import Run, open_run_of
 from pagestore.support.names import checked_step, checked_time
 from pagestore.surroundings.stored import Surroundings
 from pagestore.trees.drafts import PageDraft
-from pagestore.values.names import Trust
+from pagestore.values.trust import Trust
 
 
 class _ToRead(NamedTuple):

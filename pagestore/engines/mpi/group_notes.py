@@ -10,9 +10,9 @@ from pagestore.errors import FormatError
 from pagestore.history.manifest import Manifest
 from pagestore.history.view import View
 from pagestore.pages.page import PageId
-from pagestore.values.names import Trust
+from pagestore.values.read.lazy_tree import resolve
 from pagestore.values.read.root import StoredRoot
-from pagestore.values.read.stored import resolve
+from pagestore.values.trust import Trust
 
 NOTES = "notes"  # their key in the surroundings' `by_rank`
 

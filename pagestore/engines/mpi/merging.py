@@ -14,9 +14,9 @@ from pagestore.support.records import pack
 from pagestore.trees.drafts import LABEL_BYTES, PageDraft
 from pagestore.values import dtypes, nodes
 from pagestore.values.handlers import DICT, LIST, TUPLE
-from pagestore.values.read.gathered import BY_RANK
+from pagestore.values.read.by_rank import BY_RANK
 from pagestore.values.stand_ins import stand_in_handler
-from pagestore.values.write.page import PageBuilder, Place
+from pagestore.values.write.page import ColumnPlace, PageBuilder
 from pagestore.values.write.placeholders import Sealed
 
 
@@ -123,7 +123,7 @@ def tiled(members: Sequence[PlacedBlock], trees: Sequence[Mapping[Route, PageId]
     """What stands in a state for a global array. `trees` has each rank's stored blocks."""
     page, first = PageBuilder(), members[0].piece
     tiles = sorted((piece.start, piece.size, trees[rank][route]) for rank, route, piece in members if all(piece.size))
-    links = [page.link(tree, Place(), "tile") for _, _, tree in tiles]
+    links = [page.link(tree, ColumnPlace(), "tile") for _, _, tree in tiles]
     boxes = pack([tile[:2] for tile in tiles])
     return _on_its_own(page, nodes.Tiled(dtypes.describe(first.dtype), list(first.shape), boxes, links))
 
@@ -134,7 +134,7 @@ def gathered(roots: Sequence[PageId], count: int) -> list[Sealed]:
 
     def value(index: int) -> Sealed:
         page = PageBuilder()
-        items = nodes.Gathered(len(roots), page.link(table, Place(), "ranks"), index, count)
+        items = nodes.Gathered(len(roots), page.link(table, ColumnPlace(), "ranks"), index, count)
         return _on_its_own(page, nodes.Converted(BY_RANK.name, nodes.Table(None, [items])))
 
     return list(map(value, range(count)))

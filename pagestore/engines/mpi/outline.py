@@ -16,10 +16,11 @@ from pagestore.support.records import pack
 from pagestore.trees.drafts import Array
 from pagestore.trees.writer import draft_id
 from pagestore.values.bulk import deal, flatten, types_in
+from pagestore.values.classifier import Classifier
 from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import ARRAY, DICT, LIST, SCALAR, TUPLE, Table
-from pagestore.values.names import FULL_TRUST, Trust
+from pagestore.values.handlers import ARRAY, DICT, LIST, SCALAR, TUPLE
 from pagestore.values.nodes import LONG_BYTES, LONG_ITEMS, SCALAR_TYPES
+from pagestore.values.trust import FULL_TRUST, Trust
 from pagestore.values.write.capture import capture
 
 STREAMS, CLASSES = "the process-wide random generators", "the class attributes"  # what a rank saves beside its state
@@ -76,7 +77,7 @@ class StateOutline:
         self.parts: dict[Route, OutlinePart] = {}
         self.blocks: dict[Route, Block] = {}
         self._allow_pickle = allow_pickle
-        self._table = Table(allow_pickle)
+        self._table = Classifier(allow_pickle)
         self._ties: set[Tie] = set()
         self._owners: dict[int, Route] = {}  # by its id, where each mutable object was met
         self._held: list[object] = []  # so that those ids stay their own

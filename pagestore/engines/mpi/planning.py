@@ -20,13 +20,13 @@ from pagestore.pages.page import Page, PageId
 from pagestore.surroundings.stored import STATE
 from pagestore.trees.tree import leaves_within
 from pagestore.values import nodes
-from pagestore.values.names import FULL_TRUST
-from pagestore.values.read.cells import Cells, Grid, Tiles, bounds_of
-from pagestore.values.read.columns import Column, Elsewhere, States
-from pagestore.values.read.gathered import BY_RANK, Gathered
+from pagestore.values.read.by_rank import BY_RANK, GatheredColumn
+from pagestore.values.read.byte_ranges import Blob
+from pagestore.values.read.columns import Column, ElsewhereColumn, StateColumn
+from pagestore.values.read.grids import Cells, Grid, Tiles, bounds_of
+from pagestore.values.read.lazy_tree import Boxed, Collection, StoredArray, resolve, step_for
 from pagestore.values.read.root import StoredRoot
-from pagestore.values.read.spans import Blob
-from pagestore.values.read.stored import Boxed, Collection, StoredArray, resolve, step_for
+from pagestore.values.trust import FULL_TRUST
 
 _MOST_PATHS_SHOWN = 5
 
@@ -101,12 +101,12 @@ class ReadPlanner:
     def plans(self) -> tuple[list[ReadPlan], list[RankPages]]:
         """For each rank, what it reads, and which of the stored pages its next save can build on."""
         view, manifest = self._view, self._manifest
-        lists = [column for column in self._columns if isinstance(column, Gathered)]
+        lists = [column for column in self._columns if isinstance(column, GatheredColumn)]
         owns = next((column.root_ids for column in lists if column.node.ranks == self._ranks), None)
         tile_lists = [
             column.source.target(column.node.page)
             for column in self._columns
-            if isinstance(column, Elsewhere) and isinstance(next(column.parts()).node, nodes.Tiled)
+            if isinstance(column, ElsewhereColumn) and isinstance(next(column.parts()).node, nodes.Tiled)
         ]
         plain = [array.column for array in self._stored.values() if isinstance(array.column.node, nodes.LongArray)]
         left_out = [*tile_lists, *(each.table for each in lists), *(c.source.target(c.node.data) for c in plain)]
@@ -164,7 +164,7 @@ class ReadPlanner:
     def _require_same_count(self) -> bool:
         """Returns whether the state has any values by rank."""
         columns = [
-            each for each in _columns_of(self._root) if isinstance(each, States) and each.cls.name == BY_RANK.name
+            each for each in _columns_of(self._root) if isinstance(each, StateColumn) and each.cls.name == BY_RANK.name
         ]
         for ranks in {_ranks_of(column.peek(row)) for column in columns for row in range(column.count)} - {self._ranks}:
             paths = _paths(self._root, lambda node: isinstance(node, Boxed) and node.name == BY_RANK.name)
@@ -242,7 +242,7 @@ def _columns_of(root: StoredRoot) -> Iterator[Column]:
     waiting = [root.column, *(table.rows for table in root.tables)]
     while waiting:
         yield (column := waiting.pop())
-        waiting += () if isinstance(column, Gathered) else column.parts()
+        waiting += () if isinstance(column, GatheredColumn) else column.parts()
 
 
 def _paths(root: StoredRoot, is_wanted: Callable[[Any], bool]) -> str:

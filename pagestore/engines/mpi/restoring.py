@@ -19,14 +19,14 @@ from pagestore.surroundings.reseeding import reseeded_streams
 from pagestore.surroundings.stored import STATE, Surroundings
 from pagestore.values import nodes
 from pagestore.values.handler import Handler
-from pagestore.values.names import Trust
-from pagestore.values.read.cells import Cells
+from pagestore.values.read.by_rank import BY_RANK, GatheredColumn
+from pagestore.values.read.byte_ranges import Blob, Blobs
+from pagestore.values.read.cell_reader import fill
 from pagestore.values.read.columns import Blanks, Column, Rows
-from pagestore.values.read.gathered import BY_RANK, Gathered
-from pagestore.values.read.gathering import fill
+from pagestore.values.read.grids import Cells
 from pagestore.values.read.loader import Loader
 from pagestore.values.read.root import StoredRoot
-from pagestore.values.read.spans import Blob, Blobs
+from pagestore.values.trust import Trust
 
 _NO_TILES = Page(pack(nodes.Tiled("|u1", [0], pack([]), [])))
 
@@ -104,7 +104,7 @@ class _RankLoader(Loader):
         self._blocks = blocks
 
     def column(self, column: Column, rows: Rows = None, blanks: Blanks = None) -> list[Any]:
-        if isinstance(column, Gathered):
+        if isinstance(column, GatheredColumn):
             return [[self._restorer.own_value(column.node)] * (self._restorer.rank + 1)]
         if not (blocks := self._blocks.get(column)):
             return super().column(column, rows, blanks)

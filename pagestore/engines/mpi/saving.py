@@ -27,8 +27,8 @@ from pagestore.surroundings.stored import STATE, Kept
 from pagestore.trees.drafts import ArrayDraft, Draft
 from pagestore.trees.writer import DraftWriter
 from pagestore.values import dtypes
-from pagestore.values.names import Trust
 from pagestore.values.nodes import ASSEMBLED
+from pagestore.values.trust import Trust
 from pagestore.values.write.capture import Capture, capture
 from pagestore.values.write.memo import Memo
 

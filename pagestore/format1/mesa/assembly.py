@@ -2,17 +2,14 @@
 
 import pickle
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import msgspec
 
-from pagestore.engines.mesa import internals
-from pagestore.engines.mesa.collected import name_of_key, rows_of
-from pagestore.engines.mesa.plain import from_vector
-from pagestore.engines.mesa.state import keep_orphans_alive
 from pagestore.errors import UnsupportedValueError
 from pagestore.format1.mesa.columns import ColumnDecoder, stands_alone
-from pagestore.format1.mesa.layout import OCCUPANTS, ROW_BITS, WHOLE_STATE, Absent, Kept, Layout, Table
+from pagestore.format1.mesa.layout import OCCUPANTS, ROW_BITS, WHOLE_STATE, Absent, KeptWhole, ModelLayout, ObjectTable
 from pagestore.format1.mesa.pickling import ModelUnpickler
 from pagestore.values.instances import Attributes
 
@@ -25,8 +22,20 @@ _COLLECTED = {
 _MODEL = 1 << ROW_BITS
 
 
-def assemble(state: dict[str, Any]) -> Any:
-    assembly = _Assembly(state)
+class MesaFunctions(NamedTuple):
+    """The functions of `engines.mesa` that the old layout needs too. It is a higher layer, so it passes them in."""
+
+    from_vector: Callable[..., list[Any]]
+    keep_orphans_alive: Callable[..., object]
+    name_of_key: Callable[..., Any]
+    new_cell_class: Callable[..., type]
+    restore_ids: Callable[..., object]
+    rows_of: Callable[..., Any]
+
+
+def assemble(state: dict[str, Any], functions: MesaFunctions) -> Any:
+    """The model that a loaded state of the old layout describes."""
+    assembly = _Assembly(state, functions)
     try:
         return assembly.build()
     except (pickle.UnpicklingError, ImportError, AttributeError) as error:
@@ -38,16 +47,23 @@ def assemble(state: dict[str, Any]) -> Any:
 
 
 class _Assembly:
-    def __init__(self, state: dict[str, Any]) -> None:
+    def __init__(self, state: dict[str, Any], functions: MesaFunctions) -> None:
         self._state = state
-        self._layout = msgspec.msgpack.decode(state["layout"], type=Layout)
+        self._functions = functions
+        self._layout = msgspec.msgpack.decode(state["layout"], type=ModelLayout)
         self._objects: dict[int, list[Any]] = {}
         self._unpickled: list[list[Any]] = []
         self._decoder = ColumnDecoder(state["arrays"], self._unpickled, self._row)
 
     def build(self) -> Any:
         layout, decoder = self._layout, self._decoder
-        unpickler = ModelUnpickler(self._state["rest"], layout.occupant_count, self._early_row, self._state["arrays"])
+        unpickler = ModelUnpickler(
+            self._state["rest"],
+            layout.occupant_count,
+            self._early_row,
+            self._state["arrays"],
+            self._functions.new_cell_class,
+        )
         self._objects[OCCUPANTS] = unpickler.occupants
         for _ in range(layout.pickles):
             self._unpickled += unpickler.load()
@@ -61,14 +77,14 @@ class _Assembly:
                 if not stands_alone(node):
                     _assign(self._objects[number], table, name, decoder.column(node))
             if table.home[:1] == ["collected"]:
-                _move_back(self._objects[number][0], self._state["collected"][table.home[1]])
+                _move_back(self._objects[number][0], self._state["collected"][table.home[1]], self._functions)
         agent_ids = [(self._row(number), agent_id) for number, agent_id in layout.next_agent_ids]
-        internals.restore_ids(agent_ids, layout.next_event_id)
+        self._functions.restore_ids(agent_ids, layout.next_event_id)
         for number, table in reversed(tables):  # As with pickle, the model's own __setstate__ comes last.
             for value in self._objects[number] if table.own_state else ():
                 _set_own_state(value)
         model = self._row(_MODEL)
-        keep_orphans_alive(model, unpickler.weakly_held + decoder.weakly_held)
+        self._functions.keep_orphans_alive(model, unpickler.weakly_held + decoder.weakly_held)
         vars(unpickler).clear()
         unpickler.memo.clear()
         vars(decoder).clear()
@@ -92,14 +108,14 @@ class _Assembly:
             if table.home == ["model"]:
                 values = [self._state["model"][name]]
             else:
-                values = from_vector(self._state["agents"][table.home[1]][name], numpy_scalars)
+                values = self._functions.from_vector(self._state["agents"][table.home[1]][name], numpy_scalars)
             _assign(objects, table, name, values)
         for name, node in table.columns.items():
             if stands_alone(node):
                 _assign(objects, table, name, self._decoder.column(node))
 
 
-def _assign(objects: list[Any], table: Table, name: str, values: list[Any]) -> None:
+def _assign(objects: list[Any], table: ObjectTable, name: str, values: list[Any]) -> None:
     name = sys.intern(name)  # as pickle does, which keeps attribute access fast
     in_slot = not table.own_state and name in Attributes(type(objects[0])).slots
     for owner, value in zip(objects, values, strict=True):
@@ -124,21 +140,24 @@ def _set_own_state(value: Any) -> None:
             setattr(value, name, item)
 
 
-def _move_back(collector: Any, plain: dict[str, Any]) -> None:
+def _move_back(collector: Any, plain: dict[str, Any], functions: MesaFunctions) -> None:
     for attribute, name in _COLLECTED.items():
         if name in plain:
-            vars(collector)[attribute] = _restored(vars(collector)[attribute], plain[name])
+            vars(collector)[attribute] = _restored(vars(collector)[attribute], plain[name], functions)
 
 
-def _restored(remaining: Any, plain: Any) -> Any:
+def _restored(remaining: Any, plain: Any, functions: MesaFunctions) -> Any:
     """What moved out left a mark: None for a list of values, and a tuple for a step's records."""
     match remaining:
-        case Kept(value):
+        case KeptWhole(value):
             return value
         case None:
             return plain
         case tuple():
-            return rows_of(plain, remaining)
+            return functions.rows_of(plain, remaining)
         case dict():
-            return {key: _restored(part, plain.get(name_of_key(key))) for key, part in remaining.items()}
+            return {
+                key: _restored(part, plain.get(functions.name_of_key(key)), functions)
+                for key, part in remaining.items()
+            }
     return remaining

@@ -16,114 +16,114 @@ class Absent(Enum):
     ABSENT = 0
 
 
-class Kept(NamedTuple):
+class KeptWhole(NamedTuple):
     """Wraps collected data that stayed whole, and might otherwise be taken for marks."""
 
     value: Any
 
 
-class _Node(msgspec.Struct, frozen=True, array_like=True, tag=True):
-    pass
+class _Node(msgspec.Struct, frozen=True, array_like=True, tag=lambda name: name.removeprefix("Mesa")):
+    """A node is stored with its class's name as its tag, less the prefix."""
 
 
-class Scalars(_Node, frozen=True):
+class MesaScalars(_Node, frozen=True):
     packed: msgspec.Raw
 
 
-class Same(_Node, frozen=True):
-    value: "Column"
+class MesaSame(_Node, frozen=True):
+    value: "MesaColumn"
     size: int
 
 
-class Joined(_Node, frozen=True):
-    columns: "list[Column]"
+class MesaJoined(_Node, frozen=True):
+    columns: "list[MesaColumn]"
 
 
-class Mixed(_Node, frozen=True):
+class MesaMixed(_Node, frozen=True):
     tags: list[int]
-    columns: "list[Column]"
+    columns: "list[MesaColumn]"
 
 
-class References(_Node, frozen=True):
+class MesaReferences(_Node, frozen=True):
     """Numbers of objects, grouped by table and stored as differences, so that a birth or a death changes few."""
 
     tables: list[int]  # empty if all are in one
     differences: list[int]
 
 
-class Sequences(_Node, frozen=True):
+class MesaSequences(_Node, frozen=True):
     kind: str
-    lengths: "Column"
-    items: "Column"
+    lengths: "MesaColumn"
+    items: "MesaColumn"
 
 
-class Deques(_Node, frozen=True):
-    items: "Column"
-    limits: "Column"
+class MesaDeques(_Node, frozen=True):
+    items: "MesaColumn"
+    limits: "MesaColumn"
 
 
-class Dicts(_Node, frozen=True):
+class MesaDicts(_Node, frozen=True):
     weak: bool
-    lengths: "Column"
-    keys: "Column"
-    values: "Column"
+    lengths: "MesaColumn"
+    keys: "MesaColumn"
+    values: "MesaColumn"
 
 
-class Records(_Node, frozen=True):
+class MesaRecords(_Node, frozen=True):
     """Dicts with the same text keys."""
 
-    fields: "dict[str, Column]"
+    fields: "dict[str, MesaColumn]"
 
 
-class WeakMethods(_Node, frozen=True):
-    functions: "Column"
-    owners: "Column"
+class MesaWeakMethods(_Node, frozen=True):
+    functions: "MesaColumn"
+    owners: "MesaColumn"
 
 
-class Arrays(_Node, frozen=True):
+class MesaArrays(_Node, frozen=True):
     start: int
     stop: int
 
 
-class Pickled(_Node, frozen=True):
+class MesaPickled(_Node, frozen=True):
     index: int
 
 
-class Choices(_Node, frozen=True):
-    choices: Pickled
+class MesaChoices(_Node, frozen=True):
+    choices: MesaPickled
     picks: list[int]
 
 
-Column = (
-    Scalars
-    | Same
-    | Joined
-    | Mixed
-    | References
-    | Sequences
-    | Deques
-    | Dicts
-    | Records
-    | WeakMethods
-    | Arrays
-    | Pickled
-    | Choices
+MesaColumn = (
+    MesaScalars
+    | MesaSame
+    | MesaJoined
+    | MesaMixed
+    | MesaReferences
+    | MesaSequences
+    | MesaDeques
+    | MesaDicts
+    | MesaRecords
+    | MesaWeakMethods
+    | MesaArrays
+    | MesaPickled
+    | MesaChoices
 )
 
 
-class Table(msgspec.Struct, frozen=True, array_like=True):
-    cls: Pickled
+class ObjectTable(msgspec.Struct, frozen=True, array_like=True):
+    cls: MesaPickled
     size: int
     home: list[str]  # the path of its plain part in the state, if it has one
     own_state: bool  # whether the attributes are what the class's __getstate__ gave
     published: dict[str, bool]  # attributes that are kept at `home`, and whether each holds NumPy scalars
-    columns: dict[str, Column]
+    columns: dict[str, MesaColumn]
 
 
-class Layout(msgspec.Struct, frozen=True, array_like=True):
+class ModelLayout(msgspec.Struct, frozen=True, array_like=True):
     occupant_count: int
-    occupants: Column
-    tables: list[Table]  # numbered from 1, and the first is the model
+    occupants: MesaColumn
+    tables: list[ObjectTable]  # numbered from 1, and the first is the model
     pickles: int
     next_agent_ids: list[tuple[int, int | None]]  # by the number of each model
     next_event_id: int

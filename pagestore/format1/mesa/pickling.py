@@ -6,16 +6,22 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from pagestore.engines.mesa.internals import new_cell_class
-from pagestore.format1.mesa.layout import Absent, Kept
+from pagestore.format1.mesa.layout import Absent, KeptWhole
 
 
 class ModelUnpickler(pickle.Unpickler):
-    def __init__(self, stream: bytes, occupant_count: int, row: Callable[[type, int], Any], arrays: list[Any]) -> None:
+    def __init__(
+        self,
+        stream: bytes,
+        occupant_count: int,
+        row: Callable[[type, int], Any],
+        arrays: list[Any],
+        new_cell_class: Callable[..., type],
+    ) -> None:
         empty_lists = pickle.MARK + (pickle.EMPTY_LIST + pickle.MEMOIZE) * occupant_count + pickle.LIST + pickle.STOP
         super().__init__(io.BytesIO(empty_lists + stream))
         self.weakly_held: list[Any] = []
-        self._row, self._arrays = row, arrays
+        self._row, self._arrays, self._new_cell_class = row, arrays, new_cell_class
         self.occupants: list[list[Any]] = self.load()
 
     def find_class(self, module: str, name: str) -> Any:
@@ -26,8 +32,8 @@ class ModelUnpickler(pickle.Unpickler):
             "Placeholder.array": self._arrays.__getitem__,
             "Placeholder.weak": self._weak,
             "Absent": Absent,
-            "_Kept": Kept,
-            "_new_cell_class": lambda bases, namespace: new_cell_class(bases[0], "__slots__" in namespace),
+            "_Kept": KeptWhole,
+            "_new_cell_class": lambda bases, namespace: self._new_cell_class(bases[0], "__slots__" in namespace),
         }[name]
 
     def _weak(self, method: bool, target: Any) -> Any:

@@ -20,7 +20,7 @@ from pagestore.surroundings.attributes import ABSENT
 from pagestore.surroundings.keeper import Keeper
 from pagestore.surroundings.stored import Kept, Surroundings
 from pagestore.trees.drafts import Draft, PageDraft
-from pagestore.values.names import Trust
+from pagestore.values.trust import Trust
 from pagestore.values.write.capture import Capture, capture
 from pagestore.values.write.memo import Memo
 

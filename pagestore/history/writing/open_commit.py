@@ -41,7 +41,7 @@ from pagestore.trees.cache import Baseline
 from pagestore.trees.drafts import PageDraft
 from pagestore.trees.writer import DraftWriter
 from pagestore.values.copies import private_copy
-from pagestore.values.names import Trust
+from pagestore.values.trust import Trust
 from pagestore.values.write.capture import Capture, capture
 
 

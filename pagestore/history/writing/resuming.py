@@ -21,8 +21,8 @@ from pagestore.surroundings import generators, sharing
 from pagestore.surroundings.keeper import Keeper
 from pagestore.surroundings.stored import Surroundings
 from pagestore.surroundings.streams import Course
-from pagestore.values.names import Trust
 from pagestore.values.read.root import StoredRoot
+from pagestore.values.trust import Trust
 
 
 def resumed(

@@ -16,9 +16,9 @@ from pagestore.surroundings.attributes import ABSENT
 from pagestore.surroundings.stored import STATE, Kept
 from pagestore.trees.cache import Baseline, BaselineReader
 from pagestore.values.edit import edited
-from pagestore.values.names import Trust
 from pagestore.values.paths import Path, as_path
 from pagestore.values.read.root import StoredRoot
+from pagestore.values.trust import Trust
 from pagestore.values.write.capture import Capture
 
 

@@ -10,7 +10,7 @@ from pagestore.trees.drafts import Array
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import add_handler, converter_named
 from pagestore.values.nodes import SCALAR_TYPES
-from pagestore.values.partial import Partial, Piece
+from pagestore.values.pieces import Partial, StatePiece
 
 
 def expect(part: Any, cls: type) -> Any:
@@ -49,14 +49,14 @@ def cells_in(part: Any) -> Array:
     return np.asarray(part) if isinstance(part, np.generic) else expect(part, np.ndarray)
 
 
-def named_part(state: Piece, key: Any) -> Any:
+def named_part(state: StatePiece, key: Any) -> Any:
     """The `part` of a converter in `TABLE_LIKE`."""
     with suppress(LookupError, TypeError):
         return state[0][key] if type(key) is str else NotImplemented
     return NotImplemented
 
 
-def table_part(name: str, state: Piece, key: Any) -> Any:
+def table_part(name: str, state: StatePiece, key: Any) -> Any:
     """The `part` of a table whose state starts with its columns and ends with its number of rows."""
     if not (type(key) is slice and is_basic(key) and (names := state[0].keys())):
         return named_part(state, key)
@@ -64,7 +64,7 @@ def table_part(name: str, state: Piece, key: Any) -> Any:
     return Partial(name, ({each: state[0][each][key] for each in names}, *between, len(range(rows.load())[key])))
 
 
-def rows_of(values: Piece, rows: slice) -> Any:
+def rows_of(values: StatePiece, rows: slice) -> Any:
     """Some rows of a stored column of Arrow's or polars', unread. None unless it has one cell or one text for each."""
     if values.shape is not None:
         return values[rows]
@@ -74,7 +74,7 @@ def rows_of(values: Piece, rows: slice) -> Any:
     return (kind, values[1][rows]) if kind == "items" else None
 
 
-def column_part(name: str, state: Piece, key: Any) -> Any:
+def column_part(name: str, state: StatePiece, key: Any) -> Any:
     """The `part` of such a column. The library itself makes the Python value for one position."""
     if is_position(key):
         key = int(key)

@@ -17,7 +17,8 @@ from pagestore.values.converters import expect
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_handler
 from pagestore.values.hooks import Named
-from pagestore.values.names import MissingCodeError, current_trust
+from pagestore.values.names import MissingCodeError
+from pagestore.values.trust import FULL_TRUST, current_trust, find_or_import, is_plain_type, module_called_by
 
 _PLAIN_OWNERS = list, dict, set, deque, Random
 _COMPILED_METHODS = types.MethodDescriptorType, types.ClassMethodDescriptorType, types.WrapperDescriptorType
@@ -28,7 +29,7 @@ weakly_held: ContextVar[list[Any] | None] = ContextVar("weakly_held", default=No
 
 def _allow(name: str, code: Any) -> None:
     """The module in the name counts, and so does the one that defines what the name leads to."""
-    if not names.given_class(name) and not names.is_plain_type(code):
+    if not names.given_class(name) and not is_plain_type(code):
         current_trust.get().allow_reference(name.partition(":")[0])
         current_trust.get().allow_reference(names.module_of(code))
 
@@ -36,8 +37,8 @@ def _allow(name: str, code: Any) -> None:
 def _name(code: Any) -> str:
     name, found = code.name if type(code) is Named else names.name_of(code), code
     if type(code) is Named:
-        with names.FULL_TRUST.applied():
-            found = names.find_or_import(code.name)
+        with FULL_TRUST.applied():
+            found = find_or_import(code.name)
     if name is None or found is None:
         raise RefusedError(f"says that it is {name}, and there is no such thing", code)
     _allow(name, found)
@@ -45,7 +46,7 @@ def _name(code: Any) -> str:
 
 
 def _code(name: str) -> Any:
-    code = names.find_or_import(expect(name, str))
+    code = find_or_import(expect(name, str))
     if code is None:
         if (module := name.partition(":")[0]) in sys.modules:
             current_trust.get().allow_reference(module)
@@ -110,7 +111,7 @@ def _weak_state(reference: Any) -> tuple[Any, ...]:
         cells = dict(zip(callback.__code__.co_freevars, callback.__closure__, strict=True)) if callback else {}
         callback = cells["callback"].cell_contents if cells else None
     if target is not None and callback is not None:
-        current_trust.get().allow_call(names.module_called_by(callback))
+        current_trust.get().allow_call(module_called_by(callback))
     return (None, None) if target is None else (target, callback)
 
 
@@ -119,7 +120,7 @@ def _weak(cls: Any, state: tuple[Any, ...]) -> Any:
     if target is None:  # It dies at once, as the saved one had.
         return cls(types.MethodType(_weak, set()) if cls is weakref.WeakMethod else set())
     if callback is not None:  # It is called when the target dies, which may be as soon as the load ends.
-        current_trust.get().allow_call(names.module_called_by(callback))
+        current_trust.get().allow_call(module_called_by(callback))
     _held(*((target.__self__, target.__func__) if cls is weakref.WeakMethod else [target]))
     return cls(target, callback)
 

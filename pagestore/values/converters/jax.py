@@ -17,7 +17,7 @@ from pagestore.values.converters import cells_in, expect, is_basic
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_deriver, add_handler
 from pagestore.values.loans import apart
-from pagestore.values.partial import Partial, Piece
+from pagestore.values.pieces import Partial, StatePiece
 
 
 def _array_state(array: Any) -> tuple[Any, ...]:
@@ -83,7 +83,7 @@ def _placed(array: Any, placement: Any) -> Any:
     return jax.device_put(array, sharding) if sharding else array
 
 
-def _array_part(state: Piece, key: Any) -> Any:
+def _array_part(state: StatePiece, key: Any) -> Any:
     """A slice is on the default device. A position past the end is an error, where JAX would take the last."""
     return Partial("jax.Array", (state[0][key], state[1], None)) if is_basic(key) else NotImplemented
 
@@ -107,7 +107,7 @@ def _scalar_type(name: str) -> Any:
     return expect(vars(jax.numpy)[name], _SCALAR_TYPE)
 
 
-def _keys_part(state: Piece, key: Any) -> Any:
+def _keys_part(state: StatePiece, key: Any) -> Any:
     """The last axis of what is stored is inside each key, and a path cannot reach it."""
     keys = key if type(key) is tuple else (key,)
     if not is_basic(key):

@@ -13,7 +13,7 @@ from pagestore.values import dtypes
 from pagestore.values.converters import expect, is_basic, save_by_name
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_handler
-from pagestore.values.partial import Partial, Piece
+from pagestore.values.pieces import Partial, StatePiece
 
 _MAX_POOL_WORDS = 1024
 _VALUE = {"mutable": False, "leaf": True, "repeatable": True}
@@ -90,7 +90,7 @@ def _masked(state: tuple[Any, ...]) -> Any:
     return array
 
 
-def _masked_part(state: Piece, key: Any) -> Any:
+def _masked_part(state: StatePiece, key: Any) -> Any:
     if (dtype := state[0].dtype) is None or dtype.names or not is_basic(key):
         return NotImplemented
     data, mask = state[0][key], None if state[1].shape is None else state[1][key]

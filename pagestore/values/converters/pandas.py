@@ -18,7 +18,7 @@ from pagestore.values.converters import expect, is_basic, is_position
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import add_handler, converter_named
 from pagestore.values.instances import refuse_attributes
-from pagestore.values.partial import Partial, Piece
+from pagestore.values.pieces import Partial, StatePiece
 
 _MASKED = {cls.__name__: cls for cls in (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)}
 _INDEXES = (
@@ -199,7 +199,7 @@ def _frame(state: tuple[Any, ...]) -> Any:
     return _with_extras(frame, state[3])
 
 
-def _frame_part(state: Piece, key: Any) -> Any:
+def _frame_part(state: StatePiece, key: Any) -> Any:
     if type(key) is slice:
         columns = [state[0][at] for at in range(len(state[0]))]
         if (index := _rows_of_index(state[1], key)) is None or any(column.shape is None for column in columns):
@@ -210,7 +210,7 @@ def _frame_part(state: Piece, key: Any) -> Any:
     return NotImplemented if at is None else Partial("pandas.Series", (state[0][at], state[1], labels[at], state[3]))
 
 
-def _series_part(state: Piece, key: Any) -> Any:
+def _series_part(state: StatePiece, key: Any) -> Any:
     if (dtype := state[0].dtype) is None:
         return NotImplemented
     if type(key) is slice:
@@ -228,7 +228,7 @@ def _position(index: Any, label: Any) -> int | None:
     return int(at) if at is not None and is_position(at) else None
 
 
-def _rows_of_index(state: Piece, rows: slice) -> Any:
+def _rows_of_index(state: StatePiece, rows: slice) -> Any:
     """The state of a slice of an index. None if pandas might take the slice's ends for labels."""
     if not is_basic(rows):
         return None

@@ -24,7 +24,7 @@ from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import TENSOR_STEPS, add_deriver, add_handler, omitted_from
 from pagestore.values.instances import allow_calls, hook_modules, without
 from pagestore.values.loans import Allocation, Loan, base_of, lent_bytes, loan_of
-from pagestore.values.partial import Partial, Piece
+from pagestore.values.pieces import Partial, StatePiece
 
 _PLAIN_CLASSES = torch.Tensor, torch.nn.Parameter
 _BY_ROW, _BY_COLUMN = ("crow_indices", "col_indices", "values"), ("ccol_indices", "row_indices", "values")
@@ -247,7 +247,7 @@ def _tensor(cls: Any, state: tuple[Any, ...]) -> Any:
     return tensor
 
 
-def _tensor_part(state: Piece, key: Any) -> Any:
+def _tensor_part(state: StatePiece, key: Any) -> Any:
     """A slice is a plain tensor, without a gradient."""
     if type(key) is str:
         return state[TENSOR_STEPS.index(key)]

@@ -18,7 +18,7 @@ from pagestore.values.converters import expect, is_basic, named_part
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import add_handler
 from pagestore.values.loans import apart
-from pagestore.values.partial import Partial, Piece
+from pagestore.values.pieces import Partial, StatePiece
 
 State = tuple[Any, dict[str, Any]]
 
@@ -132,7 +132,9 @@ def _tree(state: State) -> Any:
     return tree
 
 
-def _slice(name: str, to_state: Callable[[Any], State], build: Callable[[State], Any], state: Piece, key: Any) -> Any:
+def _slice(
+    name: str, to_state: Callable[[Any], State], build: Callable[[State], Any], state: StatePiece, key: Any
+) -> Any:
     """xarray works out the dimensions and coordinates, on a value that has no cells of its own."""
     cells = state[0]
     if cells.shape is None or not (is_basic(key) or type(key) is str):

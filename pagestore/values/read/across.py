@@ -7,7 +7,8 @@ import numpy as np
 
 from pagestore.trees.drafts import Array
 from pagestore.values.paths import ATTRIBUTES, Path
-from pagestore.values.read.columns import Column, Holding, States, Table
+from pagestore.values.read.columns import Column, Holding, StateColumn
+from pagestore.values.read.container_columns import TableColumn
 from pagestore.values.read.loader import Loader
 
 
@@ -64,14 +65,14 @@ def _load_into(values: list[Any], loader: Loader, groups: list[Reached]) -> None
 
 def _has_attribute(column: Column, key: Any) -> bool:
     """Whether the step is looked up in states that are just dicts of attributes."""
-    is_plain = isinstance(column, States) and column.kind in ("object", "dataclass")
+    is_plain = isinstance(column, StateColumn) and column.kind in ("object", "dataclass")
     return is_plain and type(key) is str and key != ATTRIBUTES
 
 
 def _field(column: Column, key: Any) -> Column | None:
-    if isinstance(column, States) and column.kind == "namedtuple":
+    if isinstance(column, StateColumn) and column.kind == "namedtuple":
         return _field(column.states, column.cls.fields.index(key) if _is_among(key, column.cls.fields) else key)
-    if not isinstance(column, Table):
+    if not isinstance(column, TableColumn):
         return None
     if column.node.keys is None:
         return column.field(key) if type(key) is int and 0 <= key < len(column.node.columns) else None

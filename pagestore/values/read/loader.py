@@ -23,14 +23,15 @@ from pagestore.values.addresses import FEW, addresses, same_objects, take
 from pagestore.values.bulk import exhaust, flatten, types_in, unflatten
 from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity, itself
 from pagestore.values.handlers import DICT, USER
-from pagestore.values.lookup import stored_handler
-from pagestore.values.names import UntrustedError
 from pagestore.values.nodes import SCALAR_TYPES, ClassName
-from pagestore.values.read.arrays import view_of
-from pagestore.values.read.columns import Blanks, Column, Rows, States, Table
+from pagestore.values.read.array_columns import view_of
+from pagestore.values.read.columns import Blanks, Column, Rows, StateColumn
+from pagestore.values.read.container_columns import TableColumn
 from pagestore.values.read.needs import needs_of
 from pagestore.values.read.source import decoding
 from pagestore.values.read.tasks import Task, Tasks
+from pagestore.values.stored_handlers import stored_handler
+from pagestore.values.trust import UntrustedError
 
 if TYPE_CHECKING:
     from pagestore.values.read.root import StoredRoot
@@ -77,7 +78,7 @@ class Loader:
         self._sightings: list[Any] = []
 
     def load_all(self) -> list[Any]:
-        return self._loading(self._all)
+        return self.run_load(self._all)
 
     def load_rows(self, column: Column, rows: list[int]) -> list[Any]:
         return self.load_groups([(column, rows)])
@@ -90,7 +91,7 @@ class Loader:
             self._read_reached()
             return values
 
-        return self._loading(some)
+        return self.run_load(some)
 
     def load_one(self, column: Column, index: int) -> Any:
         """A part that leads back to an object on its path is built twice, and the one inside that object is right."""
@@ -101,7 +102,7 @@ class Loader:
             self._read_reached()
             return self._sightings[-1:]
 
-        return self._loading(one)[0]
+        return self.run_load(one)[0]
 
     def column(self, column: Column, rows: Rows = None, blanks: Blanks = None) -> list[Any]:
         if rows is not None and len(rows) in (0, column.count):
@@ -168,11 +169,11 @@ class Loader:
         types = types_in(values) - SCALAR_TYPES
         return values, any(cls is Task or not hashes_by_identity(cls) for cls in types)
 
-    def from_states(self, column: States, rows: Rows, blanks: Blanks) -> list[Any]:
+    def from_states(self, column: StateColumn, rows: Rows, blanks: Blanks) -> list[Any]:
         handler = self.handler(column.kind, column.cls)
         unsettled, waiting, foreign = self.unsettled, self.tasks.count, self._foreign
         table = column.states
-        if isinstance(table, Table) and (assign := self._assigner(handler, table)):
+        if isinstance(table, TableColumn) and (assign := self._assigner(handler, table)):
             fields = table.build_fields(self, rows)
             if self.tasks.count == waiting:
                 self._foreign += 1
@@ -206,7 +207,7 @@ class Loader:
             return guarded(handler, handler.from_states, states, blanks)  # type: ignore[no-any-return]
         return guarded(handler, list, map(handler.build, states, blanks or repeat(None)))  # type: ignore[no-any-return]
 
-    def _assigner(self, handler: Handler, table: Table) -> Callable[..., list[Any]] | None:
+    def _assigner(self, handler: Handler, table: TableColumn) -> Callable[..., list[Any]] | None:
         """Many instances are quicker to build, and smaller, if no dict is made for each."""
         keys = table.node.keys
         if table.count < _WORTH_ASSIGNING or not keys or table is self._watched[0] or stand_ins.wanted.get():
@@ -249,7 +250,8 @@ class Loader:
         self._claimed += max(size, 0)
         require_room(self._claimed)
 
-    def _loading(self, build: Callable[[], list[Any]]) -> list[Any]:
+    def run_load(self, build: Callable[[], list[Any]]) -> list[Any]:
+        """Call `build` under the root's trust, and then complete its values: run their tasks and fill their arrays."""
         trust, self._collector_was_on = self.root.trust, gc.isenabled()
         try:
             with decoding(), trust.applied():

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pagestore.values.handlers import USER
 from pagestore.values.instances import hook_modules
-from pagestore.values.names import find, given_class, is_own, is_plain_type, package_of
-from pagestore.values.read.columns import States
+from pagestore.values.names import find, given_class, is_own, package_of
+from pagestore.values.read.columns import StateColumn
+from pagestore.values.read.lazy_tree import resolve
 from pagestore.values.read.source import decoding
-from pagestore.values.read.stored import resolve
+from pagestore.values.trust import is_plain_type
 
 if TYPE_CHECKING:
     from pagestore.values.read.root import StoredRoot
@@ -33,7 +34,7 @@ def needs_of(root: "StoredRoot") -> Needs:
                 waiting.pop()
                 continue
             waiting.append(column.parts())
-            if not isinstance(column, States):
+            if not isinstance(column, StateColumn):
                 continue
             if column.cls.name == "python.name":
                 named.update(name for name in column.states.peek_all(0, column.count) if type(name) is str)

@@ -1,28 +1,30 @@
 """An open root page: the top of the lazy tree over its values, its tables of entries, and its wires."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from blake3 import blake3
 
-import pagestore.values.read.gathered  # noqa: F401  It adds its column.
+import pagestore.values.read.by_rank  # noqa: F401  It adds its column.
 from pagestore.errors import FormatError
 from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import require_room
 from pagestore.values import nodes
-from pagestore.values.names import NO_TRUST, Trust
 from pagestore.values.paths import Path
-from pagestore.values.read.columns import Column, open_column, open_rows
+from pagestore.values.read.byte_ranges import Blob, Blobs
+from pagestore.values.read.columns import Column, open_column
+from pagestore.values.read.container_columns import open_rows
+from pagestore.values.read.finding import Found, find
 from pagestore.values.read.loader import Loader
-from pagestore.values.read.parts import Found, find
 from pagestore.values.read.source import Source, decoding
-from pagestore.values.read.spans import Blob, Blobs
+from pagestore.values.trust import NO_TRUST, Trust
 
 _WIRE = np.dtype("<i4")
 _BYTES_FOR_AN_ENTRY = 64
@@ -48,6 +50,9 @@ class StoredTable:
 
 class StoredRoot:
     """`count` is how many values it holds: one, except in a batch."""
+
+    open_old_tables: ClassVar[Callable[[nodes.Data, Source], list[StoredTable]]]
+    """Opens the tables of a root that format 1 wrote. `format1.columns` provides it."""
 
     def __init__(self, reader: PageReader, root_id: PageId, trust: Trust = NO_TRUST, count: int = 1) -> None:
         self.reader = reader
@@ -90,9 +95,7 @@ class StoredRoot:
     @cached_property
     def tables(self) -> list[StoredTable]:
         if self.record.old_shared is not None:
-            from pagestore.format1.columns import shared_tables
-
-            tables = shared_tables(self.record.old_shared, self.source)
+            tables = StoredRoot.open_old_tables(self.record.old_shared, self.source)
         else:
             listed = self.record.graph.tables if self.record.graph else []
             tables = [

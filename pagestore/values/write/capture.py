@@ -10,21 +10,22 @@ from typing import Any
 from blake3 import blake3
 
 from pagestore.errors import LimitError, UnsupportedValueError
-from pagestore.format1.hashes import has_format_1_form
 from pagestore.support.cycle_collector import paused_cycle_collector
 from pagestore.trees.drafts import Array, BlobDraft, Draft, PageDraft
 from pagestore.values import nodes
 from pagestore.values.addresses import addresses
 from pagestore.values.bulk import flatten
+from pagestore.values.classifier import Classifier
+from pagestore.values.fingerprints import has_format_1_form
 from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import ARRAY, DICT, Table
-from pagestore.values.names import FULL_TRUST, Trust, UntrustedError
+from pagestore.values.handlers import ARRAY, DICT
 from pagestore.values.paths import contents_of, part_of, show_path
+from pagestore.values.trust import FULL_TRUST, Trust, UntrustedError
 from pagestore.values.write import containers
 from pagestore.values.write.encoder import Encoder
-from pagestore.values.write.graph import Graph, NotATreeError, Survey, Tree
+from pagestore.values.write.graph import LiveGraph, NotATreeError, Survey, Tree
 from pagestore.values.write.memo import Memo
-from pagestore.values.write.page import PageBuilder, Place
+from pagestore.values.write.page import ColumnPlace, PageBuilder
 from pagestore.values.write.placeholders import Unread
 
 _INLINE_WIRES = 1024
@@ -54,17 +55,17 @@ def capture(
 
     It raises unless a load under `trust` could rebuild them.
     """
-    table, memo = Table(allow_pickle), memo or Memo()
+    classifier, memo = Classifier(allow_pickle), memo or Memo()
     checking = FULL_TRUST if allow_pickle else Trust(trust.packages, trust.everything, set())
     try:
         with checking.applied(), paused_cycle_collector():
             try:
-                captured = _capture(values, table, memo, about)
+                captured = _capture(values, classifier, memo, about)
             except RefusedError as refusal:
-                places = " and ".join(_find(values, table, refusal, name))
+                places = " and ".join(_find(values, classifier, refusal, name))
                 raise UnsupportedValueError(f"{places} {refusal.reason}") from None
             finally:
-                table.close()  # Before the collector resumes, or it would first walk all that the table holds.
+                classifier.close()  # Before the collector resumes, or it would first walk all that the table holds.
     except RecursionError:
         raise LimitError(f"the {name} has a value whose saved form holds another like it, without end") from None
     finally:
@@ -74,24 +75,24 @@ def capture(
     return captured
 
 
-def _capture(values: list[Any], table: Table, memo: Memo, about: object) -> Capture:
+def _capture(values: list[Any], classifier: Classifier, memo: Memo, about: object) -> Capture:
     if not (memo.before and memo.before.had_entries):
         with suppress(NotATreeError):
-            tree = Tree(table)
+            tree = Tree(classifier)
             encoder = Encoder(tree, memo)
-            column = encoder.column(values, Place())
+            column = encoder.column(values, ColumnPlace())
             tree.confirm()
             return finish(encoder, column, [], about)
-        table.start_pass()
-    graph = Survey(table, values, memo)
+        classifier.start_pass()
+    graph = Survey(classifier, values, memo)
     memo.had_entries = bool(graph.tables)
     encoder = Encoder(graph, memo)
-    column = encoder.column(values, Place())
+    column = encoder.column(values, ColumnPlace())
     return finish(encoder, column, [entries_of(encoder, *rows) for rows in graph.tables], about)
 
 
 def entries_of(encoder: Encoder, handler: Handler, rows: Any) -> nodes.Entries:
-    place, links_before = Place(f"table {handler.name}"), len(encoder.page.children)
+    place, links_before = ColumnPlace(f"table {handler.name}"), len(encoder.page.children)
     encode = partial(encoder.contents, handler)
     if isinstance(rows, Unread):
         node = rows.encode(encoder, place, encode)
@@ -125,7 +126,7 @@ def finish(
     return Capture(draft, root, pickled, not (pickled or graph.ambiguous), bool(tables), as_in_format_1)
 
 
-def _labels(graph: Graph, memo: Memo) -> Array:
+def _labels(graph: LiveGraph, memo: Memo) -> Array:
     return memo.labels(addresses(flatten(rows for _, rows in graph.tables)))
 
 
@@ -136,10 +137,10 @@ def _labelled(root: PageDraft, wires: Array, labels: Array) -> PageDraft:
     """
     page, labels = PageBuilder(), labels.astype("<i4")
     parts: dict[str, Draft] = {"root": root, "wires": BlobDraft([labels[wires]], 4), "labels": BlobDraft([labels], 4)}
-    return page.finish([nodes.Labelled(*(page.link(draft, Place(), role) for role, draft in parts.items()))])
+    return page.finish([nodes.Labelled(*(page.link(draft, ColumnPlace(), role) for role, draft in parts.items()))])
 
 
-def _find(roots: list[Any], table: Table, refusal: RefusedError, name: str) -> list[str]:
+def _find(roots: list[Any], classifier: Classifier, refusal: RefusedError, name: str) -> list[str]:
     """Where each refused object is. It is slow, and only for error messages."""
     wanted = {id(value) for value in refusal.values}
     found: dict[int, str] = {}
@@ -156,15 +157,15 @@ def _find(roots: list[Any], table: Table, refusal: RefusedError, name: str) -> l
                 refusal.reason += "; to leave it out, call pagestore.register({}, omit=[{!r}])".format(*owner)
         path = path if len(path) < _LONGEST_PATH else f"{path[: _LONGEST_PATH // 4]}...{path[-_LONGEST_PATH // 4 :]}"
         try:
-            waiting.extend((part, path + step, inner or owner) for step, part, inner in _parts(value, table))
+            waiting.extend((part, path + step, inner or owner) for step, part, inner in _parts(value, classifier))
         except RefusedError:
             continue
     return [found.get(id(value), f"a part of the {name}") for value in refusal.values or [None]]
 
 
-def _parts(value: Any, table: Table) -> Iterator[tuple[str, Any, Any]]:
+def _parts(value: Any, classifier: Classifier) -> Iterator[tuple[str, Any, Any]]:
     """Each part with its step in a path and, if it is an attribute, its owner's class and its name."""
-    handler = table.of(value)
+    handler = classifier.of(value)
     if handler is DICT:
         for key, item in value.items():
             yield " (in a key)", key, None
@@ -174,7 +175,7 @@ def _parts(value: Any, table: Table) -> Iterator[tuple[str, Any, Any]]:
         is_set = isinstance(value, set | frozenset)
         yield from ((" (in a member)" if is_set else f"[{index}]", item, None) for index, item in enumerate(value))
     elif not (handler.leaf or handler is ARRAY or isinstance(value, Unread)):
-        state = table.state(handler, value)
+        state = classifier.state(handler, value)
         for path in contents_of(handler.kind, handler.name):
             holder = part_of(state, path)
             if type(holder) is dict and handler.kind != "converted":

@@ -20,7 +20,7 @@ from pagestore.values.write.fields import columns_from, fetch, have_text_keys, k
 from pagestore.values.write.graph import SHALLOW
 from pagestore.values.write.leaves import rows_of
 from pagestore.values.write.memo import Encoded
-from pagestore.values.write.page import PageBuilder, Place
+from pagestore.values.write.page import ColumnPlace, PageBuilder
 from pagestore.values.write.placeholders import Unread
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _MAX_SHAPES, _MAX_TUPLE_FIELDS = 32, 16
 _LEAF_INLINE_BYTES = 256 << 10
 
 
-class Piece(NamedTuple):
+class PageItems(NamedTuple):
     """One page's worth of a long collection: for a dict its keys, and its items."""
 
     columns: list[list[Any]]
@@ -46,7 +46,7 @@ class Carried(NamedTuple):
     wires: Array
 
 
-def containers(encoder: "Encoder", handler: Handler, values: list[Any], place: Place) -> Node:
+def containers(encoder: "Encoder", handler: Handler, values: list[Any], place: ColumnPlace) -> Node:
     if len(values) < FEW or handler is SET or handler is FROZENSET or not encoder.graph.all_read:
         sizes: Any = list(map(len, values))
         least, most = min(sizes), max(sizes)
@@ -55,7 +55,7 @@ def containers(encoder: "Encoder", handler: Handler, values: list[Any], place: P
         least, most = sizes.min(), sizes.max()
     if most > LONG_ITEMS:
 
-        def long_or_short(is_long: bool, group: list[Any], place: Place) -> Node:
+        def long_or_short(is_long: bool, group: list[Any], place: ColumnPlace) -> Node:
             if is_long:
                 return rows_of([long(encoder, value, place.row(index)) for index, value in enumerate(group)])
             return containers(encoder, handler, group, place)
@@ -71,7 +71,7 @@ def containers(encoder: "Encoder", handler: Handler, values: list[Any], place: P
     return nodes.Sequences(SEQUENCE_KINDS[handler.cls], encoder.data(as_list(sizes), place, "lengths"), column)
 
 
-def long(encoder: "Encoder", value: Any, place: Place) -> Node:
+def long(encoder: "Encoder", value: Any, place: ColumnPlace) -> Node:
     """One collection that is too long for its parent's page."""
     if isinstance(value, Unread):
         return value.encode(encoder, place)
@@ -89,8 +89,8 @@ def long(encoder: "Encoder", value: Any, place: Place) -> Node:
 
 
 def pieces(
-    encoder: "Encoder", cls: type, columns: list[list[Any]], place: Place, rows: bool = False
-) -> Iterator[Piece | Encoded]:
+    encoder: "Encoder", cls: type, columns: list[list[Any]], place: ColumnPlace, rows: bool = False
+) -> Iterator[PageItems | Encoded]:
     """The collection, cut up. With `rows`, its items are the entries of a table, and not references to them."""
     cutter, start = Cutter(encoder.graph, columns, rows=rows), 0
     remembers = not rows and place.depth < SHALLOW and all(handler.mutable for handler, _ in encoder.graph.tables)
@@ -100,16 +100,16 @@ def pieces(
             start += len(known.columns[0])
         else:
             stop, mark = cutter.next_cut(start)
-            yield Piece([column[start:stop] for column in columns], mark)
+            yield PageItems([column[start:stop] for column in columns], mark)
             start = stop
 
 
 def paged(
     encoder: "Encoder",
     cls: type,
-    parts: Iterable[Piece | Encoded | Carried],
-    place: Place,
-    encode: Callable[[list[Any], Place], Node] | None = None,
+    parts: Iterable[PageItems | Encoded | Carried],
+    place: ColumnPlace,
+    encode: Callable[[list[Any], ColumnPlace], Node] | None = None,
 ) -> Node:
     trees: list[list[ChunkDraft]] = [[], []] if cls is dict else [[]]
     owner, first_wire, counts = encoder.page, encoder.wire_count, []
@@ -119,7 +119,7 @@ def paged(
             chunks = [ChunkDraft(*leaf) for leaf in part.leaves]
             encoder.add_wires(part.wires)
         else:
-            if isinstance(part, Piece):
+            if isinstance(part, PageItems):
                 part = _encoded(encoder, part, max(place.depth + 1, SEPARATE_DEPTH), encode or encoder.column)
             if part.drafts[0].lasting:
                 encoder.memo.keep_page(cls, part)
@@ -138,11 +138,13 @@ def roles_of(cls: type) -> tuple[str, ...]:
     return ("keys", "values") if cls is dict else ("items",)
 
 
-def _encoded(encoder: "Encoder", piece: Piece, depth: int, encode: Callable[[list[Any], Place], Node]) -> Encoded:
+def _encoded(
+    encoder: "Encoder", piece: PageItems, depth: int, encode: Callable[[list[Any], ColumnPlace], Node]
+) -> Encoded:
     first_wire, changeable, drafts = encoder.wire_count, encoder.changeable, []
     for number, column in enumerate(piece.columns):
         page = encoder.page = PageBuilder(first_wire, _LEAF_INLINE_BYTES)
-        drafts.append(page.finish(encode(column, Place("", depth, piece.columns[0] if number else None))))
+        drafts.append(page.finish(encode(column, ColumnPlace("", depth, piece.columns[0] if number else None))))
     if encoder.changeable != changeable:
         return Encoded(piece.columns, drafts, piece.mark, 0)
     for draft in drafts:
@@ -159,7 +161,7 @@ def _members(encoder: "Encoder", value: Any) -> list[Any]:
 def _is_record(encoder: "Encoder", first: tuple[Any, ...]) -> bool:
     """Whether a tuple's fields are of different kinds, so that each is better off in a column of its own."""
     fields = list(first)
-    handlers = list(map(encoder.table.of, fields))
+    handlers = list(map(encoder.classifier.of, fields))
     entries = encoder.graph.entries(fields, handlers) if fields else None
     kinds: set[object] = set()
     for at, (field, handler) in enumerate(zip(fields, handlers, strict=True)):
@@ -170,7 +172,7 @@ def _is_record(encoder: "Encoder", first: tuple[Any, ...]) -> bool:
     return len(kinds) > 1
 
 
-def _dicts(encoder: "Encoder", values: list[Any], sizes: Any, uniform: bool, place: Place) -> Node:
+def _dicts(encoder: "Encoder", values: list[Any], sizes: Any, uniform: bool, place: ColumnPlace) -> Node:
     if uniform and len(values) >= FEW and (known := encoder.graph.fields(values)):
         return nodes.Table(known.keys, _fields(encoder, known.keys, values, place, known.columns))
     are_empty = uniform and not sizes[0]
@@ -186,7 +188,7 @@ def _dicts(encoder: "Encoder", values: list[Any], sizes: Any, uniform: bool, pla
             return nodes.Table(fields, _fields(encoder, fields, values, place, columns))
         if len(values) >= 8 and types_in(keys) == {str} and (mixed := _by_shape(encoder, values, place)):
             return mixed
-    key_column = encoder.column(keys, Place(place.path + "/keys", place.depth + 1))
+    key_column = encoder.column(keys, ColumnPlace(place.path + "/keys", place.depth + 1))
     items, inner = both[1] if both else flatten(map(dict.values, values)), place.inside(keys)
     if len(values) == 1 and len(keys) <= _SEPARATE_KEYS and place.depth < SEPARATE_DEPTH:
         column = _separately(encoder, items, inner)
@@ -195,7 +197,7 @@ def _dicts(encoder: "Encoder", values: list[Any], sizes: Any, uniform: bool, pla
     return nodes.Dicts(encoder.data(as_list(sizes), place, "lengths"), key_column, column)
 
 
-def _by_shape(encoder: "Encoder", values: list[Any], place: Place) -> Node | None:
+def _by_shape(encoder: "Encoder", values: list[Any], place: ColumnPlace) -> Node | None:
     """For dicts with text keys, a table for each list of keys, if there are few of those."""
     keys, tags = number_keys(list(map(tuple, values)))
     if not 1 < len(keys) <= min(_MAX_SHAPES, len(values) // 4):
@@ -204,7 +206,7 @@ def _by_shape(encoder: "Encoder", values: list[Any], place: Place) -> Node | Non
     return encoder.split(shapes, partial(_of_one_shape, encoder), values, place)
 
 
-def _of_one_shape(encoder: "Encoder", keys: tuple[str, ...], values: list[Any], place: Place) -> Node:
+def _of_one_shape(encoder: "Encoder", keys: tuple[str, ...], values: list[Any], place: ColumnPlace) -> Node:
     if len(values) > 1 and (fields := same_keys(list(keys), 1)):
         columns = columns_from(values, fetch(values)) if len(values) >= FEW else None
         return nodes.Table(fields, _fields(encoder, fields, values, place, columns))
@@ -212,16 +214,16 @@ def _of_one_shape(encoder: "Encoder", keys: tuple[str, ...], values: list[Any], 
 
 
 def _fields(
-    encoder: "Encoder", names: Sequence[Any], rows: list[Any], place: Place, known: list[list[Any]] | None = None
+    encoder: "Encoder", names: Sequence[Any], rows: list[Any], place: ColumnPlace, known: list[list[Any]] | None = None
 ) -> list[Node]:
     columns = known or (list(map(itemgetter(name), rows)) for name in names)
     return [encoder.column(column, place.field(name)) for name, column in zip(names, columns, strict=True)]
 
 
-def _separately(encoder: "Encoder", items: list[Any], place: Place) -> Node:
+def _separately(encoder: "Encoder", items: list[Any], place: ColumnPlace) -> Node:
     """Near the root, a dict's values are unrelated things that users load one at a time."""
     typed = number_types(items)
-    if nodes.SCALAR_TYPES.issuperset(typed[0]) or encoder.table.number(items, typed)[0] == [SCALAR]:
+    if nodes.SCALAR_TYPES.issuperset(typed[0]) or encoder.classifier.number(items, typed)[0] == [SCALAR]:
         return encoder.column(items, place)
     rows = []
     for index, item in enumerate(items):

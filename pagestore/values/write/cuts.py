@@ -20,7 +20,7 @@ from pagestore.values.handler import Handler
 from pagestore.values.handlers import ARRAY, DICT, LIST, OBJECT_ARRAY, SCALAR, TUPLE
 from pagestore.values.nodes import LONG_BYTES, LONG_ITEMS, SCALAR_TYPES
 from pagestore.values.write.fields import fetch
-from pagestore.values.write.graph import Graph
+from pagestore.values.write.graph import LiveGraph
 from pagestore.values.write.placeholders import Unread
 
 # In items: the least on a page, the mean distance between candidate cuts, where late cuts start, and the most.
@@ -35,7 +35,7 @@ _DEPTH, _FIELDS_TRIED = 3, 3
 class Cutter:
     """Cuts one collection, which for a dict is two columns. A dict is cut by its keys."""
 
-    def __init__(self, graph: Graph, columns: list[list[Any]], *, rows: bool = False) -> None:
+    def __init__(self, graph: LiveGraph, columns: list[list[Any]], *, rows: bool = False) -> None:
         self._graph = graph
         self._columns = columns
         self._rows = rows
@@ -86,7 +86,7 @@ class Cutter:
             return prints
         if types[0] in SCALAR_TYPES:
             return _scalar_prints(values, types[0])
-        handlers, tags = self._graph.table.number(values, (types, tags))
+        handlers, tags = self._graph.classifier.number(values, (types, tags))
         entries = None if rows else self._graph.entries(values, handlers)
         for tag, handler in enumerate(handlers):
             if entries is None and len(handlers) == 1:
@@ -115,8 +115,10 @@ class Cutter:
                     )
             return prints
         if handler.kind != "container":
-            table = self._graph.table
-            states = handler.states(values) if handler.repeatable else list(map(table.state, repeat(handler), values))
+            classifier = self._graph.classifier
+            states = (
+                handler.states(values) if handler.repeatable else list(map(classifier.state, repeat(handler), values))
+            )
             return self._prints(states, depth - (handler.kind == "converted"), whole)
         if handler not in (DICT, LIST, TUPLE):
             return prints

@@ -15,13 +15,14 @@ import numpy as np
 from pagestore.trees.drafts import Array
 from pagestore.values.addresses import FEW, AddressIndex, addresses, lengths, reference_counts, same_objects, take
 from pagestore.values.bulk import Tags, deal, flatten, number_types, types_in
+from pagestore.values.classifier import Classifier
 from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import ARRAY, DICT, FROZENSET, LIST, SET, TUPLE, Table
+from pagestore.values.handlers import ARRAY, DICT, FROZENSET, LIST, SET, TUPLE
 from pagestore.values.nodes import LONG_ITEMS, SCALAR_TYPES
 from pagestore.values.write.fields import CACHED_DICTS, Fields, fetch, fields_of, keys_and_values, slot_fields
 from pagestore.values.write.memo import Memo
 from pagestore.values.write.ordering import SetOrder, natural_order
-from pagestore.values.write.views import BUFFER_TYPES, Buffers, View
+from pagestore.values.write.views import BUFFER_TYPES, Buffers, HostedView
 
 MAX_DEPTH = 32
 SHALLOW = MAX_DEPTH // 2
@@ -35,15 +36,15 @@ class NotATreeError(Exception):
     """The state may have entries."""
 
 
-class Graph:
+class LiveGraph:
     """What the encoder asks about a state's shape."""
 
     all_read = True  # False if the state may hold `Unread` values
 
-    def __init__(self, table: Table) -> None:
-        self.table = table
+    def __init__(self, classifier: Classifier) -> None:
+        self.classifier = classifier
         self.tables: list[tuple[Handler, list[Any]]] = []
-        self.views: dict[int, View] = {}
+        self.views: dict[int, HostedView] = {}
         self.buffers = Buffers()
         self.orders: dict[int, list[Any]] = {}  # by a set's id
         self.editable = True  # whether a change that leaves the references alone leaves the entries and their order too
@@ -53,7 +54,7 @@ class Graph:
     def _order(self) -> SetOrder:
         # Through a weak reference: a cycle would keep the state's objects alive until Python's collector came.
         graph = weakref.proxy(self)
-        return SetOrder(self.table, lambda member: graph._number_of(member))
+        return SetOrder(self.classifier, lambda member: graph._number_of(member))
 
     def entries(self, values: list[Any], handlers: list[Handler]) -> Tags | None:
         """Each value's entry or -1, or None if none is an entry."""
@@ -64,7 +65,7 @@ class Graph:
         sample = [values[0], values[len(values) // 3], values[len(values) // 2], values[-1]]
         if not self.tables or not SCALAR_TYPES.isdisjoint(map(type, sample)):
             return None
-        handlers = self.table.number(sample)[0]
+        handlers = self.classifier.number(sample)[0]
         if (sampled := self.entries(sample, handlers)) is None or min(sampled) < 0:
             return None
         entries = np.asarray(self.entries(values, handlers))
@@ -89,14 +90,14 @@ class Graph:
             self.buffers.values += values
         elif handler.private_arrays:
             for value in values:
-                self.buffers.note_private(self.table.state(handler, value))
+                self.buffers.note_private(self.classifier.state(handler, value))
 
 
-class Tree(Graph):
+class Tree(LiveGraph):
     """Assumes that there are no entries, and raises `NotATreeError` soon after that proves wrong."""
 
-    def __init__(self, table: Table) -> None:
-        super().__init__(table)
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__(classifier)
         self._met: list[Any] = []  # They stay alive, so that no address is used again.
         self._next_check = _FIRST_CHECK
 
@@ -138,11 +139,11 @@ class _LaterError(Exception):
     """A set holds objects with identity, so it is put in order when the rest has been met."""
 
 
-class Survey(Graph):
+class Survey(LiveGraph):
     """Meets every object once, a level at a time. The order in which it does depends on the state alone."""
 
-    def __init__(self, table: Table, values: list[Any], memo: Memo) -> None:
-        super().__init__(table)
+    def __init__(self, classifier: Classifier, values: list[Any], memo: Memo) -> None:
+        super().__init__(classifier)
         self._level = 0
         self._depth = 0  # the last level that had an object with identity
         self._memo = memo
@@ -197,7 +198,7 @@ class Survey(Graph):
         typed = number_types(values)
         if SCALAR_TYPES.issuperset(typed[0]):
             return
-        handlers, tags = self.table.number(values, typed)
+        handlers, tags = self.classifier.number(values, typed)
         wanted = [not handler.leaf or handler.mutable for handler in handlers]
         groups = deal(values, tags, len(handlers), wanted)
         # By name, so that what one branch of the state holds does not change the order within another.
@@ -222,7 +223,7 @@ class Survey(Graph):
             elif not handler.leaf and handler is not ARRAY:
                 is_many &= handler.is_attributes
                 fields = slot_fields(handler, group) if is_many else None
-                states = [] if fields else self.table.states(handler, group)
+                states = [] if fields else self.classifier.states(handler, group)
                 if fields := fields or (_unshared_fields(states) if is_many else None):
                     self._add_fields(group, fields, following)
                     continue
@@ -233,7 +234,7 @@ class Survey(Graph):
     def _add_fields(self, instances: list[Any], fields: Fields, following: list[Any]) -> None:
         """Meet the attributes of many like instances or dicts, and keep their columns for the encoder."""
         self._taken_apart.append((self._index.size - len(instances), instances, fields))
-        found = [set(self.table.number(column)[0]) for column in fields.columns]
+        found = [set(self.classifier.number(column)[0]) for column in fields.columns]
         for column, handlers in zip(fields.columns, found, strict=True):
             if handlers in ({LIST}, {DICT}) and reference_counts(column).max() <= 2:  # its holder and its column
                 self._lone.append(column)
@@ -244,7 +245,9 @@ class Survey(Graph):
         if len(set(names)) < len(names):
             flatten(zip(*columns, strict=True), following)
         else:  # Of a column that is one object throughout, such as the model, two are enough to show that it is shared.
-            flatten((column[:2] if _is_one_mutable(self.table, column) else column for column in columns), following)
+            flatten(
+                (column[:2] if _is_one_mutable(self.classifier, column) else column for column in columns), following
+            )
 
     def _are_lone(self, values: list[Any]) -> bool:
         """Whether these are known to be held by one attribute each, so that they need not be looked up."""
@@ -295,7 +298,7 @@ class Survey(Graph):
         for repeats in self._repeats:
             is_entry[repeats] = True
         self._entry_of = np.full(len(self._objects) + 1, -1, np.int32)  # The last is for the number -1.
-        handlers, tags = self.table.number(self._objects) if is_entry.any() else ([], [])
+        handlers, tags = self.classifier.number(self._objects) if is_entry.any() else ([], [])
         tags = np.asarray(tags) if len(tags) else np.zeros(len(self._objects), np.uint8)
         size = 0
         for tag in sorted(range(len(handlers)), key=lambda tag: handlers[tag].name):
@@ -332,10 +335,10 @@ class Survey(Graph):
         """Whether all are built from just leaves and tuples of those, which is quick to see for many at once."""
         if handler.kind == "container" or len(values) < _FEW_TO_WALK:
             return False
-        states = [self.table.state(handler, value) for value in values]
+        states = [self.classifier.state(handler, value) for value in values]
         parts = flatten(state[: handler.head] for state in states) if handler.fill else states
         while parts:
-            handlers, tags = self.table.number(parts)
+            handlers, tags = self.classifier.number(parts)
             if not all(each.leaf or each is TUPLE for each in handlers):
                 return False
             parts = flatten(deal(parts, tags, len(handlers))[handlers.index(TUPLE)]) if TUPLE in handlers else []
@@ -343,14 +346,14 @@ class Survey(Graph):
 
     def _arguments(self, value: Any) -> Iterator[Any]:
         """The parts that must be built before the value can be: all but those that a load creates blank."""
-        handler = self.table.of(value)
+        handler = self.classifier.of(value)
         if handler.kind == "container":
             parts = [*value, *value.values()] if handler is DICT else list(value)
         else:
-            state = self.table.state(handler, value)
+            state = self.classifier.state(handler, value)
             parts = list(state[: handler.head]) if handler.fill else [state]
         for part in () if SCALAR_TYPES.issuperset(types_in(parts)) else parts:
-            inner = self.table.of(part)
+            inner = self.classifier.of(part)
             if _needs_parts(inner) or (inner.kind == "container" and self._entry_of[self._index.number(part)] < 0):
                 yield part
 
@@ -360,8 +363,12 @@ def _unshared_fields(dicts: list[Any]) -> Fields | None:
     return fields_of(dicts) if types_in(dicts) == {dict} and reference_counts(dicts).max() <= 2 else None
 
 
-def _is_one_mutable(table: Table, values: list[Any]) -> bool:
-    return values[0] is values[-1] and table.of(values[0]).mutable and bool((addresses(values) == id(values[0])).all())
+def _is_one_mutable(classifier: Classifier, values: list[Any]) -> bool:
+    return (
+        values[0] is values[-1]
+        and classifier.of(values[0]).mutable
+        and bool((addresses(values) == id(values[0])).all())
+    )
 
 
 def _add_items(dicts: list[dict[Any, Any]], following: list[Any], attributes: bool) -> None:

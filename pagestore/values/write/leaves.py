@@ -16,9 +16,9 @@ from pagestore.values.handler import RefusedError
 from pagestore.values.handlers import OBJECT_ARRAY, converter_named
 from pagestore.values.nodes import LONG_BYTES, SCALAR_TYPES, Data, Node
 from pagestore.values.write.fields import is_plain_text
-from pagestore.values.write.page import Place
+from pagestore.values.write.page import ColumnPlace
 from pagestore.values.write.placeholders import Unread
-from pagestore.values.write.views import View, axis_order
+from pagestore.values.write.views import HostedView, axis_order
 
 if TYPE_CHECKING:
     from pagestore.values.write.encoder import Encoder
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _FEW_ARRAYS = 8
 
 
-class Layout(NamedTuple):
+class ArrayLayout(NamedTuple):
     """What the arrays of one node have in common."""
 
     form: str  # "short", "long", "view" or "objects"
@@ -36,7 +36,7 @@ class Layout(NamedTuple):
     writeable: bool = True
 
 
-def scalars(encoder: "Encoder", values: list[Any], types: list[type], place: Place) -> Node:
+def scalars(encoder: "Encoder", values: list[Any], types: list[type], place: ColumnPlace) -> Node:
     size = _text_size(values, types) if str in types or bytes in types else 0
     if size >= 0 and SCALAR_TYPES.issuperset(types):
         try:
@@ -51,14 +51,14 @@ def scalars(encoder: "Encoder", values: list[Any], types: list[type], place: Pla
     return encoder.split(kinds, partial(_scalars_of_kind, encoder), values, place)
 
 
-def numpy_scalars(encoder: "Encoder", values: list[Any], place: Place) -> Node:
-    def of_dtype(dtype: np.dtype[Any], group: list[Any], place: Place) -> Node:
+def numpy_scalars(encoder: "Encoder", values: list[Any], place: ColumnPlace) -> Node:
+    def of_dtype(dtype: np.dtype[Any], group: list[Any], place: ColumnPlace) -> Node:
         return nodes.NumpyScalars(dtypes.describe(dtype), _numbers(encoder, [np.array(group, dtype)], place))
 
     return encoder.split(number_keys(list(map(attrgetter("dtype"), values))), of_dtype, values, place)
 
 
-def arrays(encoder: "Encoder", values: list[Any], place: Place) -> Node:
+def arrays(encoder: "Encoder", values: list[Any], place: ColumnPlace) -> Node:
     views, private = encoder.graph.views, encoder.graph.buffers.private
     described: dict[int, bytes] = {}
 
@@ -84,7 +84,7 @@ def arrays(encoder: "Encoder", values: list[Any], place: Place) -> Node:
     return encoder.split(layouts, partial(_arrays_of_layout, encoder), values, place)
 
 
-def _are_alike(values: list[Any], views: dict[int, View]) -> bool:
+def _are_alike(values: list[Any], views: dict[int, HostedView]) -> bool:
     """Whether all are short, writeable and in C order, with the very same dtype, and none is stored as a view."""
     return (
         types_in(values) == {np.ndarray}
@@ -109,7 +109,7 @@ def _text_size(values: list[Any], types: list[type]) -> int:
     return total if total <= LONG_BYTES or max(map(size, values)) <= LONG_BYTES else -1  # A sum is the quicker.
 
 
-def _text(encoder: "Encoder", values: list[Any], place: Place) -> Data:
+def _text(encoder: "Encoder", values: list[Any], place: ColumnPlace) -> Data:
     """Much text is slow to cut and hash, and seldom changes."""
     draft = encoder.memo.text(values)
     if draft is None:
@@ -127,7 +127,7 @@ def _scalar_kind(value: Any) -> str:
     return "python.int" if isinstance(value, int) and not -(2**63) <= value < 2**64 else "plain"
 
 
-def _scalars_of_kind(encoder: "Encoder", kind: str, values: list[Any], place: Place) -> Node:
+def _scalars_of_kind(encoder: "Encoder", kind: str, values: list[Any], place: ColumnPlace) -> Node:
     if kind == "plain":
         return nodes.Scalars(encoder.data(values, place, "scalars"))
     if kind == "long":
@@ -135,7 +135,7 @@ def _scalars_of_kind(encoder: "Encoder", kind: str, values: list[Any], place: Pl
     return encoder.by_state(converter_named(kind), values, place)
 
 
-def long_leaf(encoder: "Encoder", value: Any, place: Place) -> Node:
+def long_leaf(encoder: "Encoder", value: Any, place: ColumnPlace) -> Node:
     """One long text or array."""
     if isinstance(value, Unread):
         return value.encode(encoder, place)
@@ -149,8 +149,8 @@ def long_leaf(encoder: "Encoder", value: Any, place: Place) -> Node:
     return nodes.LongArray(_describe(value), fortran, list(value.shape), link)
 
 
-def _arrays_of_layout(encoder: "Encoder", key: tuple[Any, ...], values: list[Any], place: Place) -> Node:
-    layout = Layout(*key)
+def _arrays_of_layout(encoder: "Encoder", key: tuple[Any, ...], values: list[Any], place: ColumnPlace) -> Node:
+    layout = ArrayLayout(*key)
     if layout.axes:
         values = [array.transpose(layout.axes) if type(array) is np.ndarray else array for array in values]
     if layout.form == "long":
@@ -178,7 +178,7 @@ def _strides(view: Array) -> list[int]:
     return [stride if length > 1 else 0 for length, stride in zip(view.shape, view.strides, strict=True)]
 
 
-def _numbers(encoder: "Encoder", parts: list[Array], place: Place) -> Data:
+def _numbers(encoder: "Encoder", parts: list[Array], place: ColumnPlace) -> Data:
     dtype = parts[0].dtype
     blob = BlobDraft(parts, dtypes.word_bytes(dtype), dtypes.significant_bytes(dtype))
     # Numbers compress and patch better on pages of their own.

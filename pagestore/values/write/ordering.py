@@ -10,7 +10,8 @@ import numpy as np
 
 from pagestore.support.records import pack
 from pagestore.values.bulk import flatten, types_in
-from pagestore.values.handlers import ARRAY, DICT, FROZENSET, SET, Table
+from pagestore.values.classifier import Classifier
+from pagestore.values.handlers import ARRAY, DICT, FROZENSET, SET
 
 _OBJECTS_DEEP = 4
 _ARRAY_CELLS = 256
@@ -32,15 +33,15 @@ def natural_order(members: Collection[Any]) -> list[Any] | None:
 class SetOrder:
     """Sorts any members. An object that the state also holds elsewhere goes by that place, and others by content."""
 
-    def __init__(self, table: Table, number_of: Callable[[Any], int]) -> None:
-        self._table = table
+    def __init__(self, classifier: Classifier, number_of: Callable[[Any], int]) -> None:
+        self._classifier = classifier
         self._number_of = number_of  # an object's place among those that were met so far, or -1
         self.by_content = False  # whether the content of an object with identity has decided an order
         self.ambiguous = False  # whether two such objects could not be told apart
 
     def sorted(self, members: Collection[Any]) -> list[Any]:
         listed = list(members)
-        if all(self._table.for_class(cls).mutable for cls in types_in(listed)):
+        if all(self._classifier.for_class(cls).mutable for cls in types_in(listed)):
             numbers = list(map(self._number_of, listed))
             if min(numbers) >= 0:
                 return list(map(itemgetter(1), sorted(zip(numbers, listed, strict=True))))
@@ -58,7 +59,7 @@ class SetOrder:
             return b"i%x" % value
         if value is None or cls in (str, bytes, bool):
             return b"t" + ascii(value).encode()
-        handler = self._table.of(value)
+        handler = self._classifier.of(value)
         name = handler.name
         if handler.mutable:
             if (number := self._number_of(value)) >= 0:
@@ -70,7 +71,7 @@ class SetOrder:
             cells = np.asarray(value)
             return pack([name, cells.dtype.str, cells.shape, ascii(cells.flat[:_ARRAY_CELLS].tolist())])
         if handler.kind != "container":
-            state = self._table.state(handler, value)
+            state = self._classifier.state(handler, value)
             return pack([name, self._parts(state, depth) if type(state) is dict else self._key(state, depth)])
         parts = self._parts(value, depth) if handler is DICT else [self._key(item, depth) for item in value]
         return pack([name, sorted(parts) if handler in (SET, FROZENSET) else parts])

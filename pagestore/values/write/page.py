@@ -13,23 +13,23 @@ INLINE_BYTES = 64 << 10
 _OWN_PAGE_BYTES = 8 << 10
 
 
-class Place(NamedTuple):
+class ColumnPlace(NamedTuple):
     """Where a column is. The path only makes labels, so it need not be exact, just the same at the next save."""
 
     path: str = ""
     depth: int = 0
     names: list[Any] | None = None  # each value's key, if it is in a dict
 
-    def field(self, name: object) -> "Place":
-        return Place(f"{self.path}/{name}", self.depth + 1, self.names)
+    def field(self, name: object) -> "ColumnPlace":
+        return ColumnPlace(f"{self.path}/{name}", self.depth + 1, self.names)
 
-    def inside(self, names: list[Any] | None = None) -> "Place":
-        return Place(self.path + "/", self.depth + 1, names)
+    def inside(self, names: list[Any] | None = None) -> "ColumnPlace":
+        return ColumnPlace(self.path + "/", self.depth + 1, names)
 
-    def row(self, index: int) -> "Place":
+    def row(self, index: int) -> "ColumnPlace":
         name = self.names and self.names[index]
         named = (type(name) is str and len(name) < 200) or (type(name) is int and abs(name) < 2**64)
-        return Place(f"{self.path}{name!a}" if named else self.path, self.depth)
+        return ColumnPlace(f"{self.path}{name!a}" if named else self.path, self.depth)
 
 
 class PageBuilder:
@@ -41,17 +41,17 @@ class PageBuilder:
         self._labels: list[bytes] = []
         self._uses: dict[str, int] = {}
 
-    def link(self, draft: Draft, place: Place, role: str) -> Link:
+    def link(self, draft: Draft, place: ColumnPlace, role: str) -> Link:
         name = f"{place.path}:{role}"
         use = self._uses[name] = self._uses.get(name, -1) + 1
         self._labels.append(zlib.crc32(ascii((name, use)).encode()).to_bytes(LABEL_BYTES, "little"))
         self.children.append(draft)
         return len(self.children) - 1
 
-    def data(self, data: bytes, place: Place, role: str) -> Data:
+    def data(self, data: bytes, place: ColumnPlace, role: str) -> Data:
         return data if len(data) <= self.inline_bytes else self.link(BlobDraft([data]), place, role)
 
-    def set_apart(self, node: Node, links_before: int, place: Place) -> Any:
+    def set_apart(self, node: Node, links_before: int, place: ColumnPlace) -> Any:
         """Give a sizeable node a page of its own, so that reading its siblings does not read it."""
         packed = pack(node)
         if len(packed) < _OWN_PAGE_BYTES or len(self.children) > links_before:

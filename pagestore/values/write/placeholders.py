@@ -6,7 +6,7 @@ from pagestore.trees.drafts import PageDraft
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import Placeholder
 from pagestore.values.nodes import Node
-from pagestore.values.write.page import Place
+from pagestore.values.write.page import ColumnPlace
 
 if TYPE_CHECKING:
     from pagestore.values.write.encoder import Encoder
@@ -18,7 +18,7 @@ class Unread(Placeholder):
     cls: type
     layout: Any  # for an array
 
-    def encode(self, encoder: "Encoder", place: Place, encode: Any = None) -> Node:
+    def encode(self, encoder: "Encoder", place: ColumnPlace, encode: Any = None) -> Node:
         """`encode` is for the rows of a table, which are stored even though they are entries."""
         raise NotImplementedError
 

@@ -22,7 +22,7 @@ _OWNERS = np.ndarray, bytes, *BUFFER_TYPES
 _APART = 0  # in place of an owner's id
 
 
-class View(NamedTuple):
+class HostedView(NamedTuple):
     host: Any
     offset: int
 
@@ -52,7 +52,7 @@ class Buffers:
             for part in state:
                 self.note_private(part)
 
-    def views(self) -> dict[int, View]:
+    def views(self) -> dict[int, HostedView]:
         """By each view's id."""
         views = {}
         for cluster in self._clusters():
@@ -60,7 +60,7 @@ class Buffers:
                 _tell_lenders(cluster)
                 for view in cluster:
                     if view is not host:
-                        views[id(view.value)] = View(host.value, _address(view.array) - host.low)
+                        views[id(view.value)] = HostedView(host.value, _address(view.array) - host.low)
         return views
 
     def _clusters(self) -> Iterator[list[_Extent]]:

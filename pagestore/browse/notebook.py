@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from xml.etree.ElementTree import Element, tostring
 
+from pagestore.browse.records import meta_of, params_in
 from pagestore.errors import PagestoreError
 from pagestore.history.lookup import list_checkpoints
 from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.history.writing.open_run import OpenRun
-from pagestore.inspect.records import meta_of, params_in
 from pagestore.inspect.summary import Summary, summarise_state
 from pagestore.maintenance.usage import HeadOverview, listings
 from pagestore.pages.backend import Backend

@@ -12,10 +12,10 @@ from pagestore.values.dtypes import name_of_bits
 from pagestore.values.handlers import ARRAY_LIKE, converter_named
 from pagestore.values.nodes import LONG_ITEMS
 from pagestore.values.paths import Path, show_path
-from pagestore.values.read.parts import Found, PartOfSubclass, PartOfValue, find
+from pagestore.values.read.finding import Found, PartOfSubclass, PartOfValue, find
+from pagestore.values.read.lazy_tree import Boxed, Collection, Reference, StoredArray, resolve, step_for
 from pagestore.values.read.root import StoredRoot
 from pagestore.values.read.source import decoding
-from pagestore.values.read.stored import Boxed, Collection, Reference, StoredArray, resolve, step_for
 
 _MOST_ITEMS_TO_ENTER = 16  # of a list, or a dict whose keys are not names. One with more is taken for a population.
 _MOST_NAMES_TO_ENTER = 4096

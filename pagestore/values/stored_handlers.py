@@ -3,11 +3,13 @@
 import enum
 from contextlib import suppress
 
-from pagestore.values import hooks, instances, names, stand_ins
+from pagestore.values import hooks, instances, stand_ins
+from pagestore.values.classifier import Classifier
 from pagestore.values.handler import HOOKED_KINDS, Handler
-from pagestore.values.handlers import FAMILIES, Table, converter_named, derived_by_library
+from pagestore.values.handlers import FAMILIES, converter_named, derived_by_library
 from pagestore.values.names import MissingCodeError
 from pagestore.values.nodes import ClassName
+from pagestore.values.trust import FULL_TRUST, find_or_import
 
 _ALIKE_KINDS = {"subclass": ("subclass", "namedtuple")}  # A named tuple with attributes is stored as a subclass.
 _CODE = "python.name", "python.method", "python.builtin_method", "python.partial"
@@ -32,10 +34,10 @@ def _is_saved_as_it_was(handler: Handler) -> bool:
         return not handler.name.startswith(_CODE + _WEAK) and handler.name.partition(".")[0] in (*FAMILIES, "user")
     if handler.kind in ("container", "array", "hooked"):
         return handler.kind != "hooked"
-    with names.FULL_TRUST.applied():
+    with FULL_TRUST.applied():
         if derived_by_library(handler.cls, handler.name):  # Its state is not its `__dict__`, and paths go by the state.
             return False
-        return Table().for_class(handler.cls).kind in _ALIKE_KINDS.get(handler.kind, (handler.kind,))
+        return Classifier().for_class(handler.cls).kind in _ALIKE_KINDS.get(handler.kind, (handler.kind,))
 
 
 def _stored_handler(kind: str, name: str, fields: list[str]) -> Handler:
@@ -46,7 +48,7 @@ def _stored_handler(kind: str, name: str, fields: list[str]) -> Handler:
         return handler
     if kind in ("reduced", "pickled"):
         return hooks.stored_handler(kind, name, fields)
-    cls = names.find_or_import(name)
+    cls = find_or_import(name)
     if not isinstance(cls, type):
         raise MissingCodeError(
             f"this state holds the class {name}, which is not defined; "

@@ -16,8 +16,8 @@ from pagestore.trees.drafts import Array
 from pagestore.trees.reading import WORTH_THREADS, read_pages, require_room
 from pagestore.trees.tree import Extent, leaves_within
 from pagestore.values.bulk import exhaust
-from pagestore.values.read.cells import Cells, Grid, bounds_of
-from pagestore.values.read.spans import too_short
+from pagestore.values.read.byte_ranges import too_short
+from pagestore.values.read.grids import Cells, Grid, bounds_of
 
 _PAGES_AHEAD = 256
 

@@ -9,7 +9,7 @@ from pagestore.pages.page import PageId
 from pagestore.pages.reader import PageReader
 from pagestore.trees.tree import Leaf, read_leaves
 
-Piece = tuple[PageId, int, int]
+PageRange = tuple[PageId, int, int]
 """A page, and a range of its body."""
 
 
@@ -41,13 +41,13 @@ class Blob:
     def size(self) -> int:
         return self._starts[-1] if self.root else len(self.inline)
 
-    def pieces(self, start: int, stop: int) -> list[Piece]:
+    def pieces(self, start: int, stop: int) -> list[PageRange]:
         """Where a range is stored; nowhere if the bytes are at hand."""
         starts = self._starts
         numbers = range(bisect_right(starts, start) - 1, min(bisect_left(starts, stop), len(self._leaves)))
         return [(self._leaves[n].id, max(start - starts[n], 0), min(stop, starts[n + 1]) - starts[n]) for n in numbers]
 
-    def prefetch(self, pieces: list[Piece]) -> None:
+    def prefetch(self, pieces: list[PageRange]) -> None:
         if self.blobs:
             self.blobs.reader.source.prefetch([page for page, _, _ in pieces])
 

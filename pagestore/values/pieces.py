@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 
-class Piece(Protocol):
+class StatePiece(Protocol):
     """A state, or a piece of one, that has not been read."""
 
-    def __getitem__(self, key: Any) -> "Piece":
+    def __getitem__(self, key: Any) -> "StatePiece":
         """The piece at one step of a path. An array takes NumPy's indexing, and stays unread."""
 
     def __len__(self) -> int:

@@ -15,9 +15,10 @@ from numpy.lib import format as npy
 from pagestore.errors import FormatError, LimitError, UnsupportedValueError
 from pagestore.exchange.text import MAX_DEPTH, too_deep
 from pagestore.trees.drafts import Array
-from pagestore.values.handlers import ARRAY_LIKE, Table
-from pagestore.values.names import FULL_TRUST
+from pagestore.values.classifier import Classifier
+from pagestore.values.handlers import ARRAY_LIKE
 from pagestore.values.paths import Path, show_path
+from pagestore.values.trust import FULL_TRUST
 
 MAX_MEMBERS = 100_000
 # By default an .npz may unpack to this many bytes, or to this many times its own size.
@@ -27,7 +28,7 @@ _ALWAYS_ALLOWED_BYTES, _ALLOWED_GROWTH = 256 << 20, 50
 def as_written(value: Any, depth: int = 0) -> Any:
     """These files have only cells: no tensors, no read-only flag, and no order of axes but C's and Fortran's."""
     with FULL_TRUST.applied():
-        handler = Table(allow_pickle=True).of(value)
+        handler = Classifier(allow_pickle=True).of(value)
         if handler.name in ARRAY_LIKE and type(cells := handler.to_state(value)[0]) is np.ndarray:
             return cells.copy("A")
     if type(value) is np.ndarray:

@@ -15,13 +15,13 @@ from pagestore.errors import FormatError
 from pagestore.pages.page import Octets
 from pagestore.trees.drafts import Array
 from pagestore.values import dtypes, nodes
-from pagestore.values.read.cells import Cells, Tiles, bounds_of
+from pagestore.values.read.byte_ranges import Blob
+from pagestore.values.read.cell_reader import read_arrays
 from pagestore.values.read.columns import COLUMNS, Blanks, Column, Natural, Rows, pick
-from pagestore.values.read.gathering import read_arrays
-from pagestore.values.read.lazy import lazy
+from pagestore.values.read.grids import Cells, Tiles, bounds_of
+from pagestore.values.read.lazy_attribute import lazy
+from pagestore.values.read.lazy_tree import Boxed, StoredArray, Text, resolve
 from pagestore.values.read.source import counted
-from pagestore.values.read.spans import Blob
-from pagestore.values.read.stored import Boxed, StoredArray, Text, resolve
 from pagestore.values.tiling import flaw_in
 
 if TYPE_CHECKING:
@@ -35,11 +35,11 @@ _SHAPES = NewType("_SHAPES", list[Shape])
 _LAYOUTS = NewType("_LAYOUTS", list[tuple[Natural, Shape, tuple[int, ...]]])
 _BOXES = NewType("_BOXES", list[tuple[Shape, Shape]])
 
-Layout: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...]]
+ViewLayout: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...]]
 """A view's offset, shape and strides."""
 
 
-class _Typed(Column):
+class _BytesColumn(Column):
     @lazy
     def dtype(self) -> np.dtype[Any]:
         return dtypes.rebuild(self.node.dtype)
@@ -50,7 +50,7 @@ class _Typed(Column):
         )
 
 
-class Numbers(_Typed):
+class NumberColumn(_BytesColumn):
     @lazy
     def _values(self) -> list[Any]:
         if self.dtype.kind not in "biufcmM" and not dtypes.is_ml(self.dtype):
@@ -64,7 +64,7 @@ class Numbers(_Typed):
         return pick(self._values, rows)[:]
 
 
-class ShortArrays(_Typed):
+class ShortArrayColumn(_BytesColumn):
     @lazy
     def _shapes(self) -> list[tuple[int, ...]]:
         return self.source.listed(self.node.shapes, self.count, _SHAPES)
@@ -103,7 +103,7 @@ class ShortArrays(_Typed):
         return list(map(np.ndarray.copy, views, repeat(order)))
 
 
-class LongArray(_Typed):
+class LongArrayColumn(_BytesColumn):
     def peek(self, index: int) -> Any:
         cells = Cells.dense(self.dtype, _shape(self.node.shape), self.node.fortran, self.blob(self.node.data))
         return StoredArray(self, index, cells, fortran=self.node.fortran)
@@ -118,7 +118,7 @@ class LongArray(_Typed):
         return counted([array], self.count)
 
 
-class Tiled(_Typed):
+class TiledColumn(_BytesColumn):
     @lazy
     def _tiles(self) -> Tiles:
         shape, boxes = _shape(self.node.shape), self.source.listed(self.node.boxes, len(self.node.tiles), _BOXES)
@@ -137,7 +137,7 @@ class Tiled(_Typed):
         return counted(read_arrays([self._tiles]), self.count)
 
 
-class LongText(_Typed):
+class LongTextColumn(_BytesColumn):
     def peek(self, index: int) -> Any:
         return Text(self, index, self.node.kind, self.blob(self.node.data))
 
@@ -149,13 +149,13 @@ class LongText(_Typed):
         return counted([text], self.count)
 
 
-class Views(_Typed):
+class ViewColumn(_BytesColumn):
     @lazy
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(object) if self.node.dtype == "|O" else dtypes.rebuild(self.node.dtype)
 
     @lazy
-    def layouts(self) -> list[Layout]:
+    def layouts(self) -> list[ViewLayout]:
         return self.source.listed(self.node.layouts, self.count, _LAYOUTS)
 
     @lazy
@@ -182,7 +182,7 @@ class Views(_Typed):
         yield self.hosts
 
 
-class Arranged(Column):
+class ArrangedColumn(Column):
     @lazy
     def _arrays(self) -> Column:
         return self.part("arrays", self.node.arrays, self.count)
@@ -215,7 +215,7 @@ def memory_of(buffer: Any) -> Octets:
     return buffer.ravel("K").view(np.uint8)
 
 
-def view_of(dtype: np.dtype[Any], layout: Layout, host: Any) -> Array:
+def view_of(dtype: np.dtype[Any], layout: ViewLayout, host: Any) -> Array:
     offset, shape, strides = layout
     if dtype.hasobject:
         if (
@@ -233,7 +233,7 @@ def view_of(dtype: np.dtype[Any], layout: Layout, host: Any) -> Array:
     return np.ndarray(shape, dtype, memory, offset, strides)
 
 
-def _require_inside(dtype: np.dtype[Any], layout: Layout, host_bytes: int) -> None:
+def _require_inside(dtype: np.dtype[Any], layout: ViewLayout, host_bytes: int) -> None:
     start, stop = bounds_of(*layout, dtype.itemsize)
     if 0 in (*layout[1], dtype.itemsize) or start < 0 or stop > host_bytes:
         raise FormatError("a stored view lies outside its array")
@@ -247,12 +247,12 @@ def _shape(lengths: list[int]) -> tuple[int, ...]:
 
 COLUMNS.update(
     {
-        nodes.NumpyScalars: Numbers,
-        nodes.Arrays: ShortArrays,
-        nodes.LongArray: LongArray,
-        nodes.LongText: LongText,
-        nodes.Tiled: Tiled,
-        nodes.Views: Views,
-        nodes.Arranged: Arranged,
+        nodes.NumpyScalars: NumberColumn,
+        nodes.Arrays: ShortArrayColumn,
+        nodes.LongArray: LongArrayColumn,
+        nodes.LongText: LongTextColumn,
+        nodes.Tiled: TiledColumn,
+        nodes.Views: ViewColumn,
+        nodes.Arranged: ArrangedColumn,
     }
 )

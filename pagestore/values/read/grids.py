@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from pagestore.trees.drafts import Array
-from pagestore.values.read.spans import Blob
+from pagestore.values.read.byte_ranges import Blob
 
 Selection: TypeAlias = list[int | range | None]
 """What to take along each axis, in order. An integer drops its axis, and None adds one of length 1."""

@@ -26,11 +26,11 @@ from pagestore.values.paths import (
     short_name,
     show_key,
 )
-from pagestore.values.read.cells import Cells, Grid, selection_for
-from pagestore.values.read.gathering import read_arrays
-from pagestore.values.read.search import likely_first
+from pagestore.values.read.byte_ranges import Blob
+from pagestore.values.read.cell_reader import read_arrays
+from pagestore.values.read.grids import Cells, Grid, selection_for
+from pagestore.values.read.key_search import likely_first
 from pagestore.values.read.source import decoding
-from pagestore.values.read.spans import Blob
 
 if TYPE_CHECKING:
     from pagestore.values.read.columns import Column
@@ -40,7 +40,7 @@ _PRINTABLE_INT_BITS = 14_000  # Python refuses to print an integer of more than 
 
 
 @dataclass(eq=False)
-class Stored:
+class StoredValue:
     """One value of a column."""
 
     column: Any
@@ -66,7 +66,7 @@ class Chunk(NamedTuple):
 
 
 @dataclass(eq=False)
-class Collection(Stored):
+class Collection(StoredValue):
     """A dict, list, tuple, set or frozenset."""
 
     cls: Any
@@ -106,7 +106,7 @@ class Collection(Stored):
 
 
 @dataclass(eq=False)
-class Boxed(Stored):
+class Boxed(StoredValue):
     """A value that is stored as a state."""
 
     @property
@@ -187,7 +187,7 @@ class Boxed(Stored):
 
 
 @dataclass(eq=False)
-class Reference(Stored):
+class Reference(StoredValue):
     """An entry: an object that is held in more than one place, or that lies deep in a graph."""
 
     entry: int
@@ -200,7 +200,7 @@ class Reference(Stored):
 
 
 @dataclass(eq=False)
-class Apart(Stored):
+class Apart(StoredValue):
     """A value on a page of its own."""
 
     page: PageId
@@ -208,7 +208,7 @@ class Apart(Stored):
 
 
 @dataclass(eq=False)
-class StoredArray(Stored):
+class StoredArray(StoredValue):
     """An array, or with no column, what a path has selected of one."""
 
     cells: Grid
@@ -257,14 +257,14 @@ class StoredArray(Stored):
 
 
 @dataclass(eq=False)
-class Text(Stored):
+class Text(StoredValue):
     """A long str or bytes."""
 
     kind: str
     blob: Blob
 
 
-class Opaque(Stored):
+class Opaque(StoredValue):
     """An object in a pickle that format 1 wrote."""
 
 
@@ -306,7 +306,7 @@ def _steps(keys: Chunk, first: int, wanted: Any) -> list[Any]:
 
 def step_for(key: Any, position: int, hooks: str = "") -> Any:
     """A stored key as a path has it: the key itself if an equal one can be built, and otherwise a `Described`."""
-    if not isinstance(key, Stored):
+    if not isinstance(key, StoredValue):
         return Described("nan") if type(key) is float and key != key else key
     inner = resolve(key)
     if isinstance(inner, Collection) and inner.cls is tuple:

@@ -10,8 +10,8 @@ from pagestore.trees.arrays import PAGE_BYTES
 from pagestore.trees.drafts import Array
 from pagestore.values.dtypes import as_numbers
 from pagestore.values.paths import Path
-from pagestore.values.read.cells import Cells, Grid, Tiles
-from pagestore.values.read.gathering import read_arrays
+from pagestore.values.read.cell_reader import read_arrays
+from pagestore.values.read.grids import Cells, Grid, Tiles
 
 _READ_AHEAD = 32
 _BOX_BYTES = 32 << 20

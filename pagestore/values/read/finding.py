@@ -15,8 +15,6 @@ from pagestore.trees.reading import require_room
 from pagestore.values import names
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import ARRAY_LIKE, OBJECT_ARRAY, USER, converter_named
-from pagestore.values.lookup import stored_handler
-from pagestore.values.partial import Partial
 from pagestore.values.paths import (
     ATTRIBUTES,
     Path,
@@ -26,15 +24,18 @@ from pagestore.values.paths import (
     holds_items,
     no_such_path,
 )
+from pagestore.values.pieces import Partial
 from pagestore.values.read.across import load_reached, walk_across
-from pagestore.values.read.arrays import ShortArrays
-from pagestore.values.read.cells import Cells, selection_for
+from pagestore.values.read.array_columns import ShortArrayColumn
+from pagestore.values.read.byte_ranges import Blob
+from pagestore.values.read.cell_reader import read_arrays
 from pagestore.values.read.columns import Holding
-from pagestore.values.read.gathering import read_arrays
+from pagestore.values.read.grids import Cells, selection_for
+from pagestore.values.read.lazy_tree import MOST_HOPS, Boxed, Collection, StoredArray, StoredValue, read_chunks, resolve
 from pagestore.values.read.loader import guarded
 from pagestore.values.read.source import decoding
-from pagestore.values.read.spans import Blob
-from pagestore.values.read.stored import MOST_HOPS, Boxed, Collection, Stored, StoredArray, read_chunks, resolve
+from pagestore.values.stored_handlers import stored_handler
+from pagestore.values.trust import find_or_import
 
 _NEEDS_LIVE_VALUE = object()
 _LIBRARIES_WITH_VIEWS = frozenset({"pandas", "polars", "pyarrow", "xarray"})
@@ -63,12 +64,12 @@ class Found(NamedTuple):
         return is_cells or isinstance(self.node, Across | PartOfValue | PartOfSubclass)
 
     def load(self) -> Any:
-        value = self.node.load() if isinstance(self.node, Stored) else self.node
+        value = self.node.load() if isinstance(self.node, StoredValue) else self.node
         return value if self.is_whole else _detached(follow(value, self.path, self.depth))
 
 
 @dataclass(eq=False)
-class Across(Stored):
+class Across(StoredValue):
     """Some items of a collection, and in each the part at the steps of `path` from `depth` on."""
 
     collection: Collection
@@ -82,7 +83,9 @@ class Across(Stored):
         with decoding():
             reached = list(walk_across(self._holdings(keys=False), steps))
         # Small arrays are quicker to load together, and to index afterwards, than to read one by one.
-        together = [each for each in reached if each.steps_taken == len(steps) or isinstance(each.column, ShortArrays)]
+        together = [
+            each for each in reached if each.steps_taken == len(steps) or isinstance(each.column, ShortArrayColumn)
+        ]
         values = load_reached(together, len(self.positions))
         parts: dict[int, Found] = {}
         lacking: list[NotFoundError] = []
@@ -91,7 +94,7 @@ class Across(Stored):
                 label = int(self.positions[place]) if keys is None else keys[place]
                 path, start = (*self.path[: self.depth - 1], label, *steps), self.depth + group.steps_taken
                 try:
-                    if isinstance(group.column, ShortArrays):
+                    if isinstance(group.column, ShortArrayColumn):
                         values[place] = _index_array(values[place], path, start)
                     else:
                         with decoding():
@@ -117,7 +120,7 @@ class Across(Stored):
 
 
 @dataclass(eq=False)
-class PartOfValue(Stored):
+class PartOfValue(StoredValue):
     """What a converter's `part` has made of a step into one of its values."""
 
     handler: Handler
@@ -143,7 +146,7 @@ class PartOfValue(Stored):
 
 
 @dataclass(eq=False)
-class PartOfSubclass(Stored):
+class PartOfSubclass(StoredValue):
     """The cells that some steps select of an instance of a subclass of ndarray."""
 
     whole: Boxed
@@ -256,7 +259,7 @@ def _child(value: Any, key: Any, hops: int = 0) -> Any:
 def _indexes_in_its_own_way(array: Boxed) -> bool:
     """As a matrix does. The methods of `recarray` and `memmap` only choose the type of the result."""
     with array.column.source.root.trust.applied():
-        cls = names.find_or_import(array.name)
+        cls = find_or_import(array.name)
     owner = next((base for base in getattr(cls, "__mro__", ()) if "__getitem__" in vars(base)), np.ndarray)
     return owner not in (np.ndarray, np.recarray, np.memmap)
 
@@ -310,14 +313,14 @@ class _Piece:
             node = Across(node.column, 0, node, range(node.length))
         if isinstance(node, Across):
             return _Piece(_some_of(node, key))
-        part = _child(node, key) if isinstance(node, Stored) else node[key]
+        part = _child(node, key) if isinstance(node, StoredValue) else node[key]
         return _Piece(_detached(self.load()[key]) if part is _NEEDS_LIVE_VALUE else part)
 
     def __len__(self) -> int:
         node = resolve(self.node)
         if isinstance(node, Collection | Across):
             return node.length if isinstance(node, Collection) else len(node.positions)
-        return self.shape[0] if self.shape else len(self.load() if isinstance(node, Stored) else node)
+        return self.shape[0] if self.shape else len(self.load() if isinstance(node, StoredValue) else node)
 
     def keys(self) -> list[Any] | None:
         node = resolve(self.node)
@@ -335,7 +338,7 @@ class _Piece:
 
     def load(self) -> Any:
         node = self.node
-        if isinstance(node, Stored):
+        if isinstance(node, StoredValue):
             return find(node, ()).load()
         if type(node) is dict:
             return {key: _Piece(item).load() for key, item in node.items()}

@@ -14,9 +14,9 @@ from pagestore.values.converters import expect
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import add_handler
 from pagestore.values.read.columns import COLUMNS, Blanks, Column, Holding, Rows
-from pagestore.values.read.lazy import lazy
+from pagestore.values.read.lazy_attribute import lazy
+from pagestore.values.read.lazy_tree import Chunk, Collection
 from pagestore.values.read.source import counted
-from pagestore.values.read.stored import Chunk, Collection
 
 if TYPE_CHECKING:
     from pagestore.values.read.loader import Loader
@@ -40,7 +40,7 @@ BY_RANK = Handler(
 _built: "WeakKeyDictionary[Loader, dict[tuple[int, PageId], list[Any]]]" = WeakKeyDictionary()
 
 
-class Gathered(Column):
+class GatheredColumn(Column):
     @property
     def table(self) -> PageId:
         return self.source.target(self.node.table)
@@ -105,4 +105,4 @@ class _Items(Column):
 
 
 add_handler(BY_RANK)
-COLUMNS[nodes.Gathered] = Gathered
+COLUMNS[nodes.Gathered] = GatheredColumn
