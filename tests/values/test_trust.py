@@ -227,7 +227,7 @@ def test_a_converter_does_not_index_an_object_that_was_put_in_its_state(opened, 
     for cls, value in (fractions.Fraction, fractions.Fraction(1, 2)), (deque, deque()):
         forging = dataclasses.replace(Classifier().for_class(cls), to_state=lambda _: trap)
         with monkeypatch.context() as patch:
-            patch.setitem(handlers._by_class, cls, forging)
+            patch.setitem(handlers.handlers_by_class, cls, forging)
             run = opened(value)
         with pytest.raises(pagestore.FormatError):
             run.load()
