@@ -1,4 +1,9 @@
-"""What plugs pagestore in under a simulation engine."""
+"""What plugs pagestore in under a simulation engine.
+
+`Driver` records, replays and branches a step function (docs/driver.md), and `CheckpointPolicy` tells a loop of your own
+when to save. `Ensemble` runs many forks of one warm-up (docs/ensembles.md). The subpackages `mesa` and `mpi` are
+imported separately, since they need Mesa and mpi4py.
+"""
 
 from pagestore.engines.context import Context
 from pagestore.engines.divergence import Divergence, DivergenceError, find_divergence

@@ -20,6 +20,8 @@ _ROUNDS_TO_SETTLE = 12
 
 
 class Waiter:
+    """Awaits what the user's functions return: in the caller's event loop if `may_suspend`, or else in its own."""
+
     def __init__(self, *, may_suspend: bool) -> None:
         self.may_suspend = may_suspend
         self._runner: asyncio.Runner | None = None
@@ -29,7 +31,7 @@ class Waiter:
         return await value if self.may_suspend and inspect.isawaitable(value) else self.blocking(value, giver)
 
     def blocking(self, value: Any, giver: str) -> Any:
-        """The same, for a caller that cannot await."""
+        """Like `result`, for a caller that cannot await."""
         if not inspect.isawaitable(value):
             return value
         import asyncio
@@ -51,7 +53,7 @@ class Waiter:
 
 
 def driven(work: Callable[[Waiter], Coroutine[Any, Any, Any]], *functions: object) -> Any:
-    """The work's result or, in a running event loop where one of the user's functions is async, its coroutine."""
+    """Run `work` and return its result. In a running event loop, if any of `functions` is async, return its coroutine."""
     if _is_loop_running() and any(map(_is_async, functions)):
         return work(Waiter(may_suspend=True))
     with closing(Waiter(may_suspend=False)) as waiter:
@@ -88,7 +90,7 @@ class Turns:
             return self._taken - 1
 
     def pass_one(self) -> None:
-        """Count an input that the step has given up on."""
+        """Count the turn of an input that the step has stopped waiting for."""
         import asyncio
 
         async def tell() -> None:
@@ -96,7 +98,7 @@ class Turns:
                 self._changed.notify_all()
 
         self._taken += 1
-        self._telling = asyncio.ensure_future(tell())
+        self._telling = asyncio.ensure_future(tell())  # The loop itself holds a task only weakly.
 
 
 async def _awaited(value: Awaitable[Any]) -> Any:

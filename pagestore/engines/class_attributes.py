@@ -1,6 +1,8 @@
 """Records what happens to class attributes between checkpoints, and lets a replay follow or check that.
 
-Replay repeats a step's own changes. It cannot repeat those of a source or of `send`, which it does not call.
+A replay takes the steps again, and so repeats their own changes. It does not call sources or `send`, so what those
+change has to be recorded: these are the changes "outside". A counter (a number, a text or an `itertools.count`) is
+recorded with its new value. For any other attribute only its place is, and the next checkpoint has the value.
 """
 
 import itertools
@@ -18,13 +20,13 @@ from pagestore.values.copies import fingerprint
 
 
 class AttributeChanges:
-    """Follows the class attributes from the moment at which it is made."""
+    """Tells which class attributes have changed since it was made, or last asked."""
 
     def __init__(self, keeper: Keeper) -> None:
         self._keeper, self._before = keeper, keeper.glances()
 
     def take(self) -> tuple[dict[Place, Any], list[Place]]:
-        """Since the last call: the new values of counters, as they are recorded, and the places of all else."""
+        """The changes since the last call: the new value of each counter, and the places of the other attributes."""
         before, now = self._before, self._keeper.glances()
         if now == before:
             return {}, []
@@ -35,23 +37,29 @@ class AttributeChanges:
 
 
 def attribute_notes(counters: Mapping[Place, Any], changed_outside: Iterable[Place]) -> list[Note]:
+    """The note that records these changes in a step's event, or no note if there are none."""
     outside = sorted(set(changed_outside))
     return [Note("attributes", "", "", (counters, outside))] if counters or outside else []
 
 
 def set_counters(keeper: Keeper, counters: Mapping[Place, Any]) -> None:
+    """Give counters the values that `AttributeChanges.take` recorded."""
     if counters:
         keeper.watch.set({place: count_from(v[0]) if type(v) is list else v for place, v in counters.items()})
 
 
 class AttributeFollower:
-    """Gives a replay's class attributes their recorded values. If `strict`, its steps must have led to just those."""
+    """Keeps the class attributes in a replay as they were recorded.
+
+    With `strict`, the replayed steps must themselves arrive at the recorded values, or a `ReplayError` is raised.
+    """
 
     def __init__(self, keeper: Keeper, *, strict: bool, allow_pickle: bool) -> None:
         self._keeper, self._strict, self._allow_pickle = keeper, strict, allow_pickle
         self._changed_outside: set[Place] = set()
 
     def after_a_step(self, notes: Iterable[Note]) -> None:
+        """Check and set the counters that the step's notes have."""
         for counters, outside in (note.value for note in notes if note.kind == "attributes"):
             self._changed_outside.update(outside)
             for place in counters.keys() - outside if self._strict else ():
@@ -60,12 +68,13 @@ class AttributeFollower:
             set_counters(self._keeper, counters)
 
     def at_a_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Take from the checkpoint the attributes that were changed outside the steps, and check the others."""
         if not (self._strict or self._changed_outside):
             return
         kept, watch = as_stored(checkpoint).surroundings(self._allow_pickle), self._keeper.watch
         for place, value in kept.attributes.items():
             if place in self._changed_outside:
-                # One that shares objects with the state would no longer do so.
+                # A loaded value would share no objects with the replayed state, so one that may have to is not set.
                 watch.set({place: value} if kept.state is ABSENT or is_plain(value) else {})
             elif self._strict and not is_counter(value) and watch.value(place) is not ABSENT:
                 with suppress(UnsupportedValueError):

@@ -6,33 +6,40 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from pagestore.checkpoint import Checkpoint, as_stored, compare
+from pagestore.checkpoint import Checkpoint, compare
+from pagestore.engines.marks import marks_from
 from pagestore.engines.notes import may_be_equal, notes_of
 from pagestore.engines.recorded import Input, recorded_inputs
-from pagestore.engines.sketch import covers_the_state, sketches_differ
 from pagestore.errors import NotFoundError, ReplayError
 from pagestore.format1.comparing import are_alike
-from pagestore.history.journal import fingerprint_of, first_whole_step
-from pagestore.history.segments import in_steps
-from pagestore.history.timeline import Witness
+from pagestore.history.journal import first_whole_step
 from pagestore.inspect.difference import Difference
 from pagestore.run import Run, view_of
-from pagestore.values.fingerprints import Fingerprint
 
 _INPUTS_SHOWN = 20
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """In each pair, and as `before` in each difference, the recording or the first run comes first."""
+    """The first difference between a recording and its replay, or between two runs. It prints as a report.
 
-    step: int  # the first at which it can be seen
+    Attributes:
+        step: The first step at which a difference can be seen.
+        reason: What differs there.
+        agreed_at: The last earlier step at which the states are known to be equal, if there is one.
+        differences: Where the states differ. In each, `before` is the value in the recording, or in the first run.
+        differences_at: The step of those differences: the first from `step` on at which both whole states are at hand.
+        inputs: The last 20 inputs of the recording, or of the first run, after `agreed_at` and up to `step`.
+        other_inputs: The same for the second run.
+    """
+
+    step: int
     reason: str
-    agreed_at: int | None = None  # the last earlier step at which the states are known to be equal
+    agreed_at: int | None = None
     differences: Sequence[Difference] = ()
-    differences_at: int | None = None  # the first step from `step` on at which both states are at hand
-    inputs: Sequence[Input] = ()  # the last ones after `agreed_at`, up to and including `step`
-    other_inputs: Sequence[Input] = ()  # those of the second run
+    differences_at: int | None = None
+    inputs: Sequence[Input] = ()
+    other_inputs: Sequence[Input] = ()
 
     def __str__(self) -> str:
         agreed = "" if self.agreed_at is None else f" (the states were equal at step {self.agreed_at})"
@@ -48,7 +55,12 @@ class Divergence:
 
 
 class DivergenceError(ReplayError):
-    """A replay did not do what was recorded. `divergence` has the details."""
+    """A replay did not do what was recorded.
+
+    Attributes:
+        name: The run's name.
+        divergence: The step, the cause and the paths that differ, as a `Divergence`.
+    """
 
     def __init__(self, name: str, divergence: Divergence) -> None:
         super().__init__(name, divergence)
@@ -61,61 +73,22 @@ class DivergenceError(ReplayError):
         )
 
 
-class Mark(NamedTuple):
-    """A step at which a state was saved, or at which the driver recorded something of it."""
-
-    position: int  # how many events that state includes
-    fingerprint: Fingerprint
-    checkpoint: Checkpoint | None  # None if there was none, or it was pruned
-    sketch: bytes = b""
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint, sketch: bytes = b"") -> "Mark":
-        return cls(checkpoint.journal_position, as_stored(checkpoint).fingerprint, checkpoint, sketch)
-
-    @property
-    def is_conclusive(self) -> bool:
-        """Whether it shows any difference in the state."""
-        return self.checkpoint is not None or self.fingerprint.form != "neither" or covers_the_state(self.sketch)
-
-    def equals(self, other: "Mark") -> bool | None:
-        """None if what the two have cannot tell."""
-        if self.fingerprint.hash and (same := self.fingerprint.equals(other.fingerprint)) is not None:
-            return same
-        if self.checkpoint and other.checkpoint:
-            return not compare(self.checkpoint, other.checkpoint, limit=1)
-        if sketches_differ(self.sketch, other.sketch):
-            return False
-        return (covers_the_state(self.sketch) and covers_the_state(other.sketch)) or None
-
-
-def marks_from(run: Run, first: Checkpoint, last: int) -> dict[int, Mark]:
-    """In the order of their steps."""
-    entries = view_of(run).read(lambda view: list(in_steps(view.timeline.witnesses, view.reader, first.step, last + 1)))
-    if (sequel := view_of(run).timeline.sequel) and sequel.witness.step <= last:
-        entries.append(sequel.witness)
-    marks = {
-        entry.step: Mark(entry.start, fingerprint_of(witness), None, witness.sketch or b"")
-        for entry in entries
-        if (witness := Witness.of(entry)).state or witness.sketch
-    }
-    for kept in run.checkpoints(first.step, last + 1):
-        marks[kept.step] = Mark.of(kept, marks[kept.step].sketch if kept.step in marks else b"")
-    return dict(sorted(marks.items()))
-
-
 def inputs_before(run: Run, agreed_at: int | None, step: int) -> list[Input]:
+    """The inputs that a report shows: the last few after the step `agreed_at`, up to and including `step`."""
     return list(deque(recorded_inputs(run, None if agreed_at is None else agreed_at + 1, step + 1), _INPUTS_SHOWN))
 
 
 def find_divergence(run: Run, other: Run) -> Divergence | None:
-    """The first difference in states, inputs, decisions or effects, over the steps that both runs have and keep.
+    """Find the first difference between two runs in their states, inputs, decisions or effects.
+
+    The runs may be in different stores, and need not come from a driver. Only steps that both still keep are compared,
+    and no step is taken.
 
     Returns:
-        None if there is none, up to the last state that the shorter run has recorded.
+        The difference, or None if there is none up to the last checkpoint of the shorter run.
 
     Raises:
-        NotFoundError: No difference shows, but the other run has nothing to compare that last state with.
+        NotFoundError: No difference shows, but the other run has nothing to compare that last checkpoint with.
     """
     last = min(run.step or 0, other.step or 0)
     ours, theirs = (marks_from(each, _oldest_checkpoint(each), each.step or 0) for each in (run, other))
@@ -126,7 +99,8 @@ def find_divergence(run: Run, other: Run) -> Divergence | None:
         if (same := a.equals(b)) is False:
             unequal = step
             break
-        agreed_steps += [step] * bool(same)
+        if same:
+            agreed_steps.append(step)
     # A checkpoint's id covers all the history before it, so the journal that a fork shares is not read.
     shared = max((step for step, (a, b) in kept.items() if a == b), default=None)
     found = _journal_difference(run, other, shared, last if unequal is None else unequal)
@@ -163,6 +137,7 @@ def _both_journal(run: Run, other: Run) -> bool:
 
 
 def _journal_difference(run: Run, other: Run, start: int | None, last: int) -> tuple[int, str] | None:
+    """The step and a description of the first call or event in which the two journals differ."""
     if not _both_journal(run, other):
         return None
     whole = max(view_of(each).read(first_whole_step) for each in (run, other))
@@ -179,6 +154,8 @@ def _journal_difference(run: Run, other: Run, start: int | None, last: int) -> t
 
 
 class _Happening(NamedTuple):
+    """One call on a step's context, or one event that no driver wrote, in a form that two runs can be compared by."""
+
     step: int
     call: Any  # what kind of note it is, and of which call; None for an event that no driver wrote
     value: Any

@@ -8,16 +8,22 @@ from typing import Any
 
 from pagestore.checkpoint import Checkpoint
 from pagestore.engines.awaiting import Waiter, driven
+from pagestore.engines.checked_states import (
+    checked_state,
+    checked_state_by_time,
+    earliest_checkpoint,
+    nearest_checkpoint,
+)
 from pagestore.engines.context import Context
+from pagestore.engines.modes import Calling
 from pagestore.engines.notes import may_be_equal
 from pagestore.engines.params_history import ParamsHistory
 from pagestore.engines.policy import SAVE_ON, STOP_ON, CheckpointPolicy
 from pagestore.engines.recorded import archived
 from pagestore.engines.recording import SCENARIO_ARCHIVE, Recording, Send
-from pagestore.engines.replay import checked_state, checked_state_by_time, earliest_checkpoint, nearest_checkpoint
 from pagestore.engines.scenario import Choice, Scenario
 from pagestore.engines.simulation import Simulation
-from pagestore.engines.step import Calling, Step
+from pagestore.engines.step import Step
 from pagestore.errors import ConflictError, NotFoundError, UsageError
 from pagestore.history.journal import Reducer
 from pagestore.history.lookup import last_step_by
@@ -41,20 +47,27 @@ _DEFAULT_SECONDS = 60
 
 
 class Driver:
-    """`init()` gives the state at step 0, and `step(state, context)` returns the next.
+    """Runs a simulation with crash recovery, exact replay and what-if branches. See docs/driver.md.
 
     `init`, `step`, sources and `send` may be `async def`. Inside a running event loop, the methods of a driver with an
     async `init`, `step` or `send` are to be awaited. Anywhere else they return their results.
 
     Args:
-        every_steps: Checkpoint at the multiples of this step. It also checkpoints on signals, and at the end.
+        init: `init()` returns the state at step 0.
+        step: `step(state, context)` returns the next state, which may be the same object. It must read everything that
+            can vary, apart from random generators, through the `Context`.
+        every_steps: Checkpoint at the multiples of this step. There is also a checkpoint on signals, and at the end.
         every_seconds: Checkpoint this often. With neither of the two, it is every minute.
         time: `time(state)` gives commits their simulated time.
         observe: For a state that cannot be saved: checkpoints hold `observe(state)`, and recovery starts at `init()`.
-        apply: `apply(state, event)` replays events that others appended.
+        apply: `apply(state, event)` returns the state after an event that other code appended to the run.
+        allow_pickle: Save and load lambdas, closures and local classes, and trust every package.
         background: Go on stepping while commits are stored. An effect is still sent only after its commit.
         save_on: The signals that ask for a checkpoint.
         stop_on: The signals that ask for a checkpoint and a stop.
+
+    Raises:
+        UsageError: A function is not callable, an interval is not positive, or a signal cannot be caught.
     """
 
     def __init__(
@@ -86,7 +99,13 @@ class Driver:
         self._background = background
 
     def live(self, until: Until, *, params: Any = None, send: Send | None = None) -> Any:
-        """Call every source, store nothing, and return the state at `until`. `send` gets effects as steps end."""
+        """Run from step 0, calling every source and storing nothing, and return the last state.
+
+        Args:
+            until: The last step, or a function of the state that says when to stop, or None for no end.
+            params: What the steps get as `context.params`.
+            send: Is called with each `Effect` when its step has ended.
+        """
         done = _stop_rule(until)
         history = ParamsHistory({}).continued(1, private_copy(params, name="params"))
 
@@ -111,15 +130,19 @@ class Driver:
         """Start `run`, or recover it and go on, and return the state at `until`.
 
         Like `run.resume`, recovery puts back the process-wide generators and the class attributes that the run changed.
-        A signal to stop saves at the next step's end, and then raises `KeyboardInterrupt` or `SystemExit`.
+        A signal to stop saves at the step's end, and then raises `KeyboardInterrupt` or `SystemExit`.
 
         Args:
-            until: A step, a test of the state, or None for no end.
-            send: Gets each effect, at least once, after its step has committed.
+            until: The last step, or a function of the state that says when to stop, or None for no end. If the run is
+                already past that step, its state there is returned, and no step is added.
+            params: What the steps get as `context.params`. They are stored with a new run, and compared with those of a
+                run that exists.
+            send: Is called with each `Effect`, at least once, after its step has committed.
 
         Raises:
             DivergenceError: The steps after the last checkpoint do not go as they were recorded.
             EnvironmentMismatchError: The run has other parameters, or another environment.
+            ConflictError: Another writer has changed the run.
         """
         done = _stop_rule(until)
         open_store_of(run.store).require_writable()
@@ -144,11 +167,16 @@ class Driver:
         return self._driven(work, send)
 
     def load(self, run: Run, step: int | None = None, *, time: float | None = None) -> Any:
-        """The newest state, or the one at `step` or `time`, replayed from the nearest checkpoint.
+        """Return a state of `run`, replayed from the nearest checkpoint. By default it is the newest.
 
-        It leaves generators and class attributes as it found them.
+        No source is called, and the process-wide generators and class attributes are left as they were.
+
+        Args:
+            step: The step whose state is wanted. It need not have a checkpoint.
+            time: In place of `step`: the last step at or before this simulated time.
 
         Raises:
+            NotFoundError: The run has no such step, or no kept checkpoint and journal lead to it.
             DivergenceError: The steps do not go as they were recorded.
         """
         if time is None:
@@ -159,9 +187,17 @@ class Driver:
         )
 
     def replay(self, run: Run, until: int | None = None, *, start: int | None = None) -> Any:
-        """Take the recorded steps again, from the oldest or from the checkpoint nearest `start`, and return the state.
+        """Take the recorded steps of `run` again, check them against the recording, and return the last state.
 
-        No source is called, and nothing is stored or sent. Any difference from the recording is a `ReplayError`.
+        No source is called, and nothing is stored or sent. Unlike `load`, it also checks the class attributes.
+
+        Args:
+            until: The last step to take. By default it is the newest.
+            start: Begin at the last checkpoint at or before this step. By default it begins as early as it can.
+
+        Raises:
+            NotFoundError: The run has no such step, or no kept checkpoint and journal lead to it.
+            ReplayError: Anything differs from the recording. For a step or a state it is a `DivergenceError`.
         """
         last = _step_in(run, until)
         if start is not None and checked_step(start) > last:
@@ -172,13 +208,21 @@ class Driver:
     def scenario(
         self, run: Run, name: str, choices: Iterable[Choice], until: int | None = None, *, allow_live: bool = False
     ) -> Any:
-        """Fork `run` before the first choice, record the fork with the chosen inputs, and return its `Run`.
+        """Record what would have happened with other inputs, in a fork of `run`, and return the fork's `Run`.
 
-        The same call again goes on after a crash. With `allow_live`, an input that was not recorded calls its source.
+        The fork starts just before the first choice. After a crash, the same call goes on from its last commit.
+
+        Args:
+            name: The fork's name.
+            choices: The inputs that get other values. All other inputs get their recorded ones.
+            until: The last step to take. By default it is the newest of `run`.
+            allow_live: Call the source of an input that was not recorded, which otherwise is an error.
 
         Raises:
             UsageError: A choice matches no input or several, or is of a type that its input never had.
             ConflictError: The name is taken by another scenario, or by one of a run that has since been replaced.
+            ReplayError: The code is not the recorded one, a step asks for an input that was not recorded, or a chosen
+                input is never asked for.
         """
         open_store_of(run.store).require_writable()
         last = _step_in(run, until)
@@ -217,13 +261,18 @@ class Driver:
             return (await checked_state(self._simulation, run, base, step, waiter, keeper, strict=strict))[0]
 
     async def _recovered(self, run: Run, waiter: Waiter, source: Run | None = None) -> tuple[Any, dict[str, State]]:
-        """The run's newest state, with the process set for its next step. `source` has the same steps, and more."""
+        """The run's newest state and its generators, with the process set for the next step.
+
+        If `source` is given, its steps are replayed instead. It is the parent of a fork that has taken no step yet, and
+        its later steps can confirm the state.
+        """
         step, source = _step_in(run, None), source or run
         base = nearest_checkpoint(source, step)
         return await checked_state(self._simulation, source, base, step, waiter, open_run_of(run).author.keeper)
 
 
 def _stop_rule(until: Until) -> Callable[[int, Any], bool]:
+    """A test of whether to stop, given a step and the state after it."""
     if callable(until):
         return lambda step, state: bool(not_awaitable(until(state), "until"))
     last = float("inf") if until is None else checked_step(until)
@@ -231,6 +280,7 @@ def _stop_rule(until: Until) -> Callable[[int, Any], bool]:
 
 
 def _step_in(run: Run, step: int | None) -> int:
+    """The step, once it is known to be in the run, or the newest step for None."""
     if run.step is None:
         raise NotFoundError(f"run {run.name!r} has no step yet; record it first")
     if step is not None and checked_step(step) > run.step:

@@ -28,7 +28,11 @@ Columns = Mapping[str, Any] | Iterable[str]
 
 
 class EnsembleError(PagestoreError):
-    """Some members did not get to the end. `failures` has each one's exception."""
+    """Some members of an ensemble did not get to the end. All that they committed is kept.
+
+    Attributes:
+        failures: The exception of each such member, by its name.
+    """
 
     def __init__(self, failures: dict[str, BaseException]) -> None:
         super().__init__(failures)
@@ -43,13 +47,20 @@ class EnsembleError(PagestoreError):
 
 
 class Ensemble(Mapping[str, Run]):
-    """Forks of `warm_up` at `step`, from a mapping of run names to parameters. Those that exist are kept as they are.
+    """Many forks of one run, each with its parameters. As a mapping, it gives an up-to-date `Run` for each name.
 
-    With `reseed`, every random generator in a member's state gets a stream that follows from the member's name and
-    parameters. As a mapping, it gives an up-to-date handle on each member.
+    Making one forks the members that do not exist yet, and keeps the others as they are. See docs/ensembles.md.
+
+    Args:
+        warm_up: The run to fork.
+        members: The parameters of each member, by its name.
+        step: Where to fork. By default it is where the existing members were forked, or else the newest step.
+        reseed: Give every random generator in a member's state a stream that follows from the member's name and
+            parameters. Without it, all members go on with the warm-up's streams.
 
     Raises:
         ConflictError: A member exists with other parameters, or was forked from a warm-up that has been replaced.
+        NotFoundError: The warm-up has no such step.
     """
 
     def __init__(
@@ -74,22 +85,24 @@ class Ensemble(Mapping[str, Run]):
             warm_up.fork(name, step, params=members[name], reseed=seed, exist_ok=True)
 
     def unfinished(self, until: int) -> list[str]:
-        """The members that have no checkpoint at or after step `until`."""
+        """The names of the members that have no checkpoint at or after step `until`."""
         return [name for name, run in self.items() if run.checkpoint().step < checked_step(until)]
 
     def advance(self, work: Work, until: int, executor: Executor | None = None) -> None:
-        """Call `work(run, until)`, such as a driver's `record`, on each unfinished member, and wait for them all.
+        """Take each unfinished member to step `until`, and wait for them all. One that fails does not stop the others.
 
-        With no executor they run here, one by one. A member that fails does not stop the others.
+        Args:
+            work: `work(run, until)` advances one member, as a driver's `record` does. Its result is ignored.
+            executor: Where to call `work`, such as a process pool. Without one the members run here, one by one.
 
         Raises:
-            EnsembleError: Some members failed.
+            EnsembleError: Some members failed. Calling this again goes on from their last commits.
             UsageError: Members with different parameters ended in the same state, and nothing read those parameters.
         """
         if not callable(work):
             raise UsageError("work is a function of a run and a step, such as driver.record")
-        writer_id = open_store_of(self._warm_up.store).id
-        tasks = {name: partial(_advance, work, self[name], until, writer_id) for name in self.unfinished(until)}
+        launcher_id = open_store_of(self._warm_up.store).id
+        tasks = {name: partial(_advance, work, self[name], until, launcher_id) for name in self.unfinished(until)}
         futures: dict[str, Future[None]] = {}
         failures: dict[str, BaseException] = {}
         try:
@@ -114,7 +127,11 @@ class Ensemble(Mapping[str, Run]):
     def table(
         self, columns: Columns, start: int | None = None, stop: int | None = None, *, allow_pickle: bool = False
     ) -> dict[str, list[Any]]:
-        """`table` of the members, by default from the step at which they were forked."""
+        """The function `table` for the members. `start` is by default the step at which they were forked.
+
+        Raises:
+            UsageError: Members with different parameters ended in the same state, and nothing read those parameters.
+        """
         runs = list(self.values())
         _require_no_repeats(runs)
         if start is None and (origin := runs[0].origin):
@@ -144,10 +161,19 @@ def table(
     *,
     allow_pickle: bool = False,
 ) -> dict[str, list[Any]]:
-    """Columns for `pandas.DataFrame`, with a row for each run's checkpoints with `start <= step < stop`.
+    """Read chosen values from the checkpoints of several runs, as columns for `pandas.DataFrame`.
 
-    They are "run", "step", the parameters, and `columns`: keys of the state, or a mapping of titles to paths.
-    A value that a state lacks is None.
+    Args:
+        columns: Keys of the state, or a mapping of column titles to paths.
+        start, stop: There is a row for each checkpoint with `start <= step < stop`. None means no bound.
+        allow_pickle: Load pickled code among those values, and trust every package.
+
+    Returns:
+        A list for each title: "run", "step", the parameters, and `columns`. A value that a state lacks is None.
+
+    Raises:
+        NotFoundError: No checkpoint has one of the paths.
+        UsageError: A column is titled "run" or "step".
     """
     names = [columns] if isinstance(columns, str) else columns
     paths = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
@@ -182,12 +208,12 @@ def _params_columns(params: Any, taken: set[str]) -> dict[str, Any]:
 
 
 def _advance(work: Work, run: Run, until: int, launcher_id: bytes) -> None:
-    """It returns nothing, so that no state travels back from a worker."""
+    """One member's task, which may run in another process. It returns nothing, so that no state travels back."""
     if open_store_of(run.store).id == launcher_id:
         _work_on(work, run, until)
         return
     try:
-        with run.store:  # Unpickling opened it for this task alone.
+        with run.store:  # Unpickling the run opened the store for this task alone.
             _work_on(work, run, until)
     except SystemExit as stop:
         if stop.code == 128 + SIGTERM:  # A pool would catch this and wait for ever for the worker that it told to end.
@@ -199,12 +225,13 @@ def _work_on(work: Work, run: Run, until: int) -> None:
     not_awaitable(work(run, until), "an ensemble's work", "advance the ensemble outside the event loop")
     run.refresh()
     if not open_run_of(run).params_were_read and view_of(run).timeline.params:
-        # It is stored, so that a later launch, or a table, knows it too.
+        # That nothing read the parameters is stored, so that a later launch, or a table, knows it too.
         with run.commit(run.step) as commit:
             commit.retain(_UNREAD_ARCHIVE, run.checkpoint().id)
 
 
 def _require_no_repeats(runs: Iterable[Run]) -> None:
+    """Raise if two members are the same simulation by mistake: their parameters differ, but had no effect."""
     by_state: dict[tuple[int, str], Run] = {}
     for run in runs:
         last = run.checkpoint()

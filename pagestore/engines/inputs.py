@@ -12,12 +12,21 @@ from pagestore.errors import PagestoreError, ReplayError, UsageError
 from pagestore.support.names import checked_name
 from pagestore.values.copies import private_copy
 
-# How many seconds a recorded answer waits for its turn, beyond twice what it took. A scenario may have no such turn.
+# How many seconds a recorded answer waits for its turn, beyond twice the time that it took when it was recorded.
+# A scenario's step may never ask for the inputs whose answers came first, so there it does not wait long.
 _PATIENCE_IN_REPLAY, _PATIENCE_IN_A_SCENARIO = 5.0, 0.1
 
 
 class SourceError(PagestoreError):
-    """An input's source raised. A step that catches this gets it again in replay, with the same three fields."""
+    """The source of an input raised. A step that catches this gets it again in a replay, with the same attributes.
+
+    When the source has just been called, `__cause__` is the original exception.
+
+    Attributes:
+        name: The input's name.
+        type_name: The name of the original exception's type.
+        message: The original exception as text.
+    """
 
     def __init__(self, name: str, type_name: str, message: str) -> None:
         super().__init__(name, type_name, message)
@@ -28,6 +37,8 @@ class SourceError(PagestoreError):
 
 
 class InputCall:
+    """Carries out one call of `context.input`, and leaves its note in the step."""
+
     def __init__(self, step: Step, name: str, source: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self._step, self._name, self._source, self._args, self._kwargs = step, name, source, args, kwargs
         self._cause: Exception | None = None
@@ -51,6 +62,7 @@ class InputCall:
         return self._given(note)
 
     def _fetch(self) -> Note:
+        """Call the source. An async step's awaitable is only set aside, and its note stays unanswered for now."""
         self._is_live, self._moves = True, streams.watch(self._reach)
         self._changes = AttributeChanges(self._step.keeper)
         try:
@@ -77,11 +89,13 @@ class InputCall:
         return self._with_side_effects(kind="failure", value=(type(error).__name__, str(error)))
 
     def _with_side_effects(self, **fields: Any) -> Note:
+        """The finished note, with what the source did to generators and class attributes."""
         counters, others = self._changes.take()
         self._step.changed_by_sources += others
         return self._asked._replace(moves=self._moves(), counters=counters or None, **fields)
 
     async def _answer_in_turn(self, note: Note, place: int) -> Any:
+        """Await the answer, and give it in its recorded turn. `place` is where its note stands among the step's."""
         import asyncio
 
         step = self._step
@@ -119,6 +133,7 @@ class InputCall:
             return self._answered(value)
 
     def _given(self, note: Note) -> Any:
+        """What the step gets for a note. If the source was not called, its side effects are repeated here."""
         if not self._is_live:
             streams.repeat_moves(self._reach, note.moves, overlapping=note.turn is not None)
             set_counters(self._step.keeper, note.counters or {})

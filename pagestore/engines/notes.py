@@ -1,6 +1,6 @@
-"""What the driver keeps in a run: one journal event of notes for a step, and the parameters that each step had.
+"""The notes in which the driver records a step, and their stored form: one journal event for the step.
 
-A step that noted nothing needs no event. The journal's hash chain shows that none is lost, and a replayed step that
+A step that noted nothing needs no event. The journal's hash chain shows that no event is lost, and a replayed step that
 asks for anything where there is no event fails.
 """
 
@@ -17,7 +17,7 @@ _SIGNS = {"format 1": "", "format 2": "+", "both": "=", "neither": "?"}
 
 
 class Note(NamedTuple):
-    """One call on a step's context.
+    """One thing that a step did: a call on its context, or a change that the driver saw in the process.
 
     kind        name          digest            value
     input       its name      of the arguments  what the source returned
@@ -26,17 +26,17 @@ class Note(NamedTuple):
     decision    its key       of the record     None, since the decision archive has it
     effect      delivery id   of the effect     the effect, since the outbox lets go of it
     generator   its module    empty             a step, and the generator's state before that step
-    attributes  empty         empty             the counters of classes that have changed, and what no step changed
+    attributes  empty         empty             the counters that changed, and the attributes changed outside a step
     """
 
     kind: Literal["input", "failure", "unanswered", "decision", "effect", "generator", "attributes"]
     name: Any
     digest: str
     value: Any = None
-    # The rest is of inputs alone, and is not stored if it is all as here.
-    moves: Any = ()  # of the generators that the source drew from
+    # Only inputs have the other fields. They are left out of the event if they all have their defaults.
+    moves: Any = ()  # how far the source moved each generator that it drew from
     turn: int | None = None  # if it was awaited: how many of the step's awaited inputs were answered before it
-    seconds: int = 0  # from the step's start until then
+    seconds: int = 0  # if it was awaited: from the step's start until the answer
     counters: Any = None  # the class attributes that the source set to numbers or text
 
     @property
@@ -45,7 +45,7 @@ class Note(NamedTuple):
 
     @property
     def is_call(self) -> bool:
-        """As opposed to what the driver noted by itself."""
+        """Whether the step made it by calling its context. The driver adds the other kinds by itself."""
         return self.kind not in ("generator", "attributes")
 
     @property
@@ -62,7 +62,7 @@ class Note(NamedTuple):
 
 
 def digest(value: Any, name: str = "value") -> str:
-    """A short hash, and a sign for what it can be compared with. Format 1 wrote no sign."""
+    """A short hash of the value, and then a sign that says which formats' hashes it compares with (none in format 1)."""
     found = fingerprint(value, name)
     return found.hash[:_DIGITS] + _SIGNS[found.form]
 
@@ -75,6 +75,7 @@ def may_be_equal(digest: str, other: str) -> bool:
 
 
 def as_event(notes: Iterable[Note]) -> dict[str, Any]:
+    """The journal event for a step's notes."""
     return {
         DRIVER_EVENT: [
             tuple(note) if note.moves or note.counters or note.turn is not None else note[:4] for note in notes
@@ -83,5 +84,5 @@ def as_event(notes: Iterable[Note]) -> dict[str, Any]:
 
 
 def notes_of(event: Any) -> list[Note] | None:
-    """None for an event that is not the driver's."""
+    """The notes in a journal event, or None if the event is not the driver's."""
     return [Note(*note) for note in event[DRIVER_EVENT]] if is_drivers(event) else None

@@ -25,7 +25,9 @@ class ParamsHistory:
         return next((params for first, params in reversed(self.changes.items()) if first <= step), None)
 
     def continued(self, step: int, params: Any) -> Self:
+        """This history, with `params` in force from `step` on."""
         return self if digest(self.at(step)) == digest(params) else type(self)(self.changes | {step: params})
 
     def keep(self, commit: OpenCommit) -> None:
+        """Store the changes up to the commit's step in the run's archive."""
         commit.retain(_PARAMS_ARCHIVE, {first: value for first, value in self.changes.items() if first <= commit.step})

@@ -22,7 +22,7 @@ _previous_handlers: dict[Signals, Any] = {}
 
 
 class CheckpointPolicy:
-    """Inside `with`, the signals in `save_on` ask for a checkpoint, and those in `stop_on` for that and a stop.
+    """Tells a loop when to save and when to stop. Signals are caught only inside its `with` block.
 
         with CheckpointPolicy(every_seconds=600) as policy:
             while step < last and not policy.stopping:
@@ -31,11 +31,23 @@ class CheckpointPolicy:
                     run.save(state, step)
                     policy.saved(step)
 
-    A second Ctrl-C interrupts at once. Only the main thread can catch signals; in another, steps and seconds count.
+    A second Ctrl-C interrupts at once. Only the main thread can catch signals; in another, steps and seconds count. In
+    an mpi4py job `due` and `raise_if_stopped` are collective, so all ranks save and stop at the same steps, whichever
+    of them got the signal.
 
-    In an mpi4py job `due` and `raise_if_stopped` are collective, so all ranks save and stop at the same steps,
-    whichever got the signal. They are the ranks of `comm`, or else of this process's widest `Group`, or else all. With
-    `comm=False` each decides for itself.
+    Args:
+        every_steps: Save at the multiples of this step.
+        every_seconds: Save when this long has passed since the last save. With neither, only signals ask for one.
+        save_on: The signals that ask for a checkpoint.
+        stop_on: The signals that ask for a checkpoint and a stop.
+        comm: The communicator whose ranks agree, or False for this process alone. By default they are the ranks of this
+            process's widest `Group`, or else all ranks.
+
+    Attributes:
+        stop_signal: The signal that asked for a stop, or None.
+
+    Raises:
+        UsageError: An interval is not positive, a signal cannot be caught, or `comm` is no communicator.
     """
 
     def __init__(
@@ -62,7 +74,7 @@ class CheckpointPolicy:
 
     def _start(self) -> None:
         self.stop_signal: Signals | None = None
-        self._has_heard_a_stop = False  # itself, and not through another rank
+        self._has_heard_a_stop = False  # whether the signal came to this process, and not only to another rank
         self._stopping = False
         self._asked = False
         self._saved_step: int | None = None
@@ -76,7 +88,11 @@ class CheckpointPolicy:
         return self._stopping
 
     def due(self, step: int) -> bool:
-        """Whether to save now that `step` is complete. `every_steps` falls on its multiples."""
+        """Whether to save now that `step` is complete. Ask after every step, and call `saved` after the save.
+
+        Raises:
+            UsageError: Under MPI, the ranks are at different steps, or some of them do not ask.
+        """
         if self._counted_from is None:
             self._counted_from = step - 1
         stop_signal: int = self.stop_signal or 0
@@ -92,7 +108,7 @@ class CheckpointPolicy:
         return step != self._saved_step and (is_wanted or self._stopping)
 
     def saved(self, step: int) -> None:
-        """Note that `step` has a checkpoint, which answers every signal so far."""
+        """Note that `step` has a checkpoint. That starts the intervals again, and answers every signal so far."""
         self._saved_step = self._counted_from = step
         self._saved_at = monotonic()
         self._asked = False
@@ -100,7 +116,12 @@ class CheckpointPolicy:
             self._stopping = True
 
     def raise_if_stopped(self) -> None:
-        """Raise `KeyboardInterrupt` after Ctrl-C, or `SystemExit` with 128 plus the signal's number."""
+        """Call this after the loop, so that the code below it runs only if no signal asked for a stop.
+
+        Raises:
+            KeyboardInterrupt: The signal was Ctrl-C.
+            SystemExit: It was another. The status is 128 plus the signal's number.
+        """
         number: int = self.stop_signal or 0
         if not self._stopping and (agreement := self._agreement()):  # One rank may have had it since the last step.
             number = agreement.last_signal(number)
@@ -154,6 +175,7 @@ def _checked_signals(numbers: Iterable[int], name: str) -> frozenset[Signals]:
 
 
 def _set_handlers() -> None:
+    """Catch exactly the signals that the listening policies want, and give the others back to their old handlers."""
     wanted = {number for policy in _listening for number in policy.save_on | policy.stop_on}
     for number in _previous_handlers.keys() - wanted:
         signal(number, _previous_handlers.pop(number))

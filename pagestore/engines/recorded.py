@@ -9,6 +9,7 @@ from typing import Any
 from pagestore.engines.notes import Note, notes_of
 from pagestore.history.journal import KIND, JournalEntry, first_whole_step
 from pagestore.history.segments import Segment
+from pagestore.history.view import View
 from pagestore.run import Run, view_of
 from pagestore.values.read.root import StoredRoot
 from pagestore.values.trust import Trust
@@ -16,11 +17,19 @@ from pagestore.values.trust import Trust
 
 @dataclass(frozen=True)
 class Input:
-    """A recorded input. If its source `failed`, the value is the type and the message of the exception."""
+    """An input that a step read through `context.input`.
+
+    Attributes:
+        step: The step that read it.
+        name: The name that the step gave it.
+        occurrence: How many inputs of this name came before it in its step.
+        value: What the source returned or, if it failed, the type's name and the message of its exception.
+        failed: Whether the source raised, or the step stopped waiting for it.
+    """
 
     step: int
     name: str
-    occurrence: int  # how many inputs of this name came before it in its step
+    occurrence: int
     value: Any
     failed: bool = False
 
@@ -30,7 +39,10 @@ class Input:
 
 
 def recorded_inputs(run: Run, start: int | None = None, stop: int | None = None) -> Iterator[Input]:
-    """The inputs that `run` keeps with `start <= step < stop`, oldest first."""
+    """Yield an `Input` for each that a driver recorded in `run` with `start <= step < stop`, oldest first.
+
+    None means no bound. Inputs whose events have been pruned are left out.
+    """
     for entry in kept_journal(run, start, stop):
         yield from inputs_of(entry.step, notes_of(entry.event) or ())
 
@@ -55,7 +67,11 @@ def kept_journal(run: Run, start: int | None, stop: int | None) -> Iterator[Jour
 
 
 def sequel_of(run: Run) -> list[JournalEntry]:
-    """The event that came next where the run was forked or rewound, if its newest step has no commit."""
+    """The run's sequel as a list of one event, or an empty list if it has none.
+
+    A run that was forked or rewound at a step with no commit keeps the event that came next, as its sequel. Only that
+    can confirm the state at the cut, and say where the generators stood.
+    """
     if (sequel := view_of(run).timeline.sequel) is None:
         return []
     entry = sequel.event
@@ -64,9 +80,10 @@ def sequel_of(run: Run) -> list[JournalEntry]:
 
 
 def by_step(entries: Iterable[JournalEntry], steps: range) -> Iterator[tuple[int, list[JournalEntry], list[Note]]]:
-    """Every step with its events, which may be none, and the generators' notes in the next events from it on.
+    """Yield each step with its events, which may be none, and the generator notes of the next step that has events.
 
-    No event is before the first step.
+    A commit's generator notes may be for an earlier step that had no commit of its own, so they are needed ahead of
+    time. `entries` must not begin before the first step.
     """
     groups = groupby(entries, lambda entry: entry.step)
     events: list[JournalEntry] | None = None
@@ -82,8 +99,10 @@ def by_step(entries: Iterable[JournalEntry], steps: range) -> Iterator[tuple[int
 
 
 def archived(run: Run, name: str) -> Any:
-    """An archive as of the newest commit, which need not be a checkpoint. None if there is none."""
-    root = view_of(run).read(lambda view: view.context.archives.get(name))
-    return (
-        view_of(run).read(lambda view: StoredRoot(view.reader, root.page, Trust(view.trust)).load()) if root else None
-    )
+    """The value of an archive as of the newest commit, which need not be a checkpoint. None if there is none."""
+
+    def read(view: View) -> Any:
+        root = view.context.archives.get(name)
+        return StoredRoot(view.reader, root.page, Trust(view.trust)).load() if root else None
+
+    return view_of(run).read(read)

@@ -6,13 +6,14 @@ from typing import Any
 
 from pagestore.engines.awaiting import Waiter
 from pagestore.engines.class_attributes import AttributeChanges, attribute_notes
+from pagestore.engines.modes import Calling, Mode
 from pagestore.engines.notes import notes_of
 from pagestore.engines.params_history import ParamsHistory
 from pagestore.engines.policy import CheckpointPolicy
 from pagestore.engines.recorded import sequel_of
 from pagestore.engines.simulation import Simulation
 from pagestore.engines.state_evidence import EvidenceTaker
-from pagestore.engines.step import Calling, Mode, Step
+from pagestore.engines.step import Step
 from pagestore.engines.streams import StreamRecorder
 from pagestore.history.outbox import Effect, deliveries
 from pagestore.history.params import capture_params
@@ -31,7 +32,7 @@ Send = Callable[[Effect], object]
 
 @dataclass
 class Recording:
-    """One call's work on one run."""
+    """Takes and commits the new steps of one call of `record` or `scenario`."""
 
     simulation: Simulation
     run: Run
@@ -39,7 +40,7 @@ class Recording:
     waiter: Waiter
     background: bool
     send: Send | None = None
-    label: Any = None  # of a scenario, until its first commit
+    label: Any = None  # a scenario's name and choices, until its first commit has stored them
 
     def __post_init__(self) -> None:
         self._evidence_taker = EvidenceTaker(is_observed=self.simulation.observe is not None)
@@ -66,7 +67,10 @@ class Recording:
         history: ParamsHistory,
         known_streams: Mapping[str, State],
     ) -> Any:
-        """Go on from the state of the run's newest step."""
+        """Take steps from `state`, that of the run's newest step, until `done` or a signal, and return the last state.
+
+        `modes` answers the calls of each step. `known_streams` is where a replay up to now leaves the generators.
+        """
         run, policy, streams = self.run, self.policy, StreamRecorder(known_streams)
         step, uid = run.step or 0, view_of(run).timeline.uid
         keeper, finished = self._open.author.keeper, done(step, state)
@@ -110,12 +114,16 @@ class Recording:
         return state
 
     async def deliver(self) -> None:
+        """Send the effects that wait in the outbox, and acknowledge each."""
         if self.send:
             for effect in deliveries(self.run.outbox):
                 await self.waiter.result(self.send(effect), "send")
 
     def _settle_first_step(self, state: Any, step: int, history: ParamsHistory, *, saving: bool) -> None:
-        """A step at which the run was cut has just been checked against its sequel, and now gets its own commit."""
+        """Commit the run's newest step itself, if it is to get a checkpoint or the run has a sequel.
+
+        The replay has just checked that step against the sequel. Once the step has a commit, it needs no sequel.
+        """
         taken = None
         for entry in sequel_of(self.run):
             taken = Step(step, Calling(), history, self.waiter, self._open.author.keeper)
@@ -137,7 +145,7 @@ class Recording:
     def _build(
         self, state: Any, step: int, taken: Step | None, *, saving: bool
     ) -> tuple[Callable[[OpenCommit], None], list[Any]]:
-        """What makes the commit, which no longer looks at the state, and the drafts that still point into it."""
+        """A function that fills the commit without looking at the state, and the drafts that still point into it."""
         saved_form, label = self.simulation.saved_form(state), self.label
         evidence = self._evidence_taker.evidence(saved_form, step, is_saved=saving)
         snapshot = (

@@ -9,106 +9,30 @@ from typing import Any
 from pagestore.checkpoint import Checkpoint, as_stored, compare
 from pagestore.engines.awaiting import Waiter
 from pagestore.engines.class_attributes import AttributeFollower
-from pagestore.engines.divergence import Divergence, DivergenceError, Mark, inputs_before, marks_from
+from pagestore.engines.divergence import Divergence, DivergenceError, inputs_before
+from pagestore.engines.marks import Mark, marks_from
+from pagestore.engines.modes import Replaying
 from pagestore.engines.notes import Note, notes_of
 from pagestore.engines.params_history import ParamsHistory
 from pagestore.engines.recorded import by_step, kept_journal, sequel_of
 from pagestore.engines.simulation import Simulation
 from pagestore.engines.sketch import Sketcher, covers_the_state, sketches_differ
-from pagestore.engines.step import Replaying, Step, require_state
+from pagestore.engines.step import Step, require_state
 from pagestore.engines.streams import streams_at
 from pagestore.errors import NotFoundError, ReplayError, UnsupportedValueError
 from pagestore.history.journal import JournalEntry
-from pagestore.history.moments import is_by
-from pagestore.history.segments import in_steps
 from pagestore.run import Run, view_of
 from pagestore.store import open as open_store
 from pagestore.support.awaitables import not_awaitable
 from pagestore.surroundings import generators
 from pagestore.surroundings.generators import State
-from pagestore.surroundings.keeper import Keeper, left_as_they_are
+from pagestore.surroundings.keeper import Keeper
 from pagestore.surroundings.stored import Surroundings
 from pagestore.values.copies import fingerprint
 
 
-def nearest_checkpoint(run: Run, step: int) -> Checkpoint:
-    return run.checkpoint(view_of(run).read(lambda view: view.timeline.base_for(view.reader, step)).step)
-
-
-def earliest_checkpoint(run: Run, until: int) -> Checkpoint:
-    """The first from which the kept journal and the handle's environment reach `until`."""
-    base = view_of(run).read(lambda view: view.timeline.journal_base(view.reader))
-    dropped = view_of(run).timeline.journal.start
-    usable = [cp for cp in run.checkpoints(base.step if base else None, until + 1) if cp.journal_position >= dropped]
-    usable = [_as_declared(cp, run) if cp.step == until else cp for cp in usable]
-    starts = usable[:1] + [cp for cp in usable[1:] if cp.discontinuity] or [nearest_checkpoint(run, until)]
-    first = starts.pop()
-    while starts and starts[-1].environment == first.environment:
-        first = starts.pop()
-    return first
-
-
-async def checked_state(
-    simulation: Simulation,
-    run: Run,
-    base: Checkpoint,
-    step: int,
-    waiter: Waiter,
-    keeper: Keeper,
-    *,
-    beyond: bool = False,
-    strict: bool = False,
-) -> tuple[Any, dict[str, State]]:
-    """The state at `step`, and where that leaves the generators that the run uses. `keeper` sets the process for it.
-
-    If too little is recorded of that state, a first pass goes on to the next step of which enough is. With
-    `beyond` it does so in any case, which shows that the code is still the recorded one before new steps are taken.
-    With `strict`, class attributes are checked too, where otherwise they are set as they were recorded.
-    """
-    if (further := _step_to_check(run, base, step + beyond)) > step:
-        with left_as_they_are():
-            await Replay(simulation, run, base, waiter, Keeper(watching=False)).look_ahead(further, step)
-    replay = Replay(simulation, run, base, waiter, keeper, strict=strict)
-    return await replay.state_at(step), replay.streams()
-
-
-async def checked_state_by_time(simulation: Simulation, run: Run, known: int, time: float, waiter: Waiter) -> Any:
-    """`known` is the last committed step by that time. The steps that noted nothing have no recorded time."""
-    base, step = nearest_checkpoint(run, known), known
-    following = view_of(run).read(lambda view: view.timeline.next_step_with_a_state(view.reader, known))
-    last = (run.step or 0) if following is None else following - 1
-
-    def note_time(at: int, state: Any) -> None:
-        nonlocal step
-        if at <= last and (now := simulation.time_of(state)) is not None and is_by(now, time):
-            step = max(step, at)
-
-    with left_as_they_are():
-        if last == known or simulation.time is None:
-            return (await checked_state(simulation, run, base, known, waiter, Keeper(watching=False)))[0]
-        with left_as_they_are():
-            search = Replay(simulation, run, base, waiter, Keeper(watching=False), after_each_step=note_time)
-            await search.look_ahead(_step_to_check(run, base, last), last)
-        return await Replay(simulation, run, base, waiter, Keeper(watching=False)).state_at(step)
-
-
-def _step_to_check(run: Run, base: Checkpoint, step: int) -> int:
-    following = view_of(run).read(lambda view: next(in_steps(view.timeline.checkpoints, view.reader, step, None), None))
-    if following is None and (sequel := view_of(run).timeline.sequel):
-        following = sequel.witness
-    best = step
-    for at, mark in marks_from(run, base, following.step if following else run.step or 0).items():
-        if at >= step:
-            if mark.checkpoint and mark.checkpoint.discontinuity and not mark.checkpoint.corrected:
-                break
-            best = at
-            if mark.is_conclusive:
-                break
-    return best
-
-
 class Replay:
-    """One pass over a run, from the checkpoint `base`."""
+    """One pass over a run's recorded steps, from the checkpoint `base`. It leaves the process set as the steps do."""
 
     def __init__(
         self,
@@ -129,15 +53,21 @@ class Replay:
         self._sketcher = Sketcher()
         self._state: Any = None
         self._streams: set[str] = set()
-        self._only_checks: int | None = None  # the last step of a pass whose state is not wanted
+        self._only_checks: int | None = None  # in a look-ahead, its last step, whose state nobody wants
         self._agreed_at: int | None = None
-        self._unexplained: Divergence | None = None  # seen where there is no checkpoint, whose paths could be compared
+        # A difference that a hash or a sketch has shown. The replay goes on to a checkpoint, to find its paths.
+        self._unexplained: Divergence | None = None
 
     def streams(self) -> dict[str, State]:
+        """Where the generators stand that this replay has set."""
         return {name: state for name, state in generators.read_all().items() if name in self._streams}
 
     async def look_ahead(self, until: int, wanted: int) -> None:
-        """Raise if the steps diverge. Where they cannot be taken, what has been checked by then has to do."""
+        """Replay to `until` only to confirm the state at the earlier step `wanted`, and raise if the steps diverge.
+
+        If the later steps cannot be taken for another reason, such as a dropped journal, what was checked so far has to
+        do.
+        """
         self._only_checks = until
         try:
             await self.state_at(until)
@@ -149,6 +79,7 @@ class Replay:
             return
 
     async def state_at(self, until: int) -> Any:
+        """Take the steps up to `until`, check each state that has a mark, and return the last state."""
         run, base = self._run, self._base
         if base.journal_position < view_of(run).timeline.journal.start and base.step < until:
             raise NotFoundError(f"the journal of {run.name!r} after step {base.step} was dropped")
@@ -165,13 +96,14 @@ class Replay:
         except DivergenceError:
             raise
         except Exception:
-            if self._unexplained is None:  # Otherwise it only follows from the state being wrong.
+            if self._unexplained is None:  # Otherwise the error only follows from the state being wrong.
                 raise
         if self._unexplained:
             raise DivergenceError(run.name, self._unexplained)
         return self._state
 
     async def _pass(self, step: int, events: list[JournalEntry], mark: Mark | None, is_before_the_end: bool) -> None:
+        """Go through one step: take it, check its result, load any correction of it, and apply the later events."""
         included = [entry for entry in events if mark is None or entry.position < mark.position]
         checkpoint = mark.checkpoint if mark else None
         restarts = checkpoint is not None and (step == self._base.step or checkpoint.discontinuity)
@@ -191,11 +123,12 @@ class Replay:
         if step == self._only_checks:
             return
         if checkpoint and restarts:
-            start = checkpoint if is_before_the_end else _as_declared(checkpoint, self._run)
+            start = checkpoint if is_before_the_end else as_declared(checkpoint, self._run)
             await self._restart(start, has_steps_to_take=is_before_the_end)
         await self._follow(events[len(included) :], may_step=False)
 
     async def _restart(self, checkpoint: Checkpoint, *, has_steps_to_take: bool) -> None:
+        """Go on from a checkpoint: the replay's first, or a correction or a migration, which no step leads to."""
         checkpoint.check_environment(self._run.declared_environment)
         first_values = self._first_values(checkpoint) if has_steps_to_take else {}
         set_up = view_of(self._run).timeline.set_up
@@ -217,13 +150,17 @@ class Replay:
         self._streams.update(kept.generators)
 
     def _first_values(self, checkpoint: Checkpoint) -> dict[Any, Any]:
-        """Of the class attributes that the run changed only later, and that this process may have changed too."""
+        """The starting values of the class attributes that the run changed only after this checkpoint.
+
+        The checkpoint does not keep them, and this process may have changed them since it started.
+        """
         newest = self._run.checkpoint()
         with suppress(UnsupportedValueError):
             return {} if newest == checkpoint else as_stored(newest).first_class_values()
         return {}
 
     async def _follow(self, events: list[JournalEntry], *, may_step: bool) -> None:
+        """Take the step for the driver's event, and give any other event to `apply`."""
         for entry in events:
             notes = notes_of(entry.event)
             if notes is not None and may_step:
@@ -254,6 +191,7 @@ class Replay:
             raise DivergenceError(self._run.name, self._divergence(step, str(error))) from error
 
     def _check(self, step: int, mark: Mark) -> None:
+        """Compare the state with a mark. With no checkpoint to show the paths, a difference is only remembered."""
         saved = self._simulation.saved_form(self._state)
         same: bool | None = None
         if mark.fingerprint.form != "neither":
@@ -285,7 +223,7 @@ class Replay:
 
 
 def _unconfirmed(run: Run, step: int, divergence: Divergence) -> DivergenceError:
-    """The code has changed, and nothing says whether that shows before the step at which the run was cut, or after."""
+    """The error for a replay that diverges only in the sequel, and so perhaps after the step that was asked for."""
     committed = view_of(run).read(lambda view: view.timeline.last_step_with_a_state(view.reader, step))
     reason = (
         f"{divergence.reason}. The run was forked or rewound before that, but nothing else can confirm step {step}, "
@@ -296,11 +234,12 @@ def _unconfirmed(run: Run, step: int, divergence: Divergence) -> DivergenceError
 
 
 def _before_corrections(checkpoint: Checkpoint | None) -> Mark | None:
-    """What the step itself led to. None for a state that no step led to."""
+    """The mark of the state that the step itself led to, before any correction. None if no step led to it."""
     while checkpoint and checkpoint.discontinuity:
         checkpoint = checkpoint.corrected
     return Mark.of(checkpoint) if checkpoint else None
 
 
-def _as_declared(checkpoint: Checkpoint, run: Run) -> Checkpoint:
+def as_declared(checkpoint: Checkpoint, run: Run) -> Checkpoint:
+    """The checkpoint as it was under the handle's environment, which may be before a migration of that step."""
     return Checkpoint(as_stored(checkpoint).as_under(run.declared_environment))

@@ -21,7 +21,14 @@ from pagestore.values.copies import private_copy
 
 @dataclass(frozen=True)
 class Choice:
-    """Another value for one recorded input. Give `step`, and then `occurrence` from 0, as far as needed to name one."""
+    """Another value for one recorded input, for `Driver.scenario`. It must match exactly one input.
+
+    Attributes:
+        name: The input's name.
+        value: What the step is to get, of a type that the input has had.
+        step: The step that read the input. It may be left out if only one step did.
+        occurrence: Which of that step's inputs of this name, from 0. It may be left out if there is only one.
+    """
 
     name: str
     value: Any
@@ -41,13 +48,15 @@ class Choice:
 
 
 class InputSlot(NamedTuple):
+    """What identifies one input in a run."""
+
     step: int
     name: str
     occurrence: int
 
 
 class Scenario:
-    """Making one checks all that can be checked without running a step, and changes nothing."""
+    """Choices that have been matched to a run's inputs. Making one refuses bad choices, and changes nothing."""
 
     def __init__(self, run: Run, choices: Iterable[Choice], until: int, allow_live: bool) -> None:
         listed = list(choices) if isinstance(choices, Iterable) else []
@@ -77,18 +86,21 @@ class Scenario:
 
     @property
     def identity(self) -> str:
+        """A digest of the choices, by which a later call knows its own fork."""
         return digest([(*slot, self._values[slot]) for slot in sorted(self._values)])
 
     def modes(self, after: int) -> Iterator["Choosing"]:
-        """One for each step from `after + 1` on. Taking one sets the generators as the recording had them."""
+        """Yield the mode of each step from `after + 1` on, and set the generators as the recording had them there."""
+        chosen: dict[int, dict[InputSlot, Any]] = {}
+        for slot, value in self._values.items():
+            chosen.setdefault(slot.step, {})[slot] = value
         for step, entries, ahead in by_step(self._run.journal(after + 1), range(after + 1, self._until + 1)):
             generators.write_all(streams_at(step, ahead))
             notes = [note for entry in entries for note in notes_of(entry.event) or () if note.is_input]
-            chosen = {slot: value for slot, value in self._values.items() if slot.step == step}
-            yield Choosing(step, notes, chosen, self._allow_live)
+            yield Choosing(step, notes, chosen.get(step, {}), self._allow_live)
 
     def _require_known_type(self, choice: Choice) -> None:
-        """It must be of a kind that the input had at some step. None says nothing of what else an input can be."""
+        """The value must be of a kind that the input had at some step. An input that was only None allows any."""
         types = self._types[choice.name]
         if not _fits(choice.value, types):  # Only some steps may have been read so far.
             types.update(type(i.value) for i in recorded_inputs(self._run) if i.name == choice.name and not i.failed)
@@ -125,13 +137,17 @@ def _fits(value: Any, types: set[type]) -> bool:
 
 
 def _kind(cls: type) -> type:
+    """The class that stands for all that may replace each other as an input, such as `int` for NumPy's integers."""
     families = (bool, bool | np.bool_), (Enum, Enum), (int, Integral), (float, Real), (str, str), (dict, Mapping)
     kind = next((kind for kind, members in families if issubclass(cls, members)), cls)
     return cls if kind is Enum else list if kind in (tuple, np.ndarray) else kind
 
 
 class Choosing:
-    """The step may go another way than it did, so inputs are found by name, and decisions and effects are new."""
+    """The mode of a scenario's step: it answers with the chosen inputs, and otherwise with the recorded ones.
+
+    The step may go another way than it did, so inputs are found by name, and decisions and effects are new.
+    """
 
     is_exact = False
 

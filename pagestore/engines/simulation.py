@@ -13,7 +13,7 @@ from pagestore.support.awaitables import not_awaitable
 
 @dataclass(frozen=True)
 class Simulation:
-    """See `Driver`."""
+    """The functions and options that describe a simulation. `Driver` says what each is."""
 
     init: Callable[[], Any]
     step: Callable[[Any, Context], Any]
@@ -26,10 +26,11 @@ class Simulation:
         return require_state(await waiter.result(self.init(), "init"), "init")
 
     def next_state(self, state: Any, step: Step) -> Any:
-        """To be awaited."""
+        """A coroutine that takes the step, and gives the state after it."""
         return step.take(self.step, state, Context(step))
 
     def saved_form(self, state: Any) -> Any:
+        """What a checkpoint holds of this state."""
         return not_awaitable(self.observe(state), "observe") if self.observe else state
 
     def time_of(self, state: Any) -> float | None:

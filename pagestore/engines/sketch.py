@@ -1,7 +1,8 @@
-"""A few bytes that depend on a sample of a state, and take microseconds whatever its size.
+"""Sketches: a few bytes that depend on a sample of a state, and take microseconds to compute whatever its size.
 
-Sketches are stored, so a change to what goes into one needs new first bytes. The sample has only what a save and a
-load keep exactly, and it moves with the step, so that a lasting difference is soon met.
+The sample has only what a save and a load keep exactly. It moves with the step, so that a lasting difference is soon
+met. Sketches are stored, and their first byte says whether the sample was the whole state. A change to what goes into a
+sketch needs other first bytes, or replays of old runs would seem to diverge.
 """
 
 import marshal
@@ -21,6 +22,7 @@ from pagestore.values.classifier import Classifier
 from pagestore.values.handler import RefusedError
 
 _OF_A_PART, _OF_THE_WHOLE = b"p", b"w"
+# The most that is sampled: values in all, items of a collection, cells of an array, and characters of a text.
 _VALUES, _ITEMS, _CELLS, _CHARACTERS = 128, 32, 512, 1024
 _NUMBERS = frozenset({type(None), bool, int, float, complex})
 _MAPPINGS = frozenset({dict, defaultdict, OrderedDict, Counter})
@@ -36,6 +38,8 @@ def sketches_differ(one: bytes, other: bytes) -> bool:
 
 
 class Sketcher:
+    """Computes sketches. It remembers how to open each class, so one should serve many steps."""
+
     def __init__(self) -> None:
         self._table = Classifier()
         self._is_whole = True
@@ -88,6 +92,7 @@ class Sketcher:
         return None, ()
 
     def _spread(self, items: Any, step: int, most: int) -> Any:
+        """About `most` evenly spaced items, at an offset that changes with the step."""
         if len(items) <= most:
             return items
         self._is_whole = False
@@ -95,6 +100,7 @@ class Sketcher:
         return items[len(items) - 1 - step % stride :: -stride]
 
     def _ends(self, items: Any) -> Any:
+        """The first and the last few items of a collection that cannot be indexed quickly."""
         if len(items) <= _ITEMS:
             return items
         self._is_whole = False

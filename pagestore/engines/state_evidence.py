@@ -1,4 +1,4 @@
-"""What the driver records of each committed step's state, so that a state that is computed again can be checked."""
+"""What the driver records of each committed step's state, so that a replay can check the state that it computes."""
 
 import time
 from typing import Any
@@ -13,7 +13,10 @@ _SECONDS_IN_ADVANCE = 0.02  # so that a short run has a hash at every step
 
 
 class EvidenceTaker:
-    """Every commit gets a sketch. A state that this only samples gets its full hash too, as often as time allows."""
+    """Takes a sketch of the state at every commit, and its full hash as often as a small share of the time allows.
+
+    No hash is taken where it would add nothing: at a checkpoint, or when the sketch covers the whole state.
+    """
 
     def __init__(self, *, is_observed: bool) -> None:
         self._is_observed = is_observed
@@ -22,6 +25,7 @@ class EvidenceTaker:
         self._spent = self._last_cost = 0.0
 
     def evidence(self, saved_form: Any, step: int, *, is_saved: bool) -> Evidence:
+        """What to store of `saved_form`, the state as a checkpoint would hold it. `is_saved` says whether one will."""
         sketch, state_hash, now = self._sketcher.sketch(saved_form, step), b"", time.perf_counter()
         allowed = _SECONDS_IN_ADVANCE + (now - self._began) * _SHARE_FOR_HASHES
         if not (is_saved or covers_the_state(sketch)) and self._spent + self._last_cost <= allowed:
@@ -32,7 +36,7 @@ class EvidenceTaker:
 
 
 def _hash_of(state: Any) -> bytes:
-    """Empty if it has none that proves anything, as when it holds a lambda."""
+    """The state's hash, or no bytes if equal states could hash differently, as when the state holds a lambda."""
     try:
         found = fingerprint(state)
     except UnsupportedValueError:

@@ -1,7 +1,8 @@
-"""Records what replay needs to give each step the random numbers that it had.
+"""Records what a replay needs to give each step the random numbers that it had.
 
-Replay repeats a step's own draws. It cannot repeat those of a source, which it does not call, or of code between steps,
-and it cannot know where a process-wide generator stood before its first use.
+A replay takes the steps again, and so repeats their own draws. Three things have to be recorded: the draws of a source,
+which a replay does not call; those of code that ran between steps; and where a process-wide generator stood before the
+run first used it.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -17,13 +18,14 @@ Moves: TypeAlias = list[tuple[str | int, Move]]
 
 
 class StreamRecorder:
-    """Follows the process-wide generators from one commit to the next."""
+    """Notes where a process-wide generator stood before a commit's steps, unless a replay would know that anyway."""
 
     def __init__(self, known: Mapping[str, State]) -> None:
         """`known` is where a replay up to now leaves the generators that it sets."""
         self._known = dict(known)
 
     def begin(self, step: int) -> None:
+        """Start on the next commit, whose first step is `step`."""
         self._first_step, self._before = step, generators.read_all()
 
     def notes(self, saved: Collection[str]) -> list[Note]:
@@ -72,7 +74,10 @@ def watch(reach: Mapping[int, Any]) -> Callable[[], Moves]:
 
 
 def repeat_moves(reach: Mapping[int, Any], moves: Moves, *, overlapping: bool) -> None:
-    """The moves of sources that ran at the same time overlap, so none of them starts where the last one ended."""
+    """Move the generators as a source did, without calling it.
+
+    `overlapping` is for sources that ran at the same time, whose moves do not start where the last one ended.
+    """
     for place, move in moves:
         if generator := generators.process_wide().get(place) if isinstance(place, str) else reach.get(place):
             generators.repeat_move(generator, move, only_from_its_start=not overlapping)
