@@ -53,7 +53,7 @@ class Waiter:
 
 
 def driven(work: Callable[[Waiter], Coroutine[Any, Any, Any]], *functions: object) -> Any:
-    """Run `work` and return its result. In a running event loop, if any of `functions` is async, return its coroutine."""
+    """Run `work` to its end. But in a running event loop, if any of `functions` is async, return it to be awaited."""
     if _is_loop_running() and any(map(_is_async, functions)):
         return work(Waiter(may_suspend=True))
     with closing(Waiter(may_suspend=False)) as waiter:

@@ -45,19 +45,26 @@ async def checked_state(
 ) -> tuple[Any, dict[str, State]]:
     """The state at `step`, and where that leaves the generators that the run uses. `keeper` sets the process for it.
 
-    If too little is recorded of that state, a first pass goes on to the next step of which enough is. With
-    `beyond` it does so in any case, which shows that the code is still the recorded one before new steps are taken.
-    With `strict`, class attributes are checked too, where otherwise they are set as they were recorded.
+    If too little is recorded of that state to be sure of it, a first pass looks ahead to the next step of which enough
+    is. With `beyond` it looks ahead in any case, to show that the code is still the recorded one before a scenario
+    takes new steps. With `strict`, class attributes are checked too, where otherwise they are only set.
     """
+    stopover = None
     if (further := _step_to_check(run, base, step + beyond)) > step:
         with left_as_they_are():
-            await Replay(simulation, run, base, waiter, Keeper(watching=False)).look_ahead(further, step)
+            stopover = await Replay(simulation, run, base, waiter, Keeper(watching=False)).look_ahead(
+                further, wanted=step, stopover_step=step
+            )
     replay = Replay(simulation, run, base, waiter, keeper, strict=strict)
-    return await replay.state_at(step), replay.streams()
+    return await replay.state_at(step, None if strict else stopover), replay.streams()
 
 
 async def checked_state_by_time(simulation: Simulation, run: Run, known: int, time: float, waiter: Waiter) -> Any:
-    """`known` is the last committed step by that time. The steps that noted nothing have no recorded time."""
+    """The state of the last step by this simulated time. `known` is the last committed step by then.
+
+    The steps after it that have no commit have no recorded time either. So a first pass takes them all to find the
+    step, and a second one stops there.
+    """
     base, step = nearest_checkpoint(run, known), known
     following = view_of(run).read(lambda view: view.timeline.next_step_with_a_state(view.reader, known))
     last = (run.step or 0) if following is None else following - 1
@@ -72,8 +79,9 @@ async def checked_state_by_time(simulation: Simulation, run: Run, known: int, ti
             return (await checked_state(simulation, run, base, known, waiter, Keeper(watching=False)))[0]
         with left_as_they_are():
             search = Replay(simulation, run, base, waiter, Keeper(watching=False), after_each_step=note_time)
-            await search.look_ahead(_step_to_check(run, base, last), last)
-        return await Replay(simulation, run, base, waiter, Keeper(watching=False)).state_at(step)
+            stopover = await search.look_ahead(_step_to_check(run, base, last), wanted=last, stopover_step=known)
+        del search  # Its state may be large.
+        return await Replay(simulation, run, base, waiter, Keeper(watching=False)).state_at(step, stopover)
 
 
 def _step_to_check(run: Run, base: Checkpoint, step: int) -> int:

@@ -36,10 +36,11 @@ class AttributeChanges:
         return counters, sorted(values.keys() - counters.keys())
 
 
-def attribute_notes(counters: Mapping[Place, Any], changed_outside: Iterable[Place]) -> list[Note]:
+def attribute_notes(counters: Mapping[Place, Any], changed_outside: list[Place]) -> list[Note]:
     """The note that records these changes in a step's event, or no note if there are none."""
-    outside = sorted(set(changed_outside))
-    return [Note("attributes", "", "", (counters, outside))] if counters or outside else []
+    if not (counters or changed_outside):
+        return []
+    return [Note("attributes", "", "", (counters, sorted(set(changed_outside))))]
 
 
 def set_counters(keeper: Keeper, counters: Mapping[Place, Any]) -> None:

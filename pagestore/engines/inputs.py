@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Literal
 
 from pagestore.engines import streams
 from pagestore.engines.class_attributes import AttributeChanges, set_counters
@@ -82,17 +82,17 @@ class InputCall:
         return self._answered(value)
 
     def _answered(self, value: Any) -> Note:
-        return self._with_side_effects(value=private_copy(value, name=f"input {self._name!r}"))
+        return self._with_side_effects("input", private_copy(value, name=f"input {self._name!r}"))
 
     def _failed(self, error: Exception) -> Note:
         self._cause = error
-        return self._with_side_effects(kind="failure", value=(type(error).__name__, str(error)))
+        return self._with_side_effects("failure", (type(error).__name__, str(error)))
 
-    def _with_side_effects(self, **fields: Any) -> Note:
+    def _with_side_effects(self, kind: Literal["input", "failure"], value: Any) -> Note:
         """The finished note, with what the source did to generators and class attributes."""
         counters, others = self._changes.take()
         self._step.changed_by_sources += others
-        return self._asked._replace(moves=self._moves(), counters=counters or None, **fields)
+        return Note(kind, self._asked.name, self._asked.digest, value, self._moves(), counters=counters or None)
 
     async def _answer_in_turn(self, note: Note, place: int) -> Any:
         """Await the answer, and give it in its recorded turn. `place` is where its note stands among the step's."""

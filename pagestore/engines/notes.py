@@ -62,7 +62,7 @@ class Note(NamedTuple):
 
 
 def digest(value: Any, name: str = "value") -> str:
-    """A short hash of the value, and then a sign that says which formats' hashes it compares with (none in format 1)."""
+    """A short hash of the value, and a sign for which formats' hashes it compares with. Format 1 wrote no sign."""
     found = fingerprint(value, name)
     return found.hash[:_DIGITS] + _SIGNS[found.form]
 

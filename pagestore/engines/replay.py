@@ -18,6 +18,7 @@ from pagestore.engines.recorded import by_step, kept_journal, sequel_of
 from pagestore.engines.simulation import Simulation
 from pagestore.engines.sketch import Sketcher, covers_the_state, sketches_differ
 from pagestore.engines.step import Step, require_state
+from pagestore.engines.stopover import Stopover, stopover_at
 from pagestore.engines.streams import streams_at
 from pagestore.errors import NotFoundError, ReplayError, UnsupportedValueError
 from pagestore.history.journal import JournalEntry
@@ -29,6 +30,8 @@ from pagestore.surroundings.generators import State
 from pagestore.surroundings.keeper import Keeper
 from pagestore.surroundings.stored import Surroundings
 from pagestore.values.copies import fingerprint
+
+_STEPS_WORTH_A_STOPOVER = 16  # Fewer are taken again, which is likely to cost less than copying the state.
 
 
 class Replay:
@@ -55,6 +58,8 @@ class Replay:
         self._streams: set[str] = set()
         self._only_checks: int | None = None  # in a look-ahead, its last step, whose state nobody wants
         self._agreed_at: int | None = None
+        self._stopover_step: int | None = None
+        self._stopover: Stopover | None = None
         # A difference that a hash or a sketch has shown. The replay goes on to a checkpoint, to find its paths.
         self._unexplained: Divergence | None = None
 
@@ -62,13 +67,15 @@ class Replay:
         """Where the generators stand that this replay has set."""
         return {name: state for name, state in generators.read_all().items() if name in self._streams}
 
-    async def look_ahead(self, until: int, wanted: int) -> None:
+    async def look_ahead(self, until: int, wanted: int, stopover_step: int) -> Stopover | None:
         """Replay to `until` only to confirm the state at the earlier step `wanted`, and raise if the steps diverge.
 
-        If the later steps cannot be taken for another reason, such as a dropped journal, what was checked so far has to
-        do.
+        If later steps cannot be taken for another reason, such as a dropped journal, the checks so far have to do.
+        It returns a stopover at `stopover_step` for the second pass, if one is possible and worth its cost.
         """
         self._only_checks = until
+        if self._simulation.observe is None and self._base.step + _STEPS_WORTH_A_STOPOVER <= stopover_step < until:
+            self._stopover_step = stopover_step
         try:
             await self.state_at(until)
         except DivergenceError as error:
@@ -76,9 +83,10 @@ class Replay:
                 raise _unconfirmed(self._run, wanted, error.divergence) from None
             raise
         except (ReplayError, NotFoundError):
-            return
+            pass
+        return self._stopover
 
-    async def state_at(self, until: int) -> Any:
+    async def state_at(self, until: int, stopover: Stopover | None = None) -> Any:
         """Take the steps up to `until`, check each state that has a mark, and return the last state."""
         run, base = self._run, self._base
         if base.journal_position < view_of(run).timeline.journal.start and base.step < until:
@@ -87,12 +95,15 @@ class Replay:
         entries = chain(
             (e for e in kept_journal(run, base.step, None) if e.position >= base.journal_position), sequel_of(run)
         )
+        first = self._go_on_from(stopover) if stopover else base.step
         try:
-            for step, events, ahead in by_step(entries, range(base.step, until + 1)):
+            for step, events, ahead in by_step((e for e in entries if e.step >= first), range(first, until + 1)):
                 if ahead and (streams := streams_at(step, ahead)):
                     self._keeper.streams.set(streams)
                     self._streams.update(streams)
                 await self._pass(step, events, marks.get(step), is_before_the_end=step < until)
+                if step == self._stopover_step:
+                    self._stopover = stopover_at(step, self._state, self._keeper, self._streams, self._agreed_at)
         except DivergenceError:
             raise
         except Exception:
@@ -148,6 +159,15 @@ class Replay:
             self._keeper.streams.set(kept.generators)
             self._check(checkpoint.step, Mark.of(checkpoint))
         self._streams.update(kept.generators)
+
+    def _go_on_from(self, stopover: Stopover) -> int:
+        """Set the state and the process as the first pass had them there, and return the next step."""
+        kept = as_stored(self._base).surroundings(self._simulation.allow_pickle)
+        self._keeper.restore(kept, view_of(self._run).timeline.set_up)
+        generators.write_all(stopover.streams)
+        self._state, self._streams, self._agreed_at = stopover.state, stopover.set_streams, stopover.agreed_at
+        self._keeper.streams.set(self.streams())
+        return stopover.step + 1
 
     def _first_values(self, checkpoint: Checkpoint) -> dict[Any, Any]:
         """The starting values of the class attributes that the run changed only after this checkpoint.

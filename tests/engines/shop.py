@@ -46,6 +46,23 @@ def driver(source=price_of, **options):
     return Driver(init, stepper(source), **{"every_steps": 5} | options)
 
 
+OFFLINE = driver(unreachable)
+CHANGED = Driver(init, stepper(unreachable, fee=lambda day: day == 7))
+
+
+def doing(action, **options):
+    """A driver whose state is the list of what `action(context)` returned at each step."""
+    return Driver(list, lambda state, context: [*state, action(context)], **options)
+
+
+def hash_at(step):
+    return pagestore.state_hash(driver().live(step))
+
+
+def steps_of(run):
+    return [checkpoint.step for checkpoint in run.checkpoints()]
+
+
 def plain_step(state):
     state["stock"][state["rng"].randrange(50)] += 1
     return state
