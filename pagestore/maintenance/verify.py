@@ -75,9 +75,10 @@ def check(
         survey = surveyor.survey(group)
         if repair_from is not None:
             survey = mend(surveyor, survey, repair_from, repaired)
-        if record and survey.bad:
+        # Garbage that has vanished harms no checkpoint, but a later save of the same content must not rely on it.
+        if record and (unusable := {*survey.causes, *survey.source.vanished()}):
             with suppress(BackendError):  # Read-only credentials can still verify.
-                surveyor.backend.record_damage(survey.heads[0], survey.causes)
+                surveyor.backend.record_damage(survey.heads[0], unusable)
         timelines = []
         for head in survey.heads:
             try:

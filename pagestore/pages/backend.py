@@ -157,6 +157,9 @@ class PlacedSource(FormSource, Protocol):
     def place(self, page_id: PageId) -> bytes:
         """Equal for two heads exactly when they read the same stored form of the page."""
 
+    def vanished(self) -> Collection[PageId]:
+        """The pages that a writer would take for stored although their files are gone, reached by the head or not."""
+
 
 class Transaction(Protocol):
     """One attempt to move a head.

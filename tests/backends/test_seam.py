@@ -112,8 +112,11 @@ class InMemory:
         if self.blobs.get(key, Stored(b"", None)).etag != etag:
             return Swap(None)
         between()
-        self.blobs[key] = Stored(body, str(hash(body)))
-        return Swap(str(hash(body)))
+        self.blobs[key] = Stored(body, self.etag_of(body))
+        return Swap(self.etag_of(body))
+
+    def etag_of(self, body):
+        return str(hash(body))
 
     def get_range(self, key, offset, length):
         return self.blobs[key].body[offset : offset + length] if key in self.blobs else None
@@ -131,6 +134,11 @@ class InMemory:
         return [Listed(key, len(self.blobs[key].body)) for key in found]
 
 
+def vanish(blobs, key):
+    blobs.blobs.pop(key, None)
+    time.sleep(0.005)
+
+
 FLAWS = {
     "one succeeds": ("put_if", lambda self, *swap: self.swap(*swap, lambda: time.sleep(0.005))),
     "old etag fails": ("put_if", lambda self, key, body, etag: self.swap(key, body, etag and self.get(key).etag)),
@@ -142,6 +150,13 @@ FLAWS = {
     "just those": ("get_range", lambda self, key, *_: self.get(key) and self.get(key).body),
     "each pack once": ("objects", lambda self, start: InMemory.objects(self, start)[:1000]),
     "deleted pack": ("delete", lambda self, keys: {}),
+    "at the same size": ("etag_of", lambda self, body: str(len(body))),
+    "large record whole": ("put_if", lambda self, key, body, etag: InMemory.put_if(self, key, body[:65535], etag)),
+    "during a swap": ("put_if", lambda self, key, *swap: self.swap(key, *swap, lambda: vanish(self, key))),
+    "each record once": (
+        "objects",
+        lambda self, start: InMemory.objects(self, start)[: 1000 if "heads" in start else None],
+    ),
 }
 
 
@@ -150,6 +165,23 @@ def test_the_suite_names_the_rule_that_is_broken(rule):
     blobs = type("Flawed", (InMemory,), dict([FLAWS[rule]]))()
     with pytest.raises(BackendError, match=rule):
         check_blob_store(lambda: blobs)
+
+
+def test_the_suite_finds_a_lock_that_holds_only_among_threads(tmp_path):
+    lock = threading.Lock()
+
+    class LockedInOneProcess(FolderBlobs):
+        def put_if(self, key, body, etag):
+            with lock:
+                if getattr(self.get(key), "etag", None) != etag:
+                    return Swap(None)
+                time.sleep(0.001)
+                while not (swap := super().put_if(key, body, getattr(self.get(key), "etag", None))).etag:
+                    pass
+                return swap
+
+    with pytest.raises(BackendError, match="several processes' put_if"):
+        check_blob_store(lambda: LockedInOneProcess(Files(str(tmp_path), readonly=False), create=True), listed=2)
 
 
 def test_the_suite_refuses_a_place_in_use_and_names_what_is_lacking():

@@ -54,6 +54,10 @@ class LocalBackend:
     def place(self, page_id: PageId) -> bytes:
         return page_id
 
+    def vanished(self) -> Collection[PageId]:
+        """A writer looks at the table itself."""
+        return ()
+
     def view(self) -> KeyValueTable:
         return self._database.read()
 

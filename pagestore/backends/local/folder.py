@@ -82,7 +82,8 @@ def prepare_for_new_store(folder: str, *, create: bool) -> None:
     if not create:
         raise NotFoundError(f"there is no store at {folder!r}")
     harmless = {WRITERS, DRAFT, DRAFT + "-lock", LOCK, READ_TURN, WRITE_TURN, "lost+found", ".DS_Store"}
-    strangers = sorted(name for name in names - harmless if not name.startswith(f"{SHARED}."))  # That is a draft.
+    harmless_starts = f"{SHARED}.", "._"  # the draft of a shared folder, and what macOS puts beside a file
+    strangers = sorted(name for name in names - harmless if not name.startswith(harmless_starts))
     if strangers:
         raise FormatError(f"{folder!r} is not a store and holds other files ({strangers[0]!r}); name an empty folder")
     missing = []

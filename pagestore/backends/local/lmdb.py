@@ -7,7 +7,6 @@ open, an exclusive one on the data file for collecting, and those in `locks`.
 import fcntl
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,10 +26,11 @@ from pagestore.backends.local.opening_checks import Snapshots, can_look_up, conf
 from pagestore.backends.local.table import FORMAT_KEY, KeyValueTable
 from pagestore.backends.mounts import DATA
 from pagestore.errors import BackendError, FormatError, UsageError
+from pagestore.support.backoff import Backoff
 
 Result = TypeVar("Result")
 
-_PAUSES_FOR_A_SLOT = [0.001] * 100 + [0.01] * 100 + [0.1] * 100
+_SECONDS_FOR_A_SLOT = 10
 _WRITES_PER_READER_CHECK = 64
 _SPARE_MAP_BYTES = 16 << 20
 
@@ -62,13 +62,16 @@ class LmdbDatabase:
 
     def begin_reading(self) -> Any:
         environment = self._environment or self._connect()
-        for pause in _PAUSES_FOR_A_SLOT:
+        backoff = None
+        while True:
             try:
                 return self._among_readers(lambda: environment.begin(buffers=True))
             except lmdb.ReadersFullError:
-                if not self._among_readers(environment.reader_check):
-                    time.sleep(pause)  # A slot is held only while one page is read.
-        return self._among_readers(lambda: environment.begin(buffers=True))
+                backoff = backoff or Backoff(first_pause=0.001, longest_pause=0.05)
+                if backoff.seconds >= _SECONDS_FOR_A_SLOT:
+                    raise
+                if not self._among_readers(environment.reader_check):  # It frees the slots of dead processes.
+                    backoff.pause()  # A living reader holds its slot only while it reads one page.
 
     def turn_to_write(self) -> Turn | None:
         self._environment or self._connect()

@@ -64,7 +64,7 @@ class ObjectBackend:
         packs = self._packs if cached else Packs(self._blobs)
         return PackSource(packs, self._index(packs, head))
 
-    def fresh_sources(self) -> Callable[[Head], PackSource]:
+    def fresh_sources(self) -> Callable[[Head], CheckedSource]:
         packs, listing = Packs(self._blobs), PackListing(self._blobs)
         return lambda head: CheckedSource(packs, self._index(packs, head), listing)
 

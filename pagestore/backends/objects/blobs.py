@@ -93,8 +93,8 @@ class LaggingBlobStore(BlobStore, Protocol):
     def roll_call(self, epoch: int) -> Iterable[str]:
         """The keys of all heads on the roster."""
 
-    def spend_reserve(self) -> bool:
-        """The disk is full: give up the room that was kept for freeing more. Return whether there was any."""
+    def spend_reserve(self) -> None:
+        """The disk is full: give up the room that was kept back for the writes that lead to freeing more."""
 
     def keep_reserve(self) -> None:
-        """Take that room again, as far as that works."""
+        """Take back as much of that room as there is. It never raises."""

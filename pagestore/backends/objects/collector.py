@@ -57,16 +57,19 @@ class Collector:
         if dry_run:
             return self._collect(effort, dry_run=True, ignoring=ignoring)
         self._heads.check_writable()
-        try:
-            with suppress(NoRoomError):
-                return self._collect(effort, dry_run=False, ignoring=None)
-            self._blobs.spend_reserve()
+        with suppress(NoRoomError):
+            report = self._collect(effort, dry_run=False, ignoring=None)
+            self._blobs.keep_reserve()
+            return report
+        with self._blobs.on_reserve():
             # A sweep takes back what the compaction had written, and may make room for a smaller one.
-            self._sweep(self._heads.epoch())
-            return self._collect(FRUGAL, dry_run=False, ignoring=None)
-        finally:
-            if self._blobs.lagging:
-                self._blobs.lagging.keep_reserve()
+            freed, _ = self._sweep(self._heads.epoch())
+            try:
+                report = self._collect(FRUGAL, dry_run=False, ignoring=None)
+            except NoRoomError:
+                self._sweep(self._heads.epoch())  # Or half a new index would take the reserve's room.
+                raise
+            return replace(report, returned_bytes=report.returned_bytes + freed)
 
     def _collect(self, effort: Effort, *, dry_run: bool, ignoring: str | None) -> GcReport:
         attempt = 0

@@ -43,6 +43,7 @@ class FolderBlobs:
         self._files = files
         self._records = FolderRecords(files)
         self._roster = Roster(files, self._records, SHARED)
+        self._known_heads: set[str] | None = None
         with self._explained():
             if create:
                 self._create()
@@ -51,7 +52,7 @@ class FolderBlobs:
     def get(self, key: str) -> Stored | None:
         with self._explained():
             stored = self._records.get(_path(key))
-            if stored is None and layout.is_head_key(key) and key in self._members():
+            if stored is None and layout.is_head_key(key) and self._was_enrolled(key):
                 self._records.expect(_path(key))  # Or a run whose head is lost would start again from nothing.
                 stored = self._records.get(_path(key))
             require_in_place(self._files)
@@ -138,7 +139,7 @@ class FolderBlobs:
         with self._explained():
             require_in_place(self._files)
             listed = [HEADS + name for name in names_in(self._files, _path(HEADS))]
-            return self._expected(key for key in (*listed, *self._members()) if key.startswith(start))
+            return self._expected(key for key in (*listed, *self._enrolled()) if key.startswith(start))
 
     def enrol(self, key: str) -> int:
         with self._explained():
@@ -149,20 +150,26 @@ class FolderBlobs:
         with self._explained():
             return self._expected(self._roster.roll_call(epoch, self.head_keys(HEADS)))
 
-    def spend_reserve(self) -> bool:
+    def spend_reserve(self) -> None:
         with self._explained():
             require_in_place(self._files)
-            return spend_reserve(self._files, SHARED)
+            spend_reserve(self._files, SHARED)
 
     def keep_reserve(self) -> None:
         with suppress(OSError, BackendError):
             require_in_place(self._files)
             keep_reserve(self._files, SHARED)
 
-    def _members(self) -> tuple[str, ...]:
+    def _enrolled(self) -> set[str]:
         with suppress(FormatError):  # Only a collector cannot do without the roster.
-            return self._roster.members()
-        return ()
+            return self._roster.enrolled()
+        return set()
+
+    def _was_enrolled(self, key: str) -> bool:
+        """Absent heads are looked for often, and the roster can be long, so a handle reads it only once for this."""
+        if self._known_heads is None:
+            self._known_heads = self._enrolled()
+        return key in self._known_heads
 
     def _expected(self, keys: Iterable[str]) -> list[str]:
         """These heads exist, so from now on one that cannot be found is not taken for a run that was never made."""

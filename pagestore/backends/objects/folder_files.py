@@ -30,6 +30,7 @@ class Files:
         self.root = root
         self.readonly = readonly
         self.identity: str | None = None  # once the store is open, a file whose name no other store has
+        self.was_replaced = False  # by an older copy of the store, which has that file too
 
     def names(self, folder: str) -> list[str]:
         with self._path(folder) as path:
@@ -46,20 +47,17 @@ class Files:
 
     def write(self, file: str, body: bytes) -> None:
         """Make a file under a name that is new. Its bytes are durable on return, and its name after `sync`."""
-        try:
-            with self._path(file) as path, self._create(path, 0) as opened:
-                opened.write(body)
-                opened.flush()
-                flush(opened.fileno())
-        except BaseException:
-            with suppress(OSError):
-                self.unlink(file)
-            raise
+        with self._removed_on_failure(file), self._path(file) as path, self._create(path, 0) as opened:
+            opened.write(body)
+            opened.flush()
+            flush(opened.fileno())
 
-    def occupy(self, file: str) -> None:
-        """Make an empty file, which succeeds only if the server has nothing of this name."""
+    def occupy(self, file: str, filler: bytes = b"") -> None:
+        """Make a file, which succeeds only if the server has nothing of this name. It is not made durable."""
         with self._path(file) as path:
-            self._create(path, os.O_EXCL).close()
+            opened = self._create(path, os.O_EXCL)
+            with self._removed_on_failure(file), opened:
+                opened.write(filler)
 
     def mkdir(self, folder: str) -> None:
         with self._path(folder) as path:
@@ -98,6 +96,15 @@ class Files:
         except OSError as error:
             if error.errno in (errno.ESTALE, errno.ENOTDIR):
                 raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from None
+            raise
+
+    @contextmanager
+    def _removed_on_failure(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                self.unlink(file)
             raise
 
     def _create(self, path: str, flags: int) -> BinaryIO:
@@ -152,14 +159,18 @@ class Staleness:
 
 
 def require_in_place(files: Files) -> None:
-    """It opens a file, since a client asks the server about that, while it answers a `stat` from its cache."""
-    try:
+    """Raise unless the path still leads to the store that was opened.
+
+    The store's identity file is opened, because a client asks the server about that, but answers `stat` from its cache.
+    """
+    with suppress(FileNotFoundError):
         if files.identity:
             files.read(files.identity, 0, 0)
-    except FileNotFoundError:
-        raise BackendError(
-            f"the store {files.root!r} was moved, deleted or replaced while it was open; open it where it is now"
-        ) from None
+        if not files.was_replaced:
+            return
+    raise BackendError(
+        f"the store {files.root!r} was moved, deleted or replaced while it was open; open it where it is now"
+    )
 
 
 def draft_of(name: str) -> str:

@@ -8,6 +8,7 @@ is a number and a random part, no name ever comes back.
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from pagestore.backends.objects import layout
 from pagestore.backends.objects.blobs import Stored, Swap, UnansweredError
@@ -41,6 +42,7 @@ class FolderRecords:
         self._seen: dict[str, int] = {}  # for each record that is known to exist, the highest version number so far
 
     def expect(self, record: str, number: int = 0) -> None:
+        """Note that the record exists, with at least this version number. If it is missed later, it counts as lost."""
         self._seen[record] = max(self._seen.get(record, 0), number)
 
     def get(self, record: str) -> Stored | None:
@@ -62,11 +64,13 @@ class FolderRecords:
                     self._files.look_again(file)
             elif not names and staleness.has_lasted(_SECONDS_TO_MISS) and self._is_lost(record, names is None):
                 return _LOST
-            elif names and staleness.has_lasted() and not _versions(names, _CURRENT):
+            elif names and not _versions(names, _CURRENT) and staleness.has_lasted():
                 raise FormatError(
                     f"{self._files.root}/{record} has lost its {_CURRENT} file. While nothing uses the store, make an "
                     f"empty one, named like the {_RECORD} file with the lowest number"
                 )
+            elif names and staleness.has_lasted(_SECONDS_TO_MISS) and self._has_gone_back(record, names):
+                self._files.was_replaced = True  # The wait raises now, and so does every later call.
             staleness.wait()
 
     def put_if(self, record: str, body: bytes, old: str | None) -> Swap:
@@ -79,7 +83,10 @@ class FolderRecords:
         staleness = Staleness(self._files, record)
         while True:
             names = self._undisputed(record, names_in(self._files, record))
-            if self._current(record, names) not in (old, None) or self._seen[record] > _number(old):
+            current = self._current(record, names)
+            if current is None and _versions(names, _CURRENT):  # The listing is out of date, or the store is.
+                current = (self.get(record) or _LOST).etag
+            if current not in (old, None) or self._seen[record] > _number(old):
                 return Swap(None)
             new = _new_version(_number(old) + 1)
             try:
@@ -156,6 +163,20 @@ class FolderRecords:
         if seems_gone:
             discard(self._files, record)
         return True
+
+    def _has_gone_back(self, record: str, names: list[str]) -> bool:
+        """Whether the server has an older version than this handle has seen, as when a backup is put in its place.
+
+        A cache would show the same. Only swapping that version for itself, which changes no content, proves it current.
+        """
+        if self._files.readonly or not _versions(names, _CURRENT):
+            return False
+        seen, newcomer = self._seen[record], FolderRecords(self._files)
+        with suppress(OSError):  # A user who may not write gets no proof, and waits as a reader does.
+            stored = newcomer.get(record)
+            if stored and stored.body and _number(stored.etag) < seen:
+                return newcomer.put_if(record, stored.body, stored.etag).etag is not None
+        return False
 
     def _undisputed(self, record: str, names: list[str]) -> list[str]:
         """A listing during a swap may show two current versions. Two that stay come of merging copies of the store."""

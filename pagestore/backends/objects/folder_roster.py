@@ -28,11 +28,14 @@ class Roster:
         self._record = f"{base}/{ROSTER_KEY}"
         self._doors = f"{base}/{DOORS}"
 
-    def members(self) -> tuple[str, ...]:
-        """The keys of the heads that some collector has found."""
-        return self._read()[0].members
+    def enrolled(self) -> set[str]:
+        """The keys of the members and of the heads that wait in a door, as far as this host can see them."""
+        roster = self._read()[0]
+        doors = [f"{self._doors}/{door}" for door in (*roster.closing, roster.door) if door]
+        return {*roster.members, *(_key_of(name) for door in doors for name in names_in(self._files, door))}
 
     def enrol(self, key: str) -> int:
+        """Put the head's name in the open door, and return that door's epoch."""
         staleness, shut = Staleness(self._files, self._doors), None
         while True:
             roster, version = self._read()

@@ -23,6 +23,7 @@ from pagestore.pages.backend import (
     reraise,
     unused_revision,
 )
+from pagestore.support.backoff import Backoff
 
 MAX_SWAPS = 256
 
@@ -30,7 +31,7 @@ _MARKERS = {
     version: msgspec.json.encode({"format": "pagestore-s3", "version": version}) for version in READABLE_VERSIONS
 }
 _WRONG_ETAG = f'"{"0" * 32}"'
-_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+_PAUSES_FOR_A_COLLECTOR = 6  # They take up to about three seconds.
 _SECONDS_BETWEEN_LOOKS = 30
 
 
@@ -62,6 +63,7 @@ def emptied(record: HeadRecord) -> HeadRecord:
 class Heads:
     def __init__(self, blobs: BlobClient, *, readonly: bool, on_damage: Callable[[], None]) -> None:
         self.blobs = blobs
+        self.undo_commits = 0  # how many commits to undo heads this handle has tried
         self._readonly = readonly
         self._on_damage = on_damage
         self._probed = False
@@ -195,8 +197,9 @@ class Heads:
         name = version.record.name
         if request.waiting_for == name and request.nonce != self._gave_way_to:
             self._gave_way_to = request.nonce
-            for seconds in _PAUSES:
-                time.sleep(seconds)
+            backoff = Backoff()
+            while backoff.pauses < _PAUSES_FOR_A_COLLECTOR:
+                backoff.pause()
                 if self._read_epoch()[0] != request:
                     break
             version = self.read(name)

@@ -25,9 +25,8 @@ class BlobClient:
         self.store = store
         self.location = store.location
         self.lagging = store if isinstance(store, LaggingBlobStore) else None
-        self.address = (
-            store.location if self.lagging and not foreign else store
-        )  # A shared folder is found by its path.
+        is_shared_folder = self.lagging and not foreign
+        self.address = store.location if is_shared_folder else store
         self._foreign = foreign
         self._on_close = on_close
         self._closed = False
@@ -57,8 +56,19 @@ class BlobClient:
         with self._request("list", start):
             yield from self.store.objects(start)
 
-    def spend_reserve(self) -> bool:
-        return self.lagging is not None and self.lagging.spend_reserve()
+    @contextmanager
+    def on_reserve(self) -> Iterator[None]:
+        """Lend a shared folder's reserve to the block. What is left goes back at once, before a save can take it."""
+        if self.lagging:
+            self.lagging.spend_reserve()
+        try:
+            yield
+        finally:
+            self.keep_reserve()
+
+    def keep_reserve(self) -> None:
+        if self.lagging:
+            self.lagging.keep_reserve()
 
     def close(self) -> None:
         self._closed = True

@@ -166,7 +166,7 @@ class S3Blobs:
         if reply["ContentLength"] > _MAX_RECORD_BYTES:
             reply["Body"].close()
             raise FormatError(f"{self.location}/{key} is too large to be pagestore's; choose another prefix")
-        return Stored(reply["Body"].read(), reply["ETag"])
+        return Stored(_body_of(reply), reply["ETag"])
 
     def _get_range(self, key: str, offset: int, length: int) -> bytes | None:
         try:
@@ -177,7 +177,7 @@ class S3Blobs:
             raise
         if reply is None:
             return None
-        body: bytes = reply["Body"].read()
+        body = _body_of(reply)
         # A server or a proxy may ignore the range, and send the whole object.
         is_whole = reply.get("ResponseMetadata", {}).get("HTTPStatusCode") == 200 and not reply.get("ContentRange")
         return body[offset : offset + length] if is_whole else body
@@ -264,13 +264,22 @@ def new_client(server: tuple[str, str] | None = None, *, anonymous: bool = False
         config = config.merge(Config(signature_version=UNSIGNED))
     endpoint, region = server or (None, None)
     client = cast("S3Client", session.create_client("s3", region, config=config))
-    if (
-        endpoint and endpoint != client.meta.endpoint_url
-    ):  # Only then, since boto3 finds AWS's special endpoints itself.
+    # An endpoint is given only if it differs from the default, since boto3 finds AWS's special endpoints itself.
+    if endpoint and endpoint != client.meta.endpoint_url:
         client = cast("S3Client", session.create_client("s3", region, endpoint_url=endpoint, config=config))
     # Waiting for "100 Continue" adds a round trip to every PUT.
     client.meta.events.unregister("before-call.s3", handlers.add_expect_header)
     return client
+
+
+def _body_of(reply: Any) -> bytes:
+    """While a body is read, botocore lets through the errors of the libraries under it. All mean that it was cut."""
+    try:
+        return cast(bytes, reply["Body"].read())
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise exceptions.ResponseStreamingError(error=error) from None
 
 
 @cache

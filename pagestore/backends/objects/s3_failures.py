@@ -1,8 +1,5 @@
 """What an S3 request can fail with: whether that may pass, and an error that names the cause and the cure."""
 
-import ssl
-
-import urllib3
 from botocore import exceptions
 
 from pagestore.errors import BackendError, NotFoundError, PagestoreError
@@ -17,8 +14,6 @@ CUT = (
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
     exceptions.FlexibleChecksumError,
-    urllib3.exceptions.HTTPError,  # botocore lets these two through while a body is being read.
-    ssl.SSLError,
 )
 
 _BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}

@@ -13,7 +13,7 @@ import msgspec
 from pagestore.backends.objects.catalog import Catalog
 from pagestore.backends.objects.layout import IndexEntry, PackRange, Ref, digest
 from pagestore.backends.objects.packs import PackError, PackListing, Packs, merge_ranges
-from pagestore.errors import CorruptPageError
+from pagestore.errors import CorruptPageError, DamageError
 from pagestore.pages.backend import FormView
 from pagestore.pages.form import Header
 from pagestore.pages.page import Buffer, PageId
@@ -244,8 +244,9 @@ class PackSource:
 class CheckedSource(PackSource):
     """Gives a header only if the store has the form too. The index alone would vouch for a pack that is lost."""
 
-    def __init__(self, packs: Packs, index: Index, listing: PackListing) -> None:
+    def __init__(self, packs: Packs, index: FollowingIndex, listing: PackListing) -> None:
         super().__init__(packs, index)
+        self._catalog = index.state
         self._listing = listing
 
     def header(self, page_id: PageId) -> Header | None:
@@ -256,6 +257,17 @@ class CheckedSource(PackSource):
             return entry.header if entry else None
 
         return self._patiently(page_id, find)
+
+    def vanished(self) -> list[PageId]:
+        catalog, lost = self._catalog(), []
+        unlisted = {pack for tier in catalog.tiers.values() for pack in tier.packs if pack not in self._listing.sizes}
+        for entry, _ in catalog.entries() if unlisted else ():
+            if entry.extent and entry.extent.pack in unlisted:
+                try:
+                    self.header(entry.id)  # The listing may be out of date, or a collector may have moved the page.
+                except DamageError:
+                    lost.append(entry.id)
+        return lost
 
 
 class _ChainView:

@@ -6,8 +6,8 @@ simply laid out again. A large one first pins what it needs in the head, and the
 
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 
 import msgspec
@@ -23,7 +23,7 @@ from pagestore.backends.objects.layout import HeadRecord, IndexEntry, PackRange
 from pagestore.backends.objects.packs import PACK_BYTES, PackError, Packs, PackWriter
 from pagestore.backends.objects.source import FixedIndex, PackSource
 from pagestore.errors import CommitUnknownError, PagestoreError
-from pagestore.pages.backend import UNDO, Head, NoRoomError, RetryError
+from pagestore.pages.backend import UNDO, Head, NoRoomError
 from pagestore.pages.form import Header, is_delta
 from pagestore.pages.page import PageId
 from pagestore.pages.ranks import is_sound, refit
@@ -40,6 +40,7 @@ class ObjectTransaction:
         self._heads = heads
         self._packs = packs
         self._dependencies = CommitDependencies(heads, packs, head)
+        self._undo_commits_at_begin = heads.undo_commits
         self._lock = threading.RLock()
         self._own: dict[PageId, IndexEntry] = {}  # the pages that the catalog lacks
         self._waiting: list[PageId] = []  # those of them that are in no pack yet
@@ -125,26 +126,20 @@ class ObjectTransaction:
                 self._sort(entry)
 
     def commit(self, value: bytes | None, roots: Sequence[PageId]) -> Head:
-        with self._lock, self._drawing_on_reserve(is_deletion=value is None):
-            dependencies, commit_id = self._dependencies, layout.nonce()
+        with self._lock:
             self._heads.check_writable()
-            self._heads.look_for_deletion(dependencies.version)
-            if (dependencies.version.record.revision + 1) % _COMMITS_BETWEEN_LOOKS == 0:
-                dependencies.move_to(self._heads.give_way(dependencies.version))
-            for _ in range(MAX_SWAPS):
-                record = self._emptied() if value is None else self._upload()
-                record = replace(
-                    record,
-                    revision=record.revision + 1,
-                    commits=(*record.commits, commit_id)[-_COMMITS_REMEMBERED:],
-                    value=value,
-                    roots=tuple(roots),
-                    pending=(),
-                )
-                if version := self._swap(record):
-                    dependencies.committed()
-                    return version.as_head()
-            raise self._heads.too_busy(dependencies.version.record.name)
+            is_for_undo = self._dependencies.version.record.name.startswith(UNDO)
+            self._heads.undo_commits += is_for_undo
+            try:
+                return self._commit(value, roots)
+            except NoRoomError:
+                # Only commits that lead to freeing space may use a shared folder's reserve. Those are a deletion, the
+                # commit that keeps a history for undo, and the prune or rewind that was open around that commit.
+                frees_space = value is None or self._heads.undo_commits != self._undo_commits_at_begin
+                if not (frees_space and self._heads.blobs.lagging):
+                    raise
+            with self._heads.blobs.on_reserve():
+                return self._commit(value, roots)
 
     def close(self) -> None:
         with self._lock:
@@ -169,19 +164,25 @@ class ObjectTransaction:
             self._dependencies.reload(newest=newest)
             self._sort_spare()
 
-    @contextmanager
-    def _drawing_on_reserve(self, *, is_deletion: bool = False) -> Iterator[None]:
-        """On a full disk, only the commits that lead to freeing space may use the reserve.
-
-        A prune or a run's deletion begins by keeping the old history for undo.
-        """
-        try:
-            yield
-        except NoRoomError as error:
-            may_draw = is_deletion or self._dependencies.version.record.name.startswith(UNDO)
-            if may_draw and self._heads.blobs.spend_reserve():
-                raise RetryError(str(error)) from None
-            raise
+    def _commit(self, value: bytes | None, roots: Sequence[PageId]) -> Head:
+        dependencies, commit_id = self._dependencies, layout.nonce()
+        self._heads.look_for_deletion(dependencies.version)
+        if (dependencies.version.record.revision + 1) % _COMMITS_BETWEEN_LOOKS == 0:
+            dependencies.move_to(self._heads.give_way(dependencies.version))
+        for _ in range(MAX_SWAPS):
+            record = self._emptied() if value is None else self._upload()
+            record = replace(
+                record,
+                revision=record.revision + 1,
+                commits=(*record.commits, commit_id)[-_COMMITS_REMEMBERED:],
+                value=value,
+                roots=tuple(roots),
+                pending=(),
+            )
+            if version := self._swap(record):
+                dependencies.committed()
+                return version.as_head()
+        raise self._heads.too_busy(dependencies.version.record.name)
 
     def _stored(self, page_id: PageId) -> IndexEntry | None:
         """A page that cannot be found is absent, whatever the reason, and so is stored again."""
@@ -239,8 +240,7 @@ class ObjectTransaction:
 
     def _hold(self) -> PackWriter:
         self._heads.check_writable()
-        with self._drawing_on_reserve():
-            pin = self._dependencies.hold()
+        pin = self._dependencies.hold()
         self._writer = self._writer or PackWriter(self._packs, pin.family)
         self._sort_spare()
         return self._writer

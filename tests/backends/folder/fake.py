@@ -50,12 +50,13 @@ class FakeFolder:
 
     def open(self, chance=None):
         """A handle on a host of its own, whose `Files` are its `client`. With `chance`, its reads may be stale."""
-        backend = ObjectBackend(BlobClient(blobs := self.blobs(chance)), create=True, readonly=False)
-        backend.client = blobs._files
+        files = FakeFiles(self, chance)
+        backend = ObjectBackend(BlobClient(self.blobs(files)), create=True, readonly=False)
+        backend.client = files
         return backend
 
-    def blobs(self, chance=None):
-        return FolderBlobs(FakeFiles(self, chance), create=SHARED not in self.history[-1])
+    def blobs(self, files=None):
+        return FolderBlobs(files or FakeFiles(self), create=SHARED not in self.history[-1])
 
     def packs(self):
         return children(self.history[-1], f"{SHARED}/packs")
@@ -86,9 +87,9 @@ class FakeFolder:
 class FakeFiles:
     """`hook(request, send)` stands for the network: it may call `send` late, twice or never."""
 
-    root, readonly, identity = "/shared", False, None
+    root, readonly, identity, was_replaced = "/shared", False, None, False
 
-    def __init__(self, folder, chance):
+    def __init__(self, folder, chance=None):
         self.hook = None
         self._spells = {}
         self._folder, self._chance = folder, chance
@@ -112,7 +113,7 @@ class FakeFiles:
     def rename(self, old, new):
         self._change("rename", old, new)
 
-    def occupy(self, file):
+    def occupy(self, file, filler=b""):
         self._change("occupy", file)
 
     def mkdir(self, folder):

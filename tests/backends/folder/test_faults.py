@@ -8,7 +8,7 @@ import pytest
 
 from pagestore.errors import BackendError, CommitUnknownError, PagestoreError
 from pagestore.pages.backend import NoRoomError
-from tests.backends.folder.fake import FakeFolder, failure
+from tests.backends.folder.fake import FakeFiles, FakeFolder, failure
 from tests.backends.s3.pages import collect, commit, fork, noise, restore, retain, whole
 
 pytestmark = pytest.mark.usefixtures("small_packs")
@@ -56,8 +56,9 @@ def test_each_sync_is_needed(ending, after):
 
 
 def test_a_change_that_fails_because_it_was_sent_twice_is_known_to_have_succeeded():
-    blobs = FakeFolder().blobs()
-    blobs._files.hook = lambda request, send: [send(), send()][1]
+    folder = FakeFolder()
+    blobs = folder.blobs(files := FakeFiles(folder))
+    files.hook = lambda request, send: [send(), send()][1]
     first = blobs.put_if("heads/a", b"1", None)
     second = blobs.put_if("heads/a", b"2", first.etag)
     assert blobs.get("heads/a") == (b"2", second.etag)

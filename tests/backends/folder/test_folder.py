@@ -20,6 +20,7 @@ from pagestore.backends import mounts
 from pagestore.backends.mounts import DATA, SHARED
 from pagestore.cli import main
 from pagestore.errors import BackendError, CommitUnknownError, ConflictError, FormatError, NotFoundError, UsageError
+from pagestore.support import backoff
 
 
 def cells(seed):
@@ -135,7 +136,8 @@ def test_every_file_is_flushed_before_it_is_renamed(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
     monkeypatch.setattr(os, "rename", checked_rename)
     pagestore.open(tmp_path / "s", shared=True).run("a").save(cells(0))
-    assert {path.stat().st_ino for path in tmp_path.rglob("*") if path.is_file()} <= flushed
+    files = [path for path in tmp_path.rglob("*") if path.is_file() and path.parent.name != "reserve"]
+    assert {path.stat().st_ino for path in files} <= flushed
 
 
 def test_all_is_as_open_as_the_folder_whatever_the_umask(tmp_path):
@@ -156,30 +158,32 @@ def test_all_is_as_open_as_the_folder_whatever_the_umask(tmp_path):
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can act as several users")
 def test_a_group_shares_it_and_a_stranger_reads():
     code = """if True:
-        import os, tempfile, pagestore, pagestore.maintenance.verify
-        def as_user(user, groups, work):
+        import os, tempfile, numpy.ma, pagestore
+        def as_user(user, groups, work, *arguments):
             if not (child := os.fork()):
                 os.setgroups(groups), os.setgid(user), os.setuid(user), os.umask(0o077)
-                work()
+                work(*arguments)
                 os._exit(0)
             assert os.waitpid(child, 0)[1] == 0
-        def write():
+        def write(name):
             with pagestore.open(folder, shared=True) as store:
-                store.run("a").save(os.getuid())
-                store.run("a").fork(str(os.getuid()))
+                store.run("a").save(name)
+                store.run("a").fork(name)
                 store.gc(compact=True)
         def read():
             store = pagestore.open(folder, readonly=True)
-            assert store.run("a").load() == 61002 and store.verify().ok
+            assert store.run("a").load() == "second" and store.verify().ok
             try:
                 pagestore.open(folder).run("a").save(0)
             except pagestore.BackendError as error:
                 print(error, flush=True)
+        # The other users may not be able to read Python's own files, so a rehearsal imports all that they will need.
         with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-            write()  # so that all is imported
+            write("first"), write("second"), read()
         with tempfile.TemporaryDirectory(dir="/tmp") as folder:
             os.chown(folder, 0, 61000), os.chmod(folder, 0o775)
-            as_user(61001, [61000], write), as_user(61002, [61000], write), as_user(61003, [], read)
+            as_user(61001, [61000], write, "first"), as_user(61002, [61000], write, "second")
+            as_user(61003, [], read)
     """
     assert "permission is denied" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
@@ -245,13 +249,18 @@ def test_a_copy_without_the_empty_directories_works(shared, tmp_path):
         assert store.run("b").load() == 1
 
 
+@pytest.mark.parametrize("was_collected", [False, True])
 @pytest.mark.parametrize("lost", ["directory", "*", "*.record"])
-def test_a_lost_head_stops_gc_until_salvage_drops_it(shared, tmp_path, lost):
+def test_a_lost_head_stops_its_run_and_gc_until_salvage_drops_it(shared, tmp_path, lost, was_collected):
     shared.run("b").save(cells(1))
-    shared.gc()
-    (head,) = tmp_path.rglob("run=2Fa.*")
+    if was_collected:
+        shared.gc()
+    (head,) = tmp_path.rglob("run=2Fa.*.head")
     shutil.rmtree(head) if lost == "directory" else [path.unlink() for path in head.glob(lost)]
-    store, packs = pagestore.open(shared.location), sorted(tmp_path.rglob("*.pack"))
+    store, packs, before = pagestore.open(shared.location), sorted(tmp_path.rglob("*.pack")), everything(tmp_path)
+    with pytest.raises(FormatError, match="'run/a' is lost"):
+        pagestore.open(shared.location).run("a")
+    assert everything(tmp_path) == before
     with pytest.raises(FormatError, match="'run/a' is lost"):
         store.gc()
     assert sorted(tmp_path.rglob("*.pack")) == packs and not store.verify().ok
@@ -269,3 +278,94 @@ def test_a_damaged_roster_stops_only_gc_and_new_runs_and_can_be_made_anew(shared
     shutil.rmtree(roster)
     pagestore.open(shared.location).gc()
     assert b"run=2Fa" in next(roster.glob("*.record")).read_bytes()
+
+
+@pytest.fixture
+def caching_mount(tmp_path):
+    """The folder "server", seen through a mount that keeps names and attributes for 30 seconds."""
+    server, client = tmp_path / "server", tmp_path / "client"
+    server.mkdir(), client.mkdir()
+    command = ["bindfs", "--no-allow-other", "-o", "entry_timeout=30,attr_timeout=30", server, client]
+    if not shutil.which("bindfs") or subprocess.run(command, check=False).returncode:
+        pytest.skip("it needs bindfs, and the right to mount")
+    yield client
+    subprocess.run(["fusermount", "-u", "-z", client], check=True)
+
+
+def test_an_old_handle_leaves_a_new_store_alone_on_a_caching_mount(tmp_path, caching_mount):
+    store = pagestore.open(caching_mount / "s", shared=True)
+    run = store.run("a")
+    run.save(cells(0))
+    shutil.rmtree(tmp_path / "server/s")
+    pagestore.open(tmp_path / "server/s", shared=True).run("b").save(cells(1))
+    before = everything(tmp_path / "server")
+    for change in (lambda: run.save(2), lambda: run.fork("c"), store.gc):
+        with pytest.raises(BackendError, match="moved, deleted or replaced"):
+            change()
+    assert everything(tmp_path / "server") == before
+
+
+def test_a_handle_soon_notices_that_a_backup_has_replaced_its_store(shared, tmp_path, monkeypatch):
+    shutil.copytree(shared.location, tmp_path / "backup")
+    run, pauses = shared.run("a"), []
+    run.save(1)
+    shutil.rmtree(shared.location)
+    os.rename(tmp_path / "backup", shared.location)
+    monkeypatch.setattr(backoff, "sleep", pauses.append)
+    for change in (lambda: run.save(2), lambda: run.save(3), shared.gc):
+        with pytest.raises(BackendError, match="moved, deleted or replaced"):
+            change()
+    assert sum(pauses) < 5
+    store = pagestore.open(shared.location)
+    assert np.array_equal(store.run("a").load(), cells(0)) and store.verify().ok
+
+
+def test_a_copy_over_an_earlier_copy_is_refused(shared, tmp_path):
+    shutil.copytree(shared.location, tmp_path / "copy")
+    shared.run("a").save(1)
+    shutil.copytree(shared.location, tmp_path / "copy", dirs_exist_ok=True)
+    with pytest.raises(FormatError, match=r"has 2 \.current files"):
+        pagestore.open(tmp_path / "copy").run("a")
+
+
+def test_what_other_programs_leave_does_not_stop_gc(shared, tmp_path):
+    for path in list((tmp_path / "s").rglob("*")):
+        path.with_name(f"._{path.name}").write_bytes(b"attributes")
+    (door,) = (path for path in (tmp_path / "s" / SHARED / "doors").iterdir() if path.is_dir())
+    (door / "@eaDir").mkdir()
+    (door / "@eaDir" / "thumbnail").touch()
+    shared.run("a").save(1)
+    shared.run("a").prune(keep_last=1)
+    store = pagestore.open(shared.location)
+    assert store.gc().deleted_pages and store.verify().ok and store.usage().disk_bytes
+    assert store.runs() == ["a"]
+
+
+def test_a_running_job_keeps_to_the_permissions_that_the_owner_sets_later(tmp_path):
+    tmp_path.chmod(0o700)
+    store = pagestore.open(tmp_path, shared=True)
+    store.run("a").save(cells(0))
+    subprocess.run(["chmod", "-R", "g+rwX", tmp_path], check=True)
+    store.run("a").save(cells(1))
+    store.run("a").fork("b")
+    store.gc()
+    assert all(path.stat().st_mode & 0o060 == 0o060 for path in tmp_path.rglob("*"))
+
+
+def test_a_read_only_filesystem_is_named(shared, monkeypatch):
+    run = shared.run("a")
+    monkeypatch.setattr(os, "open", fail_with(errno.EROFS))
+    with pytest.raises(BackendError, match=r"mounted read-only\. To read it, pass readonly=True$"):
+        run.save(1)
+
+
+def test_a_save_does_not_rely_on_garbage_that_verify_found_gone(shared, tmp_path):
+    (pack,) = tmp_path.rglob("*.pack")
+    run = shared.run("a")
+    run.save(cells(1))
+    run.prune(keep_last=1)
+    pack.unlink()
+    store = pagestore.open(shared.location)
+    assert store.verify().ok
+    store.run("a").save(cells(0))
+    assert np.array_equal(pagestore.open(shared.location).run("a").load(), cells(0))

@@ -66,7 +66,7 @@ def test_random_schedules_lose_nothing_and_leave_nothing_behind(monkeypatch):
 def collect_by_the_listing(patch):
     roll_call = Roster.roll_call
     patch(Roster, "roll_call", lambda self, epoch, listed: [roll_call(self, epoch, listed), listed][1])
-    patch(Roster, "members", lambda self: ())
+    patch(Roster, "enrolled", lambda self: set())
 
 
 def stamp_a_new_head_by_reading_the_epoch(patch):

@@ -59,7 +59,7 @@ def test_a_forked_pool_saves_and_the_parent_reads_on(local_store):
 
 
 def test_more_killed_readers_than_slots(local_store, monkeypatch):
-    monkeypatch.setattr("pagestore.backends.local.lmdb._PAUSES_FOR_A_SLOT", [0])
+    monkeypatch.setattr("pagestore.support.backoff.sleep", lambda seconds: None)
     local_store.run("a").save(1)
 
     def fill_the_slots():

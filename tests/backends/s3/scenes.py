@@ -7,7 +7,6 @@ from pagestore.pages.chains import Base, delta_form
 from pagestore.pages.graph import Walk
 from pagestore.pages.page import Page, page_id
 from pagestore.pages.reader import PageReader
-from pagestore.store import backend_of
 from tests.backends.s3.pages import changed, collect, commit, noise, restore, retain, whole
 from tests.backends.s3.scheduler import Loss, Schedule
 
@@ -18,7 +17,7 @@ def save(name, seeds=(1,)):
     """A commit of a page for each seed. Five or more make a large commit."""
 
     def script(host):
-        head, forms = backend_of(host).head(name), dict(whole(noise(seed)) for seed in seeds)
+        head, forms = host.backend.head(name), dict(whole(noise(seed)) for seed in seeds)
 
         def fill(transaction):
             for form in forms.items():
@@ -34,7 +33,7 @@ def save_delta(name):
     """Replace the head's roots with a new version of the last, so that its base is no longer content."""
 
     def script(host):
-        head = backend_of(host).head(name)
+        head = host.backend.head(name)
 
         def fill(transaction):
             reader, old = PageReader(transaction.source), head.roots[-1]
@@ -56,13 +55,13 @@ def read(name):
     """A reader that finds damage would have `salvage` drop what is sound."""
 
     def script(host):
-        head = backend_of(host).head(name)
+        head = host.backend.head(name)
         try:
-            source = backend_of(host).fresh_sources()(head)
+            source = host.backend.fresh_sources()(head)
             Walk(source).add(head.roots)
             PageReader(source).read_many(head.roots)
         except DamageError as error:
-            if backend_of(host).head(name).revision == head.revision:
+            if host.backend.head(name).revision == head.revision:
                 raise Loss(f"a sound head seems damaged: {error}") from None
 
     return script
@@ -70,7 +69,7 @@ def read(name):
 
 def revive(name):
     def script(host):
-        head = backend_of(host).head(name)
+        head = host.backend.head(name)
         host.commit(head, lambda transaction: [*head.roots, *transaction.reuse([GARBAGE[0]])])
 
     return script
@@ -78,19 +77,19 @@ def revive(name):
 
 def prune(name):
     def script(host):
-        head = backend_of(host).head(name)
+        head = host.backend.head(name)
         host.commit(head, lambda transaction: head.roots[-1:])
 
     return script
 
 
 def delete(name):
-    return lambda host: host.commit(backend_of(host).head(name), lambda transaction: None)
+    return lambda host: host.commit(host.backend.head(name), lambda transaction: None)
 
 
 def fork(source_name, name):
     def script(host):
-        source = backend_of(host).head(source_name)
+        source = host.backend.head(source_name)
 
         def fill(transaction):
             transaction.adopt(source)
@@ -98,17 +97,17 @@ def fork(source_name, name):
             return [whole(noise(name, 64))[0], *source.roots]
 
         if source.value is not None:
-            host.commit(backend_of(host).head(name), fill)
+            host.commit(host.backend.head(name), fill)
 
     return script
 
 
 def gc(host):
-    collect(backend_of(host))
+    collect(host.backend)
 
 
 def compact(host):
-    collect(backend_of(host), compact=True)
+    collect(host.backend, compact=True)
 
 
 def in_turn(*scripts):

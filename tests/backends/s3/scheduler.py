@@ -14,7 +14,6 @@ from botocore.exceptions import ClientError, ReadTimeoutError
 from pagestore.backends.objects import heads, layout, requests
 from pagestore.errors import BackendError, CommitUnknownError, ConflictError, DamageError
 from pagestore.pages.backend import RetryError
-from pagestore.store import backend_of
 from pagestore.support import backoff
 from tests.backends.s3.fake import FakeBucket, refusal
 from tests.backends.s3.pages import restore
@@ -93,7 +92,7 @@ class Schedule:
         monkeypatch.setattr(requests, "_pool", _Inline)
         monkeypatch.setattr(backoff, "time", SimpleNamespace(sleep=lambda seconds: None, monotonic=lambda: 0))
         monkeypatch.setattr(backoff, "_jitter", random.Random(seed))
-        monkeypatch.setattr(heads, "time", SimpleNamespace(sleep=lambda seconds: None, monotonic=lambda: 0))
+        monkeypatch.setattr(heads, "time", SimpleNamespace(monotonic=lambda: 0))
         self.observer = self.bucket.open()
 
     def new_bucket(self):
@@ -110,7 +109,7 @@ class Schedule:
         threads = []
         for script in scripts:
             host = self.host()
-            backend_of(host).client.hook = lambda request, send, host=host: self._request(host, request, send)
+            host.backend.client.hook = lambda request, send, host=host: self._request(host, request, send)
             self._running.append(host)
             threads.append(threading.Thread(target=self._live, args=(host, script), daemon=True))
             threads[-1].start()

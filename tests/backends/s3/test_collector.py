@@ -1,11 +1,10 @@
 """What a collection frees, what it leaves alone, and what it reports."""
 
 import threading
-from types import SimpleNamespace
 
 import pytest
 
-from pagestore.backends.objects import heads, layout
+from pagestore.backends.objects import layout
 from tests.backends.s3.fake import FakeBucket
 from tests.backends.s3.pages import changed, collect, commit, delta, fork, noise, restore, retain, whole
 
@@ -147,7 +146,7 @@ def test_a_writer_that_beats_every_swap_does_not_starve_the_collector(bucket, mo
             settled.acquire()
         return send()
 
-    monkeypatch.setattr(heads, "time", SimpleNamespace(sleep=pause))
+    monkeypatch.setattr("pagestore.support.backoff.sleep", pause)
     collect(bucket.open(hook))
     resume.set()
     for thread in threads:

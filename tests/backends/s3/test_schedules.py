@@ -18,7 +18,6 @@ from pagestore.backends.objects.heads import Heads, Version
 from pagestore.backends.objects.layout import HeadRecord, PackSet
 from pagestore.backends.objects.transaction import ObjectTransaction
 from pagestore.errors import BackendError
-from pagestore.store import backend_of
 from tests.backends.s3.scenes import (
     delete,
     fork,
@@ -63,7 +62,7 @@ def keep_a_pack_from_before_the_stamp(patch):
 
     def upload_once(self):
         self.first_tiers = getattr(self, "first_tiers", None) or upload(self).tiers
-        return replace(self._footing.version.record, tiers=self.first_tiers)
+        return replace(self._dependencies.version.record, tiers=self.first_tiers)
 
     patch(ObjectTransaction, "_upload", upload_once)
 
@@ -160,7 +159,7 @@ def compact_under_a_newer_stamp(patch):
 
 def stamp_and_sweep(host):
     """The second half of a collection."""
-    Collector(backend_of(host)._heads, lambda *progress: None)._sweep(backend_of(host)._heads.epoch())
+    Collector(host.backend._heads, lambda *progress: None)._sweep(host.backend._heads.epoch())
 
 
 FORK_BESIDE_DELETE = {"scripts": [gc, fork("a", "b"), delete("a")]}

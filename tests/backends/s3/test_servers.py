@@ -4,13 +4,15 @@ import io
 import json
 import pickle
 import ssl
+from types import SimpleNamespace
 
 import pytest
 import urllib3
 from botocore.exceptions import EndpointConnectionError
 
 import pagestore
-from pagestore.errors import BackendError, ConflictError, UsageError
+from pagestore.backends.objects import heads
+from pagestore.errors import BackendError, ConflictError, PagestoreError, UsageError
 from pagestore.support import backoff
 from tests import servers
 from tests.backends.s3.fake import LOCATION, FakeClient, refusal
@@ -190,3 +192,31 @@ def test_a_pickled_store_reaches_the_server_of_its_client(moto_endpoint, bucket)
     assert pickle.loads(pickle.dumps(pickle.loads(pickled))).run("a").load() == 1
     with pytest.raises(UsageError, match="each worker"):
         pickle.dumps(pagestore.open(LOCATION, client=FakeClient(bucket)))
+
+
+def test_a_404_whose_body_is_cut_is_asked_again(bucket):
+    backend = bucket.open()
+
+    def cut():
+        raise refusal(404, "404")
+
+    backend.client.before("GET", "heads/", cut)
+    assert backend.head("run/a").value is None
+
+
+@pytest.mark.parametrize(("seconds_between", "most_lost"), [(0, 31), (20, 1), (31, 0)])
+def test_a_deletion_is_noticed_on_a_server_that_swaps_missing_keys(bucket, monkeypatch, seconds_between, most_lost):
+    def like_minio(request, send):
+        if request.options.get("Key") not in bucket.objects:
+            request.options.pop("IfMatch", None)
+        return send()
+
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(heads, "time", clock)
+    backend = bucket.open(like_minio)
+    head = commit(backend, "run/a", whole(b"first"))
+    bucket.objects.clear()
+    with pytest.raises(PagestoreError, match="deleted"):
+        for step in range(most_lost + 1):
+            clock.now += seconds_between
+            head = commit(backend, head, whole(b"%d" % step))
