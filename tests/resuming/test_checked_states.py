@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pagestore import NotFoundError, UsageError
-from pagestore.engines import Choice, DivergenceError, Driver, attesting, find_divergence
+from pagestore.engines import Choice, DivergenceError, Driver, find_divergence, state_evidence
 
 
 def adding(factor, extra=dict, crash_at=None, **options):
@@ -29,7 +29,7 @@ EXTRAS = {
 
 @pytest.fixture(autouse=True)
 def no_time_for_hashes(monkeypatch):
-    monkeypatch.setattr(attesting, "_SECONDS_IN_ADVANCE", -1e9)
+    monkeypatch.setattr(state_evidence, "_SECONDS_IN_ADVANCE", -1e9)
 
 
 @pytest.mark.parametrize("extra", EXTRAS.values(), ids=EXTRAS)
