@@ -14,40 +14,51 @@ __all__ = ["Item", "Loss", "Shown", "decided", "decision", "events", "loss", "me
 
 
 def meta_of(checkpoint: Checkpoint) -> Shown | None:
-    """What was saved as `meta=`, if anything was."""
+    """What the checkpoint was given as `meta=`, or None if it was given nothing."""
     return records.meta_of(as_stored(checkpoint))
 
 
 def params_of(run: Run) -> Shown | None:
-    """The parameters that the run was started or forked with, if it has any."""
+    """The parameters that the run was started or forked with, or None if it has none."""
     return view_of(run).read(records.params_in)
 
 
 def events(run: Run, start: int | None = None, stop: int | None = None, *, last: int | None = None) -> list[Item]:
-    """The kept events with `start <= step < stop`, oldest first; with `last`, only so many of the newest."""
+    """The events that the run still keeps, oldest first.
+
+    Args:
+        run: The run.
+        start: The first step to take. By default, the first that there is.
+        stop: The step to end before. By default, there is no end.
+        last: Take only this many of the newest in that range.
+    """
     return view_of(run).read(lambda at: records.items_between(at, at.timeline.journal, journal.KIND, start, stop, last))
 
 
 def decided(run: Run, start: int | None = None, stop: int | None = None, *, last: int | None = None) -> list[Item]:
-    """Like `events`, for decisions."""
+    """The run's decisions, oldest first, each with its key. The arguments are those of `events`."""
     return view_of(run).read(
         lambda at: records.items_between(at, at.timeline.decisions, decisions.KIND, start, stop, last)
     )
 
 
 def decision(run: Run, *keys: str | int) -> Item:
-    """The decision under the first of these keys that has one. Raises `NotFoundError` if none has."""
+    """The decision under the first of these keys that has one.
+
+    Raises:
+        NotFoundError: The run has a decision under none of them.
+    """
     return view_of(run).read(lambda view: records.find_decision(view, keys))
 
 
 def pending_effects(run: Run) -> list[Item]:
-    """The effects that are not acknowledged, oldest first."""
+    """The effects that are not acknowledged, oldest first, each with its delivery id as its key."""
     return view_of(run).read(records.unacknowledged_effects)
 
 
 @dataclass(frozen=True)
 class Loss:
-    """How much history a change drops."""
+    """How many checkpoints, events, decisions and effects a change to a run would drop."""
 
     checkpoints: int
     events: int
@@ -56,7 +67,7 @@ class Loss:
 
 
 def loss(run: Run, step: int | None = None) -> Loss:
-    """What rewinding the run to `step` would drop or, with no step, deleting it."""
+    """What rewinding the run to `step` would drop or, with no step, what deleting it would. It changes nothing."""
 
     def count(view: View) -> Loss:
         kept = Timeline() if step is None else view.timeline.through_step(view.reader, step)

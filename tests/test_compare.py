@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 import pagestore
 from pagestore.checkpoint import compare
 from pagestore.pages.reader import PageReader
-from pagestore.values import names
 
 
 @dataclasses.dataclass
@@ -233,7 +232,8 @@ def test_no_hook_is_run_and_pickled_code_is_not_compared():
 
 def test_the_engines_classes_are_not_needed(monkeypatch):
     old, new = saved(*({"agents": {Mood.CALM: Agent(1, wealth)}} for wealth in (1.0, 2.0)))
-    monkeypatch.setattr(names, "find", lambda name: None)
+    monkeypatch.delitem(globals(), "Agent")
+    monkeypatch.delitem(globals(), "Mood")
     with pytest.raises(pagestore.UnsupportedValueError):
         old.load()
     assert list(map(str, compare(old, new))) == ["state['agents'][Mood.CALM]['wealth']: 1.0 -> 2.0"]

@@ -11,7 +11,7 @@ from pagestore.inspect.summary import is_atom
 from pagestore.values.dtypes import name_of_bits
 from pagestore.values.handlers import ARRAY_LIKE, converter_named
 from pagestore.values.nodes import LONG_ITEMS
-from pagestore.values.paths import Path, show_path
+from pagestore.values.paths import PLAIN_COPY, Path, show_path
 from pagestore.values.read.finding import Found, PartOfSubclass, PartOfValue, find
 from pagestore.values.read.lazy_tree import Boxed, Collection, Reference, StoredArray, resolve, step_for
 from pagestore.values.read.root import StoredRoot
@@ -24,7 +24,7 @@ _WITH_NULLS = "cells", "IntegerArray", "FloatingArray", "BooleanArray"  # how co
 
 
 def as_stored_array(found: Found) -> Found:
-    """The same, or for a tensor or another array of some library's, its NumPy array."""
+    """If a tensor or another library's array was found, the NumPy array of its cells. Otherwise what was found."""
     with decoding():
         array = _array_of(resolve(found.node)) if found.is_whole else None
     return found._replace(node=array) if array else found
@@ -56,7 +56,7 @@ def numeric_paths(root: StoredRoot) -> list[Path]:
 
 def _array_of(value: Any) -> StoredArray | None:
     if isinstance(value, Boxed) and value.kind == "subclass":  # A subclass of ndarray is stored with a plain copy.
-        value = resolve(value.holders().get((0,)))
+        value = resolve(value.holders().get(PLAIN_COPY))
     elif isinstance(value, Boxed | PartOfValue | PartOfSubclass):
         value = value.array
     return value if isinstance(value, StoredArray) and not value.cells.dtype.hasobject else None

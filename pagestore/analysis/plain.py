@@ -18,7 +18,7 @@ _MOST_DEPTH = 32
 
 
 def as_plain(value: Any, depth: int = 0) -> Any:
-    """What JSON can hold, apart from NaN and keys that are integers. Whatever has no such form is given as text."""
+    """The value as JSON can hold it, though NaN and integer keys stay. Whatever has no such form becomes text."""
     cls = type(value)
     if cls in _PLAIN_TYPES:
         return value
@@ -41,7 +41,7 @@ def as_plain(value: Any, depth: int = 0) -> Any:
 
 
 def as_array(value: Any) -> Array:
-    """A masked array if it has nulls, and an array of objects if it makes no other without being changed."""
+    """The value as one array. It is masked where there are nulls, and holds objects if no other dtype is exact."""
     contents = _contents(value)
     if isinstance(contents, np.ndarray) and not contents.dtype.hasobject:
         return contents

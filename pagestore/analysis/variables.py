@@ -85,7 +85,10 @@ class _Seen(NamedTuple):
 
 
 def all_variables(checkpoints: Sequence[StoredCheckpoint]) -> list[Variable]:
-    """Those that a few evenly spaced checkpoints have. Only one that changes among a sample is looked up in all."""
+    """A variable for each array and number that a few evenly spaced checkpoints have.
+
+    Its dtype and shape come from a larger sample. Only if they change within that is every checkpoint looked at.
+    """
     found = read_series(_spread(checkpoints, _SEARCHED_STEPS), [numeric_paths])
     paths = list(dict.fromkeys(path for _, (paths,) in reversed(list(found)) for path in paths))
     outlines = _outlines(sample := _spread(checkpoints, _SAMPLED_STEPS), paths)
@@ -102,12 +105,15 @@ def all_variables(checkpoints: Sequence[StoredCheckpoint]) -> list[Variable]:
 
 
 def named_variables(checkpoints: Sequence[StoredCheckpoint], paths: Sequence[Path]) -> list[Variable]:
-    """Those at these paths, each looked up in every checkpoint."""
+    """A variable for each of these paths, whose dtype and shape are looked up in every checkpoint."""
     return list(map(_variable, paths, _outlines(checkpoints, paths)))
 
 
 def value_at(root: StoredRoot, path: Path, rows: dict[Any, int] | None = None) -> Value:
-    """It is read only if it is not stored as an array. None counts as absent. `rows` is as in `Variable`."""
+    """The value at a path, which is loaded only if it is not stored as an array. `rows` is as in `Variable`.
+
+    A value of None counts as absent.
+    """
     live = None
     with unless_absent():
         found = root.find(path)
@@ -164,6 +170,7 @@ def _outlines(checkpoints: Sequence[StoredCheckpoint], paths: Sequence[Path]) ->
 
 
 def _variable(path: Path, seen: _Seen) -> Variable:
+    """The variable that holds all that was seen at a path. Raises if those values make no one array."""
     present = {outline: step for outline, step in seen.steps.items() if outline.dtype is not None}
     if not present:
         raise NotFoundError(f"{no_such_path(path)} in any of these checkpoints")
@@ -182,7 +189,7 @@ def _variable(path: Path, seen: _Seen) -> Variable:
 
 
 def _listed(outlines: dict[ValueOutline, int]) -> str:
-    """The first few that differ in more than their size."""
+    """Describes the first few outlines that differ in more than their size."""
     kinds: dict[Any, str] = {}
     for outline, step in outlines.items():
         kinds.setdefault(

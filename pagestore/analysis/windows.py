@@ -20,7 +20,10 @@ from pagestore.values.read.root import StoredRoot
 
 
 def read_window(checkpoints: Sequence[StoredCheckpoint], variable: Variable, key: tuple[Any, ...]) -> Array:
-    """A row for each checkpoint. For each axis, `key` has an index, a rising slice or a list of indexes."""
+    """An array with a row for each checkpoint.
+
+    For each axis, `key` has an index, a rising slice or a list of indexes.
+    """
     indexes = [np.arange(length)[each] for length, each in zip(variable.shape, key, strict=True)]
     # Lists are picked from the slice that spans them. Every axis is kept until the end, which makes padding simple.
     spans = tuple(
@@ -53,6 +56,7 @@ def read_window(checkpoints: Sequence[StoredCheckpoint], variable: Variable, key
 
 
 def _padded(value: Array | ValueOutline, variable: Variable, shape: tuple[int, ...], step: int) -> Array:
+    """One step's cells in the variable's dtype, and filled up to `shape`. An outline stands for no cells."""
     if isinstance(value, ValueOutline):
         if not variable.holds(value):
             expected = described(ValueOutline(variable.dtype, variable.shape, False, variable.dimensions))
@@ -80,6 +84,6 @@ def _padded(value: Array | ValueOutline, variable: Variable, shape: tuple[int, .
 
 
 def _is_exact(values: Array, dtype: np.dtype[Any]) -> bool:
-    """Floats round large integers, and dates in a finer unit wrap around."""
+    """Whether `dtype` keeps these values. Floats round large integers, and dates in a finer unit wrap around."""
     with np.errstate(invalid="ignore"):
         return np.array_equal(values.astype(dtype).real.astype(values.dtype), values, equal_nan=True)

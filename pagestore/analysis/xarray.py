@@ -58,7 +58,11 @@ class PagestoreBackend(BackendEntrypoint):
             every: Take only the steps that are multiples of this.
             drop_variables: Names to leave out.
 
+        Returns:
+            A dataset whose variables all have `step` as their first dimension, with a `time` coordinate along it.
+
         Raises:
+            UsageError: The store has several runs and none is named, or a path is malformed.
             NotFoundError: There is no such store or run, it has no such checkpoints, or none of them has a path.
             UnsupportedValueError: The values at one of `paths` do not make one array.
         """
@@ -141,9 +145,10 @@ class _LazyArray(BackendArray):
 
 
 class _Variable(xarray.Variable):
-    """xarray names Dask's tasks by the arguments of `open_dataset` alone.
+    """A variable whose Dask tasks are named by its checkpoints too.
 
-    A run that was started again would then have the same tasks as before, and Dask would give their old results.
+    xarray names tasks by the arguments of `open_dataset` alone. A run that was started again would then have the same
+    tasks as before, and Dask would give their old results.
     """
 
     __slots__ = ()
@@ -221,6 +226,7 @@ def _dataset(
 
 
 def _named(paths: Any) -> dict[str, Path] | None:
+    """The `paths=` argument as parsed paths, by the names of their variables."""
     if paths is None:
         return None
     if isinstance(paths, tuple) and not all(isinstance(path, str | tuple | list) for path in paths):
@@ -240,7 +246,7 @@ def _names(paths: list[Path]) -> list[str]:
 
 
 def _absolute(location: str) -> str:
-    """Workers may have another working folder."""
+    """The location in a form that holds for Dask's workers, which may have another working folder."""
     return location if "://" in location else os.path.abspath(os.path.expanduser(location))
 
 

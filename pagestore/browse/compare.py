@@ -9,6 +9,7 @@ from pagestore.values.paths import Path
 
 
 def compare_states(a: StoredCheckpoint, b: StoredCheckpoint, path: Path, limit: int | None) -> list[Difference]:
+    """The first `limit` differences between two checkpoints' states, or their parts at `path`."""
     if not path and a.fingerprint.equals(b.fingerprint):
         return []
     way = Comparison if a.has_flag(FORMAT_2) == b.has_flag(FORMAT_2) else AcrossFormats

@@ -61,7 +61,7 @@ def checkpoint_html(checkpoint: StoredCheckpoint) -> str:
         yield _facts({"Time": checkpoint.time, "Saved": _saved(checkpoint), "Meta": meta_of(checkpoint)})
         yield _state(checkpoint)
 
-    return _shown(f"StoredCheckpoint at step {checkpoint.step} of {checkpoint.view.name}", parts)
+    return _shown(f"Checkpoint at step {checkpoint.step} of {checkpoint.view.name}", parts)
 
 
 def _shown(title: str, parts: Callable[[], Iterable[Element]]) -> str:

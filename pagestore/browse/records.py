@@ -22,13 +22,16 @@ _LINE = 160
 
 
 class Shown:
-    """A stored value, which is read further as it is asked for. `str` gives it in one line."""
+    """A stored value that is read only as far as it is shown, and needs none of its classes. `str` gives one line.
+
+    Use it while the store is open.
+    """
 
     def __init__(self, stored: Any) -> None:
         self._stored = stored
 
     def plain(self) -> Any:
-        """Data that `json.dumps` takes."""
+        """All of the value, as data that `json.dumps` takes. An instance becomes a dict with a "$type"."""
         with decoding():
             return plain(self._stored)
 
@@ -85,6 +88,7 @@ def unacknowledged_effects(view: View) -> list[Item]:
 def items_between(
     view: View, chain: Chain, kind: str, start: int | None, stop: int | None, last: int | None
 ) -> list[Item]:
+    """The records of one log with `start <= step < stop`, oldest first, or only the `last` of those."""
     if last is None:
         return list(_items(view.reader, in_steps(chain.log, view.reader, start, stop), kind))
     log = chain.log.through(view.reader, lambda entry: stop is None or entry.step < stop)

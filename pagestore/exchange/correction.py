@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pagestore.checkpoint import Checkpoint, as_stored
-from pagestore.errors import NotFoundError, UsageError
+from pagestore.errors import NotFoundError, ReplayError, UsageError
 from pagestore.exchange.files import read_tree, reading
 from pagestore.exchange.nested_lists import from_cells
 from pagestore.exchange.notation import Reader, tag_of, unescaped
@@ -36,7 +36,13 @@ _REPR.maxstring = _REPR.maxother = 80
 
 
 class Change(NamedTuple):
-    """Short descriptions of a value. None stands for one that was added, or deleted."""
+    """One value that a patch changes.
+
+    Attributes:
+        path: Where it is, as text such as `state['params']['dt']`.
+        before: A short description of the old value, or None if the patch adds it.
+        after: A short description of the new value, or None if the patch deletes it.
+    """
 
     path: str
     before: str | None
@@ -51,8 +57,15 @@ class _Exactly(NamedTuple):
 
 @dataclass(frozen=True)
 class Correction:
+    """What `edit` did or, in a dry run, would do.
+
+    Attributes:
+        changes: Each value that the patch changes. Those that it leaves as they were are not listed.
+        checkpoint: The corrected checkpoint. None in a dry run, or if there are no changes.
+    """
+
     changes: list[Change]
-    checkpoint: Checkpoint | None  # None in a dry run, or if the state already was as the patch says
+    checkpoint: Checkpoint | None
 
 
 def edit(
@@ -65,13 +78,38 @@ def edit(
     dry_run: bool = False,
     max_bytes: int | None = None,
 ) -> Correction:
-    """Merge a patch into the newest state, or into its part at `path`, and commit the result in its place.
+    """Merge a patch file into the run's newest state, and commit the result in that checkpoint's place.
 
-    It takes no step, and the new checkpoint's `corrected` is the one before.
-    The patch may name keys that the state lacks only with `add`, so that a misspelt one is an error.
+    The new checkpoint has the same step, and its `corrected` is the old one. The journal gets an event that lists the
+    changes. None of the state's classes is needed, and no hook runs.
+
+    Args:
+        run: The run to correct.
+        patch: A .toml, .json, .npy or .npz file in the shape of the state, with only what changes.
+        path: The part of the state that the patch is for. By default, all of it.
+        reason: Why, for the journal's event.
+        add: Whether the patch may name keys that the state lacks. Without it, a misspelt key is an error.
+        dry_run: Only list the changes, and commit nothing.
+        max_bytes: As for `read_state`.
+
+    Returns:
+        The changes, and the new checkpoint.
+
+    Raises:
+        NotFoundError: There is no such file, checkpoint, path or key.
+        FormatError: The file is malformed.
+        LimitError: The file is too large, or nested too deeply.
+        UsageError: A value does not fit its place.
+        ReplayError: The run has events after its newest checkpoint.
     """
     newest, root = run.checkpoint(), as_path(path)
-    require_no_events_after(view_of(run), as_stored(newest).entry)
+    try:
+        require_no_events_after(view_of(run), as_stored(newest).entry)
+    except ReplayError:
+        raise ReplayError(
+            f"run {run.name!r} has events after its checkpoint at step {newest.step}, which a correction would leave "
+            "out; save a checkpoint, or rewind to that step, first"
+        ) from None
     with reading(patch) as (stream, kind), stand_ins():
         tree = read_tree(stream, kind, max_bytes)
         wanted = list(_leaves(tree, (), Reader() if kind in ("toml", "json") else None))
@@ -107,7 +145,7 @@ def edit(
 
 
 def _leaves(tree: Any, keys: tuple[str, ...], notation: Reader | None) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """A plain table is merged key by key. Anything else replaces what is there."""
+    """Each value of a patch, with its keys. A plain table is merged key by key, and anything else is one value."""
     if len(keys) > MAX_DEPTH:
         raise too_deep()
     if isinstance(tree, dict) and not (notation and tag_of(tree)):
@@ -125,7 +163,7 @@ def _leaves(tree: Any, keys: tuple[str, ...], notation: Reader | None) -> Iterat
 
 
 class _State:
-    """Looks up paths, reading only what they lead to, and each thing on the way once."""
+    """The state that a patch is for. It reads only what the patch's paths lead to, and each thing on the way once."""
 
     def __init__(self, root: Any) -> None:
         self._places: dict[Path, Any] = {(): root}
@@ -168,6 +206,7 @@ class _State:
         return None if old is not _ABSENT and state_hash(old) == state_hash(new) else (path, old, new)
 
     def _addition(self, path: Path, keys: tuple[str, ...], value: Any, add: bool) -> tuple[Path, Any, Any] | None:
+        """Like `change`, where the first of the `keys` is not in the state."""
         if value is _DELETE or not add:
             hint = "" if value is _DELETE else "; check its spelling, or pass --add (add=True) to add it"
             raise NotFoundError(f"there is no {show_path((*path, keys[0]))}{hint}")
@@ -213,7 +252,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _meanings(text: str) -> list[Any]:
-    """Files have only text keys, so "17" may mean 17, and "3,4" an array's cell."""
+    """The keys that a file's text may mean. Files have only text keys, so "17" may be 17, and "3,4" an array's cell."""
     if not _INDEXES.fullmatch(text):
         return [text]
     numbers = tuple(map(int, text.split(",")))
@@ -221,7 +260,7 @@ def _meanings(text: str) -> list[Any]:
 
 
 def _like(old: Any, new: Any, in_array: bool) -> Any:
-    """A plain number or list takes the type of the float, tuple or array that it replaces."""
+    """The new value in the old one's type, where a plain number or list replaces a float, a tuple or an array."""
     if type(old) is np.ndarray or isinstance(old, np.generic):
         if in_array and isinstance(new, np.ndarray | np.generic):
             if (new.dtype, new.shape) != (old.dtype, old.shape):

@@ -22,7 +22,23 @@ _FORMATS = "toml", "json", "npy", "npz"
 
 
 def export(checkpoint: Checkpoint, file: FileName, *, path: Any = (), overwrite: bool = False) -> str:
-    """Write a checkpoint's state, or the part at `path`, and return the `state_hash` that importing the file gives."""
+    """Write a checkpoint's state, or a part of it, to a file. It needs none of the state's classes, and runs no hook.
+
+    Args:
+        checkpoint: The checkpoint.
+        file: Its extension chooses the format: .toml, .json, .npy or .npz.
+        path: The part to write. By default, the whole state.
+        overwrite: Whether to replace a file that exists.
+
+    Returns:
+        The `state_hash` that importing the file gives.
+
+    Raises:
+        NotFoundError: The state has no such path.
+        UnsupportedValueError: The format cannot hold the value exactly, or the value has pickled code.
+        LimitError: The value is too large, or nested too deeply, for text.
+        UsageError: The extension is none of those, or the file exists.
+    """
     format_of(file)
     at = as_path(path)
     if checkpoint.pickled and not at:
@@ -40,7 +56,21 @@ def export(checkpoint: Checkpoint, file: FileName, *, path: Any = (), overwrite:
 
 
 def import_run(run: Run, state: Any, *, step: int = 0, time: float | None = None) -> Checkpoint:
-    """Start a new run from a state that `read_state` gave. A run that has begun is left alone."""
+    """Start a new run from a state, such as one that `read_state` gave.
+
+    Args:
+        run: A run that has no commit yet.
+        state: Its first state.
+        step: The step of that checkpoint.
+        time: The simulated time of that checkpoint.
+
+    Returns:
+        The checkpoint.
+
+    Raises:
+        ConflictError: The run has begun already. It is left as it is.
+        UnsupportedValueError: The state cannot be saved.
+    """
     taken = ConflictError(f"run {run.name!r} already exists, and is unchanged; import under another name")
     if run.step is not None:
         raise taken
@@ -55,9 +85,21 @@ def import_run(run: Run, state: Any, *, step: int = 0, time: float | None = None
 
 
 def write_state(value: Any, file: FileName, *, overwrite: bool = False, at: Path = ()) -> str:
-    """Write a value in the format that the extension names. The file appears only once it has read back the same.
+    """Write a live value to a file, which appears only once it has been read back and found the same.
 
-    `at` is the value's path in its state, for error messages.
+    Args:
+        value: The value.
+        file: Its extension chooses the format: .toml, .json, .npy or .npz.
+        overwrite: Whether to replace a file that exists.
+        at: The value's path in its state, for error messages.
+
+    Returns:
+        The `state_hash` that importing the file gives.
+
+    Raises:
+        UnsupportedValueError: The format cannot hold the value exactly.
+        LimitError: The value is too large, or nested too deeply, for text.
+        UsageError: The extension is none of those, or the file exists.
     """
     kind = format_of(file)
     value = numpy_files.as_written(value) if kind in ("npy", "npz") else value
@@ -78,7 +120,23 @@ def write_state(value: Any, file: FileName, *, overwrite: bool = False, at: Path
 
 
 def read_state(file: FileName, *, max_bytes: int | None = None) -> Any:
-    """The value in a file. `max_bytes` is the most that an .npy or .npz file may unpack to."""
+    """Read the value in a file. The classes that it names must be imported or registered, and no package is trusted.
+
+    Args:
+        file: Its extension says the format: .toml, .json, .npy or .npz.
+        max_bytes: The most that an .npy or .npz file may unpack to. By default an .npz may unpack to 256 MiB, or to
+            50 times its size if that is more.
+
+    Returns:
+        The value.
+
+    Raises:
+        NotFoundError: There is no such file.
+        FormatError: The file is malformed. The message has the line or the path.
+        LimitError: The file is too large, or nested too deeply.
+        UnsupportedValueError: It names a class that is missing, or code that would need trust.
+        UsageError: The extension is none of those.
+    """
     with reading(file) as (stream, kind):
         return _read(stream, kind, max_bytes)
 
@@ -92,13 +150,14 @@ def format_of(file: FileName) -> str:
 
 @contextmanager
 def reading(file: FileName) -> Iterator[tuple[BinaryIO, str]]:
+    """Open a file, and give it with its format. Errors inside the block get the file's name."""
     kind = format_of(file)
     with open_existing(FilePath(file)) as stream, file_errors(FilePath(file), "read"), _naming(file):
         yield stream, kind
 
 
 def read_tree(stream: BinaryIO, kind: str, max_bytes: int | None) -> Any:
-    """Text as it is written, with its notation unread, or arrays."""
+    """What a file holds: its arrays, or its text as dicts and lists with the "$" notation still in them."""
     if kind in ("toml", "json"):
         return text.read_toml(stream) if kind == "toml" else text.read_json(stream)
     return numpy_files.read_npy(stream, max_bytes) if kind == "npy" else numpy_files.read_npz(stream, max_bytes)
@@ -118,7 +177,7 @@ def _naming(file: FileName) -> Iterator[None]:
 
 
 def _write(stream: BinaryIO, kind: str, value: Any, path: Path) -> list[tuple[Path, Array]]:
-    """Returns the arrays that it met."""
+    """Write the value, and return the arrays that were met, each with its path."""
     if kind in ("npy", "npz"):
         return (
             numpy_files.write_npy(stream, value, path) if kind == "npy" else numpy_files.write_npz(stream, value, path)
@@ -130,6 +189,7 @@ def _write(stream: BinaryIO, kind: str, value: Any, path: Path) -> list[tuple[Pa
 
 
 def _culprit(value: Any, again: Any, written: list[tuple[Path, Array]], path: Path) -> str:
+    """Says which part of a value did not come back the same from its file, as the start of a sentence."""
     owners: dict[int, Path] = {}
     for where, array in written:
         owner = array.base if isinstance(array.base, np.ndarray) else array

@@ -27,19 +27,20 @@ _WRITTEN_AS: dict[str, tuple[type, ...]] = {
 
 
 def describe_dtype(dtype: np.dtype[Any]) -> Any:
+    """The dtype's usual name, such as "float32", if that says all. Otherwise its stored description."""
     described = dtypes.describe(dtype)
     has_name = dtype.kind in "biufcmM" and not dtypes.is_ml(dtype)
     return dtype.name if has_name and dtypes.describe(np.dtype(dtype.name)) == described else described
 
 
 def parse_dtype(written: Any) -> np.dtype[Any]:
-    """Also takes the names that people use, such as "float32"."""
+    """The inverse of `describe_dtype`."""
     is_name = isinstance(written, str) and not written.startswith(dtypes.ML)
     return dtypes.rebuild(dtypes.describe(np.dtype(written)) if is_name else written)
 
 
 def to_cells(array: Array) -> Any:
-    """Nested lists or, if those would not give back the same bits, None."""
+    """The array as nested lists, or None if those would not give back the same bits."""
     kind = array.dtype.kind
     if kind not in _WRITTEN_AS or array.dtype.char in "gG" or dtypes.is_ml(array.dtype):
         return None
@@ -55,7 +56,10 @@ def to_cells(array: Array) -> Any:
 
 
 def from_cells(cells: Any, dtype: np.dtype[Any] | None, shape: tuple[int, ...] | None = None) -> Array:
-    """Raises `ValueError` with the cause. With no dtype, it is bool, int64, float64, complex128 or text."""
+    """The array that nested lists describe. Raises `ValueError`, with the cause, if a cell does not fit.
+
+    Without a dtype, it takes the first of bool, int64, float64, complex128 and text that fits.
+    """
     flat, found = _flattened(cells)
     types = set(map(type, flat))
     if dtype is None:

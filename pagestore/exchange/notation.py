@@ -13,7 +13,7 @@ from pagestore.errors import FormatError, LimitError, PagestoreError, Unsupporte
 from pagestore.exchange.nested_lists import MAX_CELLS, describe_dtype, from_cells, from_hex, parse_dtype, to_cells
 from pagestore.exchange.text import MAX_DEPTH, too_deep
 from pagestore.trees.drafts import Array
-from pagestore.values.classifier import Classifier
+from pagestore.values.classifier import Classifier, handler_of
 from pagestore.values.handler import Handler
 from pagestore.values.handlers import ARRAY, converter_named
 from pagestore.values.nodes import ClassName
@@ -28,7 +28,7 @@ _CLOCKS: dict[str, Any] = {"$datetime": dt.datetime, "$date": dt.date, "$time": 
 
 
 def tag_of(table: dict[str, Any]) -> str | None:
-    """A key of the user's own that starts with "$" is written with two."""
+    """The key that makes a table notation, such as "$tuple", or None. A user's own key has "$$" in place of "$"."""
     return next((key for key in table if key.startswith("$") and not key.startswith("$$")), None)
 
 
@@ -54,6 +54,7 @@ class Writer:
         self._classifier = Classifier()
 
     def document(self, value: Any, path: Path) -> Any:
+        """The tree for a whole file. `path` is the value's own, for error messages."""
         with FULL_TRUST.applied():
             tree = self._tree(value, path, 0)
         if self._labels:  # Only now is it known which values are met again.
@@ -158,11 +159,6 @@ class Writer:
         return tree
 
 
-def _is_mutable(value: Any) -> bool:
-    with FULL_TRUST.applied():
-        return Classifier(allow_pickle=True).of(value).mutable
-
-
 def _in_order(members: Any) -> list[Any]:
     return sorted(members, key=None if {*map(type, members)} <= {int, float} else repr)
 
@@ -174,6 +170,7 @@ class Reader:
         self._shared: dict[str, Any] = {}
 
     def value(self, tree: Any, path: Path = (), depth: int = 0) -> Any:
+        """The value for a tree that is at `path` in its file."""
         if not isinstance(tree, dict | list):
             return tree
         if depth > MAX_DEPTH:
@@ -216,7 +213,7 @@ class Reader:
                 real, imaginary = part(given)
                 return complex(real, imaginary)
             case "$datetime" | "$date" | "$time":
-                return _CLOCKS[tag].fromisoformat(given)
+                return _clock(tag, given)
             case "$tuple":
                 return tuple(part(given))
             case "$set" | "$frozenset":
@@ -227,7 +224,7 @@ class Reader:
                 return _array(tree, part(given), scalar=tag == "$scalar")
             case "$shared":
                 value = part(tree["value"])
-                if given in self._shared or not _is_mutable(value):
+                if given in self._shared or not handler_of(value).mutable:
                     raise ValueError(f"{given!r} must name one mutable value, such as a list or an array")
                 return self._shared.setdefault(given, value)
             case "$same":
@@ -274,6 +271,15 @@ def _check_keys(tag: str, tree: dict[str, Any]) -> None:
         raise ValueError(f"it needs {needed!r} beside it")
     if extra := tree.keys() - {tag, needed, *(_ARRAY_KEYS if tag in ("$array", "$scalar") else ())}:
         raise ValueError(f"{min(extra)!r} does not belong beside it")
+
+
+def _clock(tag: str, text: str) -> Any:
+    cls = _CLOCKS[tag]
+    try:
+        return cls.fromisoformat(text)
+    except ValueError:
+        example = {"$date": "2020-12-31", "$time": "23:59:00", "$datetime": "2020-12-31T23:59:00"}[tag]
+        raise ValueError(f"{text!r:.40} is not a {cls.__name__} in ISO form, such as {example!r}") from None
 
 
 def _dict(pairs: list[Any], part: Callable[..., Any]) -> dict[Any, Any]:

@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 from pagestore.errors import FormatError, LimitError, UnsupportedValueError
 from pagestore.exchange.text import MAX_DEPTH, too_deep
 from pagestore.trees.drafts import Array
-from pagestore.values.classifier import Classifier
+from pagestore.values.classifier import handler_of
 from pagestore.values.handlers import ARRAY_LIKE
 from pagestore.values.paths import Path, show_path
 from pagestore.values.trust import FULL_TRUST
@@ -26,9 +26,9 @@ _ALWAYS_ALLOWED_BYTES, _ALLOWED_GROWTH = 256 << 20, 50
 
 
 def as_written(value: Any, depth: int = 0) -> Any:
-    """These files have only cells: no tensors, no read-only flag, and no order of axes but C's and Fortran's."""
+    """The value as these files can hold it: with arrays for tensors, all writeable, and in C's or Fortran's order."""
     with FULL_TRUST.applied():
-        handler = Classifier(allow_pickle=True).of(value)
+        handler = handler_of(value)
         if handler.name in ARRAY_LIKE and type(cells := handler.to_state(value)[0]) is np.ndarray:
             return cells.copy("A")
     if type(value) is np.ndarray:
@@ -39,6 +39,7 @@ def as_written(value: Any, depth: int = 0) -> Any:
 
 
 def write_npy(stream: IO[bytes], value: Any, path: Path) -> list[tuple[Path, Array]]:
+    """Write one array, and return it with its path."""
     if type(value) is not np.ndarray or value.dtype.hasobject:
         what = "an array of objects" if type(value) is np.ndarray else f"a {type(value).__name__}, not an array"
         raise UnsupportedValueError(
@@ -49,6 +50,7 @@ def write_npy(stream: IO[bytes], value: Any, path: Path) -> list[tuple[Path, Arr
 
 
 def write_npz(stream: BinaryIO, value: Any, path: Path) -> list[tuple[Path, Array]]:
+    """Write a nest of dicts of arrays, and return each array with its path."""
     if type(value) is not dict:
         raise UnsupportedValueError(f"{show_path(path)} is not a dict of arrays; export one array to .npy")
     arrays = []
@@ -78,7 +80,7 @@ def read_npy(stream: BinaryIO, max_bytes: int | None) -> Array:
 
 
 def read_npz(stream: BinaryIO, max_bytes: int | None) -> dict[str, Any]:
-    """Names with slashes become nested dicts."""
+    """The file's arrays as a dict. Names with slashes become nested dicts."""
     if max_bytes is None:
         max_bytes = max(_ALWAYS_ALLOWED_BYTES, _ALLOWED_GROWTH * os.fstat(stream.fileno()).st_size)
     state: dict[str, Any] = {}

@@ -115,12 +115,12 @@ def _json_hint(error: json.JSONDecodeError) -> str:
 
 
 def _found(rest: str) -> str:
-    """In ASCII, so that a curly quote or a no-break space shows for what it is."""
+    """Quotes the text at a fault in ASCII, so that a curly quote or a no-break space shows for what it is."""
     return f", at {rest[:20]!a}" if rest else ""
 
 
 def _repeated_keys(text: str) -> Iterator[tuple[str, int]]:
-    """The parser does not say where it is, so this goes over text that it has found well formed."""
+    """Each key that a JSON object has twice, with its offset, which the parser does not tell."""
     open_tables: list[set[str]] = []
     for token in _JSON_TOKEN.finditer(text):
         if token[0] == "{":
@@ -159,7 +159,10 @@ def _bracketed(start: str, parts: list[str], end: str, indent: str, last: str, *
 
 
 def toml_text(tree: dict[str, Any]) -> str:
-    """TOML libraries move tables after other values, which would change a dict's order and so the state."""
+    """The tree as TOML.
+
+    A library would move tables after other values, which changes a dict's order and so the state.
+    """
     return "".join(_sections(tree, ())).lstrip("\n") or "# An empty table.\n"
 
 

@@ -23,7 +23,7 @@ from pagestore.values.read.columns import COLUMNS, NATURALS, Blanks, Column, Nat
 from pagestore.values.read.lazy_tree import Opaque
 from pagestore.values.read.loader import Loader
 from pagestore.values.read.root import StoredRoot, StoredTable
-from pagestore.values.read.source import Source
+from pagestore.values.read.source import Source, no_such_entry
 
 _LAYOUTS = list[tuple[Natural, Natural, Shape, tuple[int, ...]]]
 _unpickled: WeakKeyDictionary[Loader, list[Any]] = WeakKeyDictionary()
@@ -49,7 +49,7 @@ def _shared_tables(shared: nodes.Data, source: Source) -> list[StoredTable]:
 
 
 class _References(ReferenceColumn):
-    """Its node is `OldShared`, or the entries themselves."""
+    """References to entries. Its node is an `OldShared`, or a list of the entries' numbers."""
 
     @cached_property
     def entries(self) -> Array:
@@ -58,7 +58,7 @@ class _References(ReferenceColumn):
             self.node if is_listed else list(accumulate(self.source.listed(self.node.entries, self.count, list[int])))
         )
         if found and not 0 <= min(found) <= max(found) < self.source.root.table_starts[-1]:
-            raise FormatError("a stored value refers to a shared object that is not there")
+            raise no_such_entry()
         return np.array(found, np.int64)
 
 
@@ -71,6 +71,8 @@ class _Views(ViewColumn):
 
 
 class _Pickled(Column):
+    """Objects in the root's one pickle, which each load unpickles at most once."""
+
     def peek(self, index: int) -> Any:
         return Opaque(self, index)
 

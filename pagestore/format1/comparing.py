@@ -11,6 +11,8 @@ from pagestore.values.read.lazy_tree import Boxed, Opaque, StoredArray, resolve
 
 
 class AcrossFormats(Comparison):
+    """A comparison that ignores the differences that come only from the two formats."""
+
     def values(self, path: Path, old: Any, new: Any) -> Steps:
         was, now = resolve(old), resolve(new)
         if isinstance(was, Opaque) or isinstance(now, Opaque):

@@ -28,7 +28,7 @@ class _Stretch(NamedTuple):
 
 
 def changed_cells(path: Path, old: Grid, new: Grid) -> Iterator[Difference]:
-    """The arrays have one dtype and shape. The cell that it names is the first in the order that they are stored."""
+    """One difference if two arrays of one dtype and shape differ. It names the first such cell in stored order."""
     axes = list(range(len(old.shape)))
     if isinstance(old, Cells) and isinstance(new, Cells) and old.strides == new.strides and axes != old.axes_in_memory:
         axes = old.axes_in_memory
@@ -52,6 +52,7 @@ def changed_cells(path: Path, old: Grid, new: Grid) -> Iterator[Difference]:
 
 
 def _stretches(old: Grid, new: Grid, corner: tuple[int, ...]) -> Iterator[_Stretch]:
+    """The parts of the two arrays that may differ, read a bounded amount at a time."""
     if isinstance(old, Tiles) and isinstance(new, Tiles) and _boxes(old) == _boxes(new):
         for (place, old_tile), (_, new_tile) in zip(old.tiles, new.tiles, strict=True):
             yield from _stretches(old_tile, new_tile, tuple(np.add(corner, place).tolist()))
@@ -80,7 +81,7 @@ def _is_in_c_order(cells: Cells) -> bool:
 
 
 def _unlike(old: Cells, new: Cells) -> Iterator[tuple[int, int]]:
-    """Ranges of cells, outside which the two are the same bytes of the same pages."""
+    """The ranges of cells that may differ. Outside them, both arrays are the same bytes of the same pages."""
     if old.blob.root and (old.blob.root, old.offset) == (new.blob.root, new.offset):
         return
 

@@ -38,6 +38,8 @@ _ABSENT = object()
 
 
 class Pair(NamedTuple):
+    """The nodes at one path in the two states, which are yet to be compared."""
+
     path: Path
     old: Any
     new: Any
@@ -59,7 +61,10 @@ Steps: TypeAlias = Iterator[Difference | Pair]
 
 
 def differences(old: Any, new: Any, path: Path, limit: int | None, comparison: "Comparison") -> list[Difference]:
-    """Between the tops of two lazy trees. A shared object is reported once, under its shortest path."""
+    """The first `limit` differences under `path` of two lazy trees.
+
+    A shared object comes once, by its shortest path.
+    """
     with decoding():
         start = Pair(path, *(_part_or_absent(side, path) for side in (old, new)))
         if start.old is _ABSENT and start.new is _ABSENT:
@@ -88,7 +93,10 @@ class Comparison:
         self._owner: Path | None = None  # the path of the value being compared, if no path leads into it
 
     def run(self, start: Pair) -> Iterator[Difference]:
-        """Entries wait their turn, nearest first, so paths stay short and a chain can be of any length."""
+        """All differences under a pair.
+
+        Entries wait their turn, nearest first, so paths are short and nothing recurses.
+        """
         yield from self._walk(start)
         # Entries that are surely equal are walked only to find a path to one that may not be.
         while queue := self._waiting or (self._unvisited and self._waiting_and_equal) or self._waiting_without_path:
@@ -129,7 +137,7 @@ class Comparison:
         return [_changed(path, *owners)] if found and owners and is_atom(owners[0]) else found
 
     def _tokens(self) -> list[Token]:
-        """For each side. Entry numbers shift, so a shared object goes by the one it was paired with, or by content."""
+        """A `token` function for each side. Entries' numbers shift, so one goes by its partner, or by its content."""
         turns = [len(partners) for partners in self._partners]  # Later pairings must not rename it midway.
 
         def name(side: int, shared: Reference) -> Hashable:
@@ -180,10 +188,11 @@ class Comparison:
             yield _changed(path, old, new)
 
     def _are_partners(self, old: Reference, new: Reference) -> bool:
-        """Whether one of them is new here. Comparing objects that both have other partners could pair all with all."""
+        """Whether either entry was first met opposite the other. Comparing any others could pair all with all."""
         return self._partners[0][old.entry].partner == new.entry or self._partners[1][new.entry].partner == old.entry
 
     def _sharing(self, path: Path, old: Any, new: Any) -> Steps:
+        """Pair up entries, and report a place that holds a shared object on one side but not on the other."""
         entries = [side.entry if isinstance(side, Reference) else None for side in (old, new)]
         sides = []
         for partners, entry, partner in zip(self._partners, entries, reversed(entries), strict=True):
@@ -210,7 +219,7 @@ class Comparison:
             yield from self._states(Pair(path, old.state, new.state), (), shown, (old, new))
 
     def _states(self, pair: Pair, place: Path, shown: set[Path], owners: tuple[Boxed, Boxed]) -> Steps:
-        """Paths lead into the `shown` places of the two states, and into nothing else."""
+        """Compare two states from `place` down. A difference outside the `shown` places is reported at the owner."""
         path, old, new = pair.path, resolve(pair.old), resolve(pair.new)
         if place in shown:
             is_hidden = any(owner.hides_attributes_at(place) for owner in owners)
@@ -230,9 +239,8 @@ class Comparison:
         titles, was, now = (array_title(old), array_title(new)), old.cells, new.cells
         if titles[0] != titles[1] or was.dtype != now.dtype or old.axes != new.axes:
             yield Difference(path, "type" if was.shape == now.shape else "shape", *titles)
-        if (
-            was.shape != now.shape or was.dtype != now.dtype or was.dtype.hasobject
-        ):  # Objects are compared in their host.
+        # The objects in a view are compared where its host is.
+        if was.shape != now.shape or was.dtype != now.dtype or was.dtype.hasobject:
             return
         if old.view and new.view and old.view[1:] == new.view[1:]:
             hosts = old.view[0], new.view[0]
@@ -324,6 +332,7 @@ class Comparison:
 
 
 def _items(path: Path, triples: Iterable[tuple[Any, Any, Any]], first: int = 0) -> Steps:
+    """A pair for each (key, old item, new item), except those that are plainly equal."""
     for position, (key, old, new) in enumerate(triples, first):
         # Most items are equal scalars. A zero has a sign that `==` does not see.
         if not (type(old) is type(new) and (type(old) in (str, int) or (type(old) is float and old)) and old == new):
@@ -331,7 +340,7 @@ def _items(path: Path, triples: Iterable[tuple[Any, Any, Any]], first: int = 0) 
 
 
 def _shifted(path: Path, old: list[Any], new: list[Any], old_start: int, new_start: int, tokens: list[Token]) -> Steps:
-    """A removed item has its old index, and any other its new one."""
+    """Compare items between which some were inserted or deleted. A removed one has its old index, others their new."""
     for _, olds, news in align(list(map(tokens[0], old)), list(map(tokens[1], new))):
         for was, now in zip_longest(olds, news):
             if now is None:
@@ -343,7 +352,7 @@ def _shifted(path: Path, old: list[Any], new: list[Any], old_start: int, new_sta
 
 
 def _is_same_object(step: Any, key: Any, other: _Entry | None) -> bool:
-    """A key that is nowhere else in the state is known only by its content. If that changed, its place must do."""
+    """Whether a removed key and an added one are one object that changed: unshared, and in the same position."""
     is_unshared = other is not None and not isinstance(key, Reference) and not isinstance(other[0], Reference)
     return is_unshared and type(step) is Described and step.position is not None
 
@@ -353,7 +362,7 @@ def _keys(collection: Collection) -> list[Hashable]:
 
 
 def _pages(pages: list[tuple[Chunk, Chunk]], common: set[bytes]) -> Iterator[Iterable[_Entry]]:
-    """A page of keys that both sides have stands for all of its keys, in the order as well."""
+    """The entries of a dict, page by page. A page of keys that both sides have is one entry, and is not read."""
     first = 0
     for keys, items in pages:
         yield (

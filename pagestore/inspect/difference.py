@@ -11,19 +11,29 @@ Kind: TypeAlias = Literal["added", "removed", "changed", "type", "shape", "cells
 
 @dataclass(frozen=True)
 class Difference:
-    """One place where two states differ. `before` and `after` are short descriptions, and None where there is none.
+    """One place where two states differ. `str` gives it in one line.
 
-    For "cells", they are the values of the first cell that differs.
+    Attributes:
+        path: Where it is, as `load(path=)` takes it.
+        kind: "added" or "removed" for a key, item or member; "changed" for another value of the same type; "type" or
+            "shape" if those differ; "cells" for an array's values; "order" for a dict's keys; and "sharing" if an
+            object is held in several places in only one of the states.
+        before: A short description of the old value, or None if there was none. For "cells", the first that differs.
+        after: The same for the new value.
+        cells: How many cells differ, in any bit. This and the rest are None unless the kind is "cells".
+        total_cells: How many cells the array has.
+        first_cell: The index of the first cell that differs, in the order that they are stored.
+        max_change: The largest absolute change, leaving out cells that are NaN on either side. None if no cell has one.
     """
 
     path: Path
     kind: Kind
     before: str | None
     after: str | None
-    cells: int | None = None  # how many differ, in any bit
+    cells: int | None = None
     total_cells: int | None = None
     first_cell: tuple[int, ...] | None = None
-    max_change: float | None = None  # the largest absolute one, leaving out cells that are NaN on either side
+    max_change: float | None = None
 
     @property
     def text(self) -> str:

@@ -41,18 +41,28 @@ _PLAIN_DEPTH = 100
 
 @dataclass(frozen=True)
 class Summary:
-    """A stored value in brief. `print` shows it as a tree."""
+    """A stored value in brief, as `Checkpoint.summary` gives it. `print` shows it as a tree.
 
-    key: str  # its key or index in its parent
+    Attributes:
+        key: Its key or index in its parent or, at the top, its path.
+        type: The full name of its type.
+        text: One line that describes it.
+        length: How many parts it has, or None for a scalar or an array.
+        shape: Its shape, if it is an array or a tensor.
+        dtype: Likewise, the name of its dtype.
+        parts: Summaries of its first parts, as many and as deep as were asked for.
+    """
+
+    key: str
     type: str
     text: str
-    length: int | None = None  # how many parts it has, of which `parts` are the first
+    length: int | None = None
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
     parts: tuple["Summary", ...] = ()
 
     def lines(self, indent: str = "") -> Iterator[str]:
-        """The tree, one line at a time."""
+        """The tree as lines of text, each starting with `indent`."""
         yield f"{indent}{self.key}: {self.text}"
         for part in self.parts:
             yield from part.lines(indent + "  ")
@@ -69,7 +79,7 @@ def summarise_state(root: StoredRoot, path: Path, depth: int, items: int) -> Sum
 
 
 def summarise(value: Any, key: str, depth: int, items: int) -> Summary:
-    """Down to `depth` levels, with the first `items` parts of each, and fewer below the top."""
+    """A node's summary, down to `depth` levels. It has the first `items` parts at the top, and fewer below."""
     value = resolve(value)
     kind = kind_of(value)
     if isinstance(array := value.array if isinstance(value, Boxed) else value, StoredArray):
@@ -118,6 +128,7 @@ def is_atom(value: Boxed) -> bool:
 
 
 def array_title(array: StoredArray) -> str:
+    """An array's dtype, shape and layout, in a few words."""
     layout = " view" if array.view else " Fortran" if array.fortran else " transposed" if array.axes else ""
     return f"array {_dtype_name(array)} {array.cells.shape}{layout}{'' if array.writeable else ' read-only'}"
 
@@ -137,7 +148,10 @@ def describe(value: Any, width: int = 60) -> str:
 
 
 def plain(value: Any, within: tuple[int | None, ...] = (), shown: set[int] | None = None) -> Any:
-    """As JSON holds it: an instance as an object with "$type", and what has no JSON form as its description."""
+    """A node as data for JSON. An instance is an object with "$type", and what JSON cannot hold is its description.
+
+    `within` has the entries on the way to this node, and `shown` the instances that were written out already.
+    """
     entry, shown = value.entry if isinstance(value, Reference) else None, set() if shown is None else shown
     value = resolve(value)
     # An instance is written out once, or a graph would take for ever.
@@ -209,7 +223,7 @@ def _label(key: Any, position: int) -> str:
 
 
 def _words(value: Any, width: int) -> Iterator[str]:
-    """Each level yields something before it descends, so a cycle ends when the line is full."""
+    """A node's description, in pieces. Each level yields before it descends, so a cycle ends when the line is full."""
     value = resolve(value)
     if isinstance(value, StoredArray):
         yield array_title(value)

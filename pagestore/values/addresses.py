@@ -26,6 +26,8 @@ _WORTH_A_TABLE, _FEW_PROBES, _WORTH_BORROWING = 4096, 48, 512
 
 
 class _Portable:
+    """Answers with Python's own functions, on any interpreter."""
+
     def addresses(self, values: list[Any], start: int = 0, stop: int | None = None) -> Array:
         """The `id` of each value from `start` to `stop`."""
         return np.fromiter(map(id, values[start:stop]), np.int64)
@@ -52,7 +54,7 @@ class _Portable:
 
 
 class _Direct(_Portable):
-    """Its two arrays span all of memory, so they stay in here, where no debugger will try to print them."""
+    """Answers by reading CPython's memory. Its arrays span all of that, so they are hidden here from debuggers."""
 
     def __init__(self) -> None:
         # An array cannot start at address 0, so index n is the word at address 8 * (n + 1).
@@ -90,6 +92,7 @@ class _Direct(_Portable):
         return tables
 
     def _header(self, values: list[Any], word: int) -> Array:
+        """One word of each value's header."""
         positions = self._words[self._items(values)] >> 3
         if word != 1:
             positions += word - 1
@@ -97,6 +100,7 @@ class _Direct(_Portable):
         return words
 
     def _items(self, values: list[Any]) -> slice:
+        """Where in `_words` a list keeps the pointers to its items."""
         if type(values) is not list:
             raise TypeError(f"expected a list, not a {type(values).__name__}")
         start = self._words.item(id(values) // _WORD + _ITEMS_WORD - 1) // _WORD - 1
@@ -104,7 +108,7 @@ class _Direct(_Portable):
 
 
 def _quickest() -> _Portable:
-    """The sizes are checked first, so that the test itself follows no wrong pointer."""
+    """`_Direct` if it passes a self-test. The sizes are checked first, so that the test follows no wrong pointer."""
     portable = _Portable()
     if sys.implementation.name != "cpython" or (object.__basicsize__, list.__basicsize__) != (2 * _WORD, 5 * _WORD):
         return portable
@@ -138,9 +142,9 @@ def same_objects(kept: list[Any], values: list[Any], start: int = 0) -> bool:
 
 
 def _first_slot(address: Any, mask: int) -> Any:
-    """Objects that were made together stay together, which suits the cache.
+    """Where an address belongs in the hash table. Objects that were made together stay close, which suits the cache.
 
-    Those of one size use only every few slots, so each stretch of memory is shifted into the gaps of the one before.
+    Objects of one size use only every few slots, so each stretch of memory is shifted into the gaps of the one before.
     """
     return (address >> 5) + (address >> 5 + mask.bit_length()) & mask
 
@@ -158,7 +162,7 @@ class AddressIndex:
         self._keys = self._numbers = np.zeros(0, np.int64)
 
     def add(self, values: list[Any]) -> tuple[list[Any], list[int] | Array]:
-        """The values that are new, each once, and the numbers of those that were met before."""
+        """Add the values. Returns those that are new, each once, and the numbers of those that were met before."""
         if len(values) < (_FEW_PROBES if len(self._keys) else _WORTH_A_TABLE):
             return self._add_few(values)
         wanted = addresses(values)

@@ -19,6 +19,7 @@ _MOST_PASSES = 64
 
 
 def types_in(values: list[Any]) -> set[type]:
+    """The distinct types of the values."""
     return set(map(type, values) if len(values) < FEW else number_types(values)[0])
 
 
@@ -86,7 +87,7 @@ def merge_groups(keys: Sequence[Hashable], tags: Tags) -> tuple[list[Any], Tags]
 
 
 def deal(values: list[Any], tags: Tags, size: int, wanted: Sequence[bool] = ()) -> list[list[Any]]:
-    """The values of each of `size` groups. Those that are not `wanted` may be left empty."""
+    """Sort the values into `size` groups by their tags. A group that is not `wanted` may be left empty."""
     if not len(tags):
         return [values] * size
     if not isinstance(tags, list):
@@ -97,7 +98,7 @@ def deal(values: list[Any], tags: Tags, size: int, wanted: Sequence[bool] = ()) 
 
 
 def gather(groups: Sequence[Iterable[Any]], tags: list[int]) -> list[Any]:
-    """The inverse of `deal`."""
+    """The inverse of `deal`: for each tag, the next value of that group."""
     return list(map(next, map(list(map(iter, groups)).__getitem__, tags)))
 
 
@@ -106,10 +107,12 @@ def as_list(numbers: Tags) -> list[int]:
 
 
 def flatten(sequences: Iterable[Iterable[Any]], onto: list[Any] | None = None) -> list[Any]:
+    """The items of all the sequences in one list, which is `onto` if that is given."""
     return reduce(iadd, sequences, [] if onto is None else onto)
 
 
 def unflatten(items: list[Any], lengths: list[int]) -> Iterator[Sequence[Any]]:
+    """The inverse of `flatten`: the items in runs of these lengths."""
     if len(lengths) == 1:
         return iter([items])
     if lengths and lengths[0] and lengths.count(lengths[0]) == len(lengths):
@@ -119,4 +122,5 @@ def unflatten(items: list[Any], lengths: list[int]) -> Iterator[Sequence[Any]]:
 
 
 def exhaust(calls: Iterator[object]) -> None:
+    """Run an iterator for its effects, without a loop in Python."""
     deque(calls, 0)

@@ -25,11 +25,15 @@ from pagestore.values.handlers import (
     import_converters,
     omitted_from,
 )
+from pagestore.values.trust import FULL_TRUST
 
 
 @dataclass
 class Classifier:
-    """The table as one save sees it. Classes can change between saves, so what it derives from them ends with it."""
+    """Gives handlers and states for the values of one save, and remembers both until it is closed.
+
+    Classes can change between saves, so each save has a classifier of its own.
+    """
 
     allow_pickle: bool = False
 
@@ -43,10 +47,11 @@ class Classifier:
         self._common: dict[Any, Any] = {}
 
     def close(self) -> None:
-        """The table is on a cycle, and must not keep the state's objects alive until Python's collector comes."""
+        """Let go of the state's objects now. The classifier is on a cycle, so it would keep them until the next gc."""
         vars(self).clear()
 
     def fresh(self) -> "Classifier":
+        """Another classifier with the same settings, which remembers nothing."""
         return Classifier(self.allow_pickle)
 
     def of(self, value: Any) -> Handler:
@@ -54,6 +59,7 @@ class Classifier:
         return handler.choose(value) if handler.choose else handler
 
     def for_class(self, cls: type) -> Handler:
+        """The handler for a class. If that has a `choose`, each value may need another."""
         return handlers_by_class.get(cls) or self._derived.get(cls) or self._derived.setdefault(cls, self._derive(cls))
 
     def number(self, values: list[Any], typed: tuple[list[type], Tags] | None = None) -> tuple[list[Handler], Tags]:
@@ -80,14 +86,15 @@ class Classifier:
         return number_keys(gather(groups, as_list(tags)) if len(tags) else list(groups[0]))
 
     def states(self, handler: Handler, values: list[Any]) -> list[Any]:
-        """A hook runs once in a save, however many passes that takes, and its fresh objects keep their identity."""
+        """The values' states. A hook runs only once in a save, so every pass sees the same objects in a state."""
         return handler.states(values) if handler.repeatable else [self._state(handler, value) for value in values]
 
     def state(self, handler: Handler, value: Any) -> Any:
-        """A value's state, for a look that does not count as a place that holds it."""
+        """One value's state, for a look that does not count as one more place that holds the value."""
         return handler.to_state(value) if handler.repeatable else self._kept(handler, value, 0)
 
     def start_pass(self) -> None:
+        """Begin another walk over the state, which meets the same places in the same order."""
         self._uses.clear()
 
     def _state(self, handler: Handler, value: Any) -> Any:
@@ -113,6 +120,7 @@ class Classifier:
         return hooks.CodeByValue()
 
     def _derive(self, cls: Any) -> Handler:
+        """The handler for a class that has not been met. The first rule that fits decides."""
         if issubclass(cls, Placeholder | stand_ins.StandIn):
             return replace(SCALAR, choose=lambda value: value.handler)
         import_converters("python" if cls is hooks.Named else cls.__module__)
@@ -153,6 +161,7 @@ class Classifier:
         return replace(plain, choose=lambda value: subclass if vars(value) else plain) if cls.__dictoffset__ else plain
 
     def _for_code(self, code: Any) -> Handler:
+        """The handler for a class, function or module that the state holds as a value."""
         if id(code) not in self._chosen:
             self._chosen[id(code)] = code, self._choose_for_code(code)
         return self._chosen[id(code)][1]
@@ -176,6 +185,7 @@ class Classifier:
         return self._by_value[cls]
 
     def _pickled(self, cls: type, omit: tuple[str, ...], what: str, to_register: str | None) -> Handler:
+        """A handler that stores code by value or, if that is not allowed, one that refuses it and says why."""
         if self.allow_pickle:
             return self._code.handler(cls, omit)
         call = f"call pagestore.register({to_register}), " if to_register else ""
@@ -184,6 +194,12 @@ class Classifier:
             "or save with allow_pickle=True"
         )
         return Handler("pickled", names.qualified(cls), cls, partial(_refuse, reason))
+
+
+def handler_of(value: Any) -> Handler:
+    """The handler for one value, outside a save. Nothing is stored, so trust and pickling set no limits."""
+    with FULL_TRUST.applied():
+        return Classifier(allow_pickle=True).of(value)
 
 
 def _choices(choose: Callable[[Any], Handler], values: list[Any]) -> Iterable[Handler]:

@@ -20,11 +20,18 @@ _only_scalars = SCALAR_TYPES.issuperset
 
 
 class _NotPlainError(Exception):
-    pass
+    """The value needs more than `_plain_copy` can do."""
 
 
 def state_hash(state: Any) -> str:
     """The `state_hash` that a checkpoint of this state would have. Nothing is stored, so no trust is needed.
+
+    Args:
+        state: Any value that `Run.save` takes without `allow_pickle=True`.
+
+    Returns:
+        64 hexadecimal digits. They depend on the values, their types, the order of each dict's keys, and which objects
+        and memory the state shares. They do not depend on the process, the store or the run's history.
 
     Raises:
         UnsupportedValueError: The state cannot be saved, or only with `allow_pickle=True`.
@@ -33,6 +40,7 @@ def state_hash(state: Any) -> str:
 
 
 def fingerprint(value: Any, name: str = "state") -> Fingerprint:
+    """The value's hash, and what that can be compared with. Errors call the value `name`."""
     captured = capture([value], name=name)
     form: Any = "neither" if not captured.comparable else "both" if captured.as_in_format_1 else "format 2"
     return Fingerprint(draft_id(captured.root).hex(), form)

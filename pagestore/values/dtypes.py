@@ -19,7 +19,7 @@ _SIMPLE = re.compile(r"[<>|=][?a-zA-Z]\d*(\[\w+\])?")
 
 
 def describe(dtype: np.dtype[Any]) -> Any:
-    """Raises `TypeError` for a dtype that cannot be rebuilt exactly."""
+    """The dtype as plain data. Raises `TypeError` for one that cannot be rebuilt exactly."""
     if dtype.metadata:
         raise TypeError("its dtype carries metadata")
     if dtype.subdtype:
@@ -43,7 +43,10 @@ def describe(dtype: np.dtype[Any]) -> Any:
 
 
 def rebuild(description: Any, *, objects: bool = False) -> np.dtype[Any]:
-    """Stored bytes must never be read as pointers, so a dtype with objects is refused unless asked for."""
+    """The inverse of `describe`.
+
+    A dtype with pointers is refused without `objects`: stored bytes must not become one.
+    """
     dtype: np.dtype[Any]
     if isinstance(description, str) and description.startswith(f"{ML}."):
         dtype = _ml_dtype(description.removeprefix(f"{ML}."))
@@ -70,6 +73,7 @@ def rebuild(description: Any, *, objects: bool = False) -> np.dtype[Any]:
 
 
 def is_ml(dtype: np.dtype[Any]) -> bool:
+    """Whether the dtype comes from the package ml_dtypes."""
     return dtype.type.__module__ == ML
 
 
@@ -86,7 +90,7 @@ def _ml_dtype(name: str) -> np.dtype[Any]:
 
 
 def as_bits(name: str, itemsize: int) -> np.dtype[Any]:
-    """For numbers of a kind that NumPy lacks, where ml_dtypes may be missing too: a record that has their name."""
+    """A dtype for numbers that NumPy lacks, without ml_dtypes: one field of unsigned integers, named for the type."""
     return np.dtype([(name, f"<u{itemsize}")])
 
 
@@ -123,6 +127,7 @@ def significant_bytes(dtype: np.dtype[Any]) -> Octets | None:
 
 
 def padding_bytes(dtype: np.dtype[Any]) -> int:
+    """How many bytes of one item carry no value."""
     mask = significant_bytes(dtype)
     return 0 if mask is None else len(mask) - int(np.count_nonzero(mask))
 

@@ -1,8 +1,9 @@
 """Applies changes to a stored state while reading, and writing again, only the pages that they touch.
 
-The top of the state is loaded with placeholders for its long values and its references, changed like any other value,
-and encoded as usual. So the result has the hash that loading all of it and saving it would give. A change that may
-alter which objects are entries needs the whole state. Either way no hook runs, and no class needs to be there.
+The top of the state is loaded with placeholders (see `unread`) for its long values and its references. It is then
+changed like any other value, and encoded as usual. So the result has the hash that loading all of it and saving it
+would give. A change that may alter which objects are entries needs the whole state. Either way no hook runs and no
+class needs to be there, because such objects are loaded as stand-ins.
 """
 
 from collections.abc import Sequence
@@ -85,6 +86,7 @@ def _changed(state: Any, changes: Sequence[tuple[Path, Any]], deletions: Sequenc
 
 
 def _can_stay_in_place(root: StoredRoot, copies: list[Any]) -> bool:
+    """Whether assigning these copies is sure to add no entry, and to move no object into a table."""
     graph, roots = root.record.graph, [copy for copy in copies if isinstance(copy, StoredRoot)]
     if any(copy.has_entries for copy in roots):
         return False
@@ -96,12 +98,13 @@ def _can_stay_in_place(root: StoredRoot, copies: list[Any]) -> bool:
 
 
 def _is_shallow(column: Any, tabled: set[str], depth: int) -> bool:
+    """Whether the column is less than `depth` deep, and has no instance of a class that is in `tabled`."""
     is_tabled = isinstance(getattr(column, "cls", None), nodes.ClassName) and column.cls.name in tabled
     return depth > 0 and not is_tabled and all(_is_shallow(part, tabled, depth - 1) for part in column.parts())
 
 
 class _Loader(Loader):
-    """Gives stand-ins also for whatever a path leads into by way of its state, so that the state is what changes."""
+    """Also gives stand-ins for values that a path enters through their states, so that an edit changes the state."""
 
     def handler(self, kind: str, cls: nodes.ClassName) -> Handler:
         handler = super().handler(kind, cls)
@@ -117,7 +120,7 @@ class _Loader(Loader):
 
 
 class _PartLoader(_Loader):
-    """Reads no long value and follows no reference, except where a real object is built from it."""
+    """Leaves placeholders for long values and references, except where a real object is built from them."""
 
     def __init__(self, root: StoredRoot, edit: "_InPlace | None" = None) -> None:
         super().__init__(root)
@@ -126,6 +129,7 @@ class _PartLoader(_Loader):
         self._last_keys: list[Any] = []  # in their stored order, which a set forgets
 
     def part(self, column: Column) -> list[Any]:
+        """All values of a column, with placeholders in them."""
         return self.run_load(lambda: self.column(column))
 
     def entries(self, entries: Array) -> list[Any]:
@@ -187,6 +191,7 @@ class _PartLoader(_Loader):
         return holds_others or super()._needs_stand_in(handler)
 
     def _fully(self, column: Column, rows: Rows) -> list[Any]:
+        """Build these rows with no long value left unread."""
         was, self._reading_all = self._reading_all, True
         values = self.column(column, rows)
         self._reading_all = was
@@ -201,7 +206,7 @@ class _InPlace(Tree):
     def __init__(self, root: StoredRoot, paths: list[Path]) -> None:
         super().__init__(Classifier(allow_pickle=True))
         self.paths = paths
-        self.kept: list[Any] = []  # whatever is known by its id
+        self.kept: list[Any] = []  # objects that are looked up by id, so must stay alive
         self._root = root
         self._loader = _PartLoader(root, self)
         self._pointers: dict[int, Pointer] = {}
@@ -226,15 +231,20 @@ class _InPlace(Tree):
         return finish(encoder, column, tables, None, root.labels)
 
     def close(self) -> None:
-        """The edit is on cycles, so the pages that it opened would otherwise be left for the collector to walk."""
+        """Let go of the pages that were opened.
+
+        The edit is on cycles, so Python's collector would have to walk them.
+        """
         self.classifier.close()
         vars(self).clear()
 
     def pointer(self, entry: int) -> Pointer:
+        """The placeholder for one more reference to this entry."""
         self._references_read += 1
         return self._pointers.get(entry) or self._pointers.setdefault(entry, Pointer(entry, self._entry))
 
     def keep_order(self, members: Any, ordered: list[Any]) -> None:
+        """Have a set written again in the order that it was stored in."""
         self.orders[id(members)] = ordered
         self.kept.append(members)
 
@@ -252,6 +262,7 @@ class _InPlace(Tree):
         return self._rows_of(number)[row]
 
     def _rows_of(self, number: int) -> Any:
+        """The entries of one table, which open page by page if they are many."""
         if number not in self._rows:
             table = self._root.tables[number]
             if table.paged:

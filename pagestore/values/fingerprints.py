@@ -5,11 +5,15 @@ from typing import Literal, NamedTuple
 from pagestore.values.handler import Handler
 
 _UNCHANGED_KINDS = "number", "container", "array", "dataclass", "namedtuple", "enum"
-_CHANGED_NAMES = "pandas.", "python.name", "numpy.void", "torch.", "jax.", "xarray.", "polars.", "pyarrow."
+_UNCHANGED_CONVERTERS = "python.", "numpy.", "scipy.", "user."
+_CHANGED_AMONG_THOSE = "python.name", "numpy.void"
 
 
 class Fingerprint(NamedTuple):
-    """`form` says which formats give this hash to this state. With "neither", equal states may have other hashes."""
+    """A state's hash. `form` says which of the formats give this state this hash.
+
+    With "neither", equal states may have different hashes, as those with pickled code do.
+    """
 
     hash: str  # empty if it is not known
     form: Literal["format 1", "format 2", "both", "neither"]
@@ -30,5 +34,5 @@ def has_format_1_form(handler: Handler) -> bool:
     It is False also for what format 1 could only pickle, or stored as a dataclass in spite of its hooks.
     """
     if handler.kind == "converted":
-        return not handler.name.startswith(_CHANGED_NAMES)
+        return handler.name.startswith(_UNCHANGED_CONVERTERS) and not handler.name.startswith(_CHANGED_AMONG_THOSE)
     return handler.kind in _UNCHANGED_KINDS

@@ -13,7 +13,7 @@ HOOKED_KINDS = "hooked", "reduced", "pickled"  # those that a load builds by cal
 
 
 class RefusedError(Exception):
-    """A value cannot be saved. A save does not track paths, so it finds this one's afterwards."""
+    """Some `values` cannot be saved. A save keeps no paths, so `capture` finds theirs and puts it before `reason`."""
 
     def __init__(self, reason: str, *values: object, can_be_omitted: bool = False) -> None:
         self.reason = reason
@@ -21,7 +21,7 @@ class RefusedError(Exception):
         self.values = values
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without its values. Dask pickles an error with those that led to it, and these often cannot be pickled."""
+        """Leave the values out. Dask pickles an error's causes too, and refused values often cannot be pickled."""
         return RefusedError, (self.reason,)
 
 
@@ -42,14 +42,15 @@ class Handler:
     """
 
     kind: Kind
-    name: str
+    name: str  # what is stored, and what a load finds the handler by
     cls: Any
     to_state: Callable[[Any], Any] = itself
     from_state: Callable[[Any], Any] = itself
     fill: Callable[[Any, Any], object] | None = None
     head: int = 0
-    fields: tuple[str, ...] = ()
+    fields: tuple[str, ...] = ()  # stored beside the name, so that a load notices a class that has changed
 
+    # What is true of the type.
     mutable: bool = True  # whether holding one object in two places is part of a state
     leaf: bool = False  # its states never hold an object with identity, so there is no need to look inside
     passive: bool = False  # `from_state` and `fill` only store the parts, which therefore need not be complete
@@ -58,19 +59,23 @@ class Handler:
     private_arrays: bool = False  # its arrays are not tied to those of other such values, even if they share memory
     contents: tuple[int, ...] | None = None  # for a container: the path in its state to its items
 
-    choose: Callable[[Any], "Handler"] | None = None  # for a type whose values need different handlers
-    to_states: Callable[[list[Any]], list[Any]] | None = None  # a quicker way than `map(to_state, ...)`
-    from_states: Callable[[list[Any], list[Any] | None], list[Any]] | None = None  # likewise, perhaps into blanks
-    # Given the keys of states that are like dicts, a way to build the values from a column for each key, if any.
-    from_fields: Callable[[list[str]], Callable[[list[list[Any]], list[Any] | None], list[Any]] | None] | None = None
-    to_fields: Callable[[list[Any]], tuple[list[str], list[list[Any]]] | None] | None = None  # the reverse
+    # For unusual types.
+    choose: Callable[[Any], "Handler"] | None = None  # gives the handler for one value, where those differ by value
     adopt: Callable[[Any, Any], object] | None = None  # on a cycle, turns a blank into a value built in one step
-    part: Callable[[StatePiece, Any], Any] | None = None  # for a path's step into a stored value; see `partial`
+    part: Callable[[StatePiece, Any], Any] | None = None  # indexes a stored value without loading it; see `pieces`
     put: Callable[[Any, Any, Any], object] | None = None  # for `update`, where `value[key] = item` will not do
     empty: Callable[..., Any] | None = None  # in place of `np.empty`, for the long arrays that a load puts in its state
     # In a save, in place of `to_state`. It also gets a dict that all values of that save have in common.
     to_state_among: Callable[[Any, dict[Any, Any]], Any] | None = None
     settle: Callable[[Any], Any] | None = None  # completes a state when it is known which arrays share memory
+
+    # Quicker ways for many values at once. Those that build take a list of blanks to fill, or None.
+    to_states: Callable[[list[Any]], list[Any]] | None = None
+    from_states: Callable[[list[Any], list[Any] | None], list[Any]] | None = None
+    # For states that are dicts with the same keys: the keys and a column for each, without making the dicts.
+    to_fields: Callable[[list[Any]], tuple[list[str], list[list[Any]]] | None] | None = None
+    # The reverse. Given the keys, it returns a function that builds the values from the columns, or None if it cannot.
+    from_fields: Callable[[list[str]], Callable[[list[list[Any]], list[Any] | None], list[Any]] | None] | None = None
 
     @property
     def class_name(self) -> ClassName:
@@ -87,10 +92,11 @@ class Handler:
         return self.fill is not None and not self.head
 
     def states(self, values: list[Any]) -> list[Any]:
+        """The state of each value."""
         return self.to_states(values) if self.to_states else list(map(self.to_state, values))
 
     def build(self, state: Any, blank: Any = None) -> Any:
-        """The value, from a state that is complete."""
+        """The value, from a state that is complete. It is put into `blank`, if there is one."""
         if self.fill is None:
             return self.from_state(state)
         value = self.from_state(state[: self.head] if self.head else ()) if blank is None else blank

@@ -1,4 +1,8 @@
-"""The one table of types: the handlers that were added to it, and those that it derives from a live value's class."""
+"""The one table of types: the built-in handlers, the converters, and what users register.
+
+To add a library's types, write a module in `converters` and name it in `FAMILIES`. For a class that is not in this
+table, `classifier` derives a handler.
+"""
 
 import importlib
 import sys
@@ -19,9 +23,9 @@ from pagestore.values.nodes import SCALAR_TYPES
 
 Class = TypeVar("Class", bound=type)
 
-USER = "user."
+USER = "user."  # starts the stored name of a converter that `register` made
 _CACHED_HASH = "_attrs_cached_hash"
-# Our own modules of converters, which are imported when a value or a name first calls for them.
+# For each library, its modules in `converters`. They are imported when a value or a stored name first needs them.
 FAMILIES = {
     "python": ("python", "code"),
     "torch": ("torch", "torch_objects"),
@@ -61,17 +65,19 @@ _by_base: dict[type, Handler] = {}
 _derivers: dict[type, Callable[[Any, str | None], Handler | None]] = {}
 _omitted: dict[type, tuple[str, ...]] = {np.memmap: ("_mmap",)}  # Its cells are saved, and its file is not.
 _imported: set[str] = set()
-_registrations: dict[type, Callable[[], object]] = {}
+_registered: set[type] = set()
+_registrations: dict[tuple[type, str, str], Callable[[], object]] = {}  # by class, name and what the call sets
 current_adapter: ContextVar["Adapter | None"] = ContextVar("adapter", default=None)
 
 
 class Adapter(Protocol):
-    """What an engine's adapter knows better than the table. None leaves the choice to the table."""
+    """Lets an engine's adapter choose handlers during a save. A method returns None to leave the choice as it is."""
 
-    def for_instances(self, cls: type) -> Handler | None: ...
+    def for_instances(self, cls: type) -> Handler | None:
+        """The handler for instances of a class that is not in the table."""
 
     def for_class(self, cls: type) -> Handler | None:
-        """For a class that is itself in the state, and has no name."""
+        """The handler for a class that the state holds as a value, and that cannot be found by a name."""
 
 
 class Placeholder:
@@ -80,12 +86,16 @@ class Placeholder:
     handler: Handler
 
     def opened(self) -> Any:
-        """What a path that goes into it indexes."""
+        """The real value, or whatever else a path that goes into this placeholder should index."""
         return self
 
 
 def add_handler(handler: Handler, cls: type | None = None) -> None:
-    """Use the handler for its name and for `cls`, by default its own class unless that has nodes of its own."""
+    """Make the handler load its name and save `cls`, which by default is the handler's own class.
+
+    The converters for `int`, `str` and `ndarray` get only their names, since most values of those have nodes of their
+    own.
+    """
     _by_name[handler.name] = handler
     if cls or handler.cls not in (*SCALAR_TYPES, np.ndarray):
         handlers_by_class[cls or handler.cls] = handler
@@ -97,11 +107,12 @@ def added_handler(cls: type) -> Handler | None:
 
 
 def add_deriver(base: type, derive: Callable[[Any, str | None], Handler | None]) -> None:
-    """For a library's class that has subclasses. Given one and its name, `derive` makes its handler, or declines."""
+    """Have `derive(cls, name)` make the handler for each subclass of a library's class, or decline with None."""
     _derivers[base] = derive
 
 
 def derived_by_library(cls: type, name: str | None) -> Handler | None:
+    """The handler that the nearest base's function from `add_deriver` makes for this class, if any."""
     for base in cls.__mro__[:-1]:
         import_converters(base.__module__)
     derive = next((_derivers[base] for base in cls.__mro__ if base in _derivers), None)
@@ -121,7 +132,7 @@ def register(
     """Change how a class is saved, in this process. Ordinary classes need no registering.
 
     Args:
-        cls: The class. It is also returned, so this works as a decorator.
+        cls: The class. With no other argument, this works as a decorator.
         to_state: Gives anything that can be saved in place of a value. It needs `from_state` too.
         from_state: Builds the value again from what `to_state` gave. It needs no `trust=`.
         name: The name to save the class under, and to load it by. The default is `module:QualifiedName`. Without the
@@ -129,6 +140,9 @@ def register(
         mutable: False if it does not matter whether two equal values are one object.
         subclasses: Whether the two functions also serve subclasses that are not registered themselves.
         omit: Attributes to leave out of this class and its subclasses, such as an open file. They load as None.
+
+    Returns:
+        The class.
 
     Raises:
         UsageError: The class is built in, or the arguments do not go together.
@@ -142,14 +156,14 @@ def register(
     options: dict[str, Any] = {"name": name, "mutable": mutable, "subclasses": subclasses, "omit": omit}
     again = partial(register, cls, to_state, from_state, **options)
     if to_state is None and from_state is None and not subclasses:
-        _registrations[cls] = again
+        _note_registration(cls, name, "omit" if omit else "name", again)
         names.registered_classes[name] = cls
         if omit:
             _omitted[cls] = omit
         return cls
     if to_state is None or from_state is None or omit:
         raise UsageError(f"registering {cls.__qualname__} takes both to_state and from_state, or else omit")
-    import_converters(cls.__module__)  # Or it would later replace the user's handler.
+    import_converters(cls.__module__)  # Imported later, our converter would replace the user's.
     replaced = _by_name.get(USER + name)
     if (
         replaced
@@ -163,8 +177,15 @@ def register(
     _by_base.pop(cls, None)
     if subclasses:
         _by_base[cls] = handlers_by_class[cls]
-    _registrations[cls] = again
+    _note_registration(cls, name, "functions", again)
     return cls
+
+
+def _note_registration(cls: type, name: str, what: str, again: Callable[[], object]) -> None:
+    """Calls for one class add up, so a call takes the place only of an earlier one that set the same thing."""
+    _registered.add(cls)
+    _registrations.pop((cls, name, what), None)  # They are made again in order, and the last one wins.
+    _registrations[cls, name, what] = again
 
 
 def registrations() -> list[Callable[[], object]]:
@@ -173,10 +194,12 @@ def registrations() -> list[Callable[[], object]]:
 
 
 def is_registered(cls: type) -> bool:
-    return any(base in _registrations for base in cls.__mro__)
+    """Whether `register` was called for the class or for one of its bases."""
+    return not _registered.isdisjoint(cls.__mro__)
 
 
 def omitted_from(cls: type) -> tuple[str, ...]:
+    """The attributes that are saved as None for instances of this class."""
     omitted = tuple(name for base in cls.__mro__ for name in _omitted.get(base, ()))
     # attrs can cache a hash, which holds only in the process that made it.
     hasher = getattr(cls.__hash__, "__code__", None) if hasattr(cls, "__attrs_attrs__") else None
@@ -194,6 +217,7 @@ def adapted(adapter: Adapter) -> Iterator[None]:
 
 
 def _adopt(blank: Any, value: Any) -> None:
+    """Make a blank that already stands in a cycle into the value that `from_state` has built."""
     if type(blank) is not type(value):
         blank.__class__ = type(value)
     attributes = instances.Attributes(type(value))
@@ -203,7 +227,7 @@ def _adopt(blank: Any, value: Any) -> None:
 
 
 def converter_named(name: str) -> Handler:
-    """The handler that was added under this name."""
+    """The handler that was added under this name. Raises `MissingCodeError`, with the cure, if there is none."""
     if name not in _by_name:
         try:
             import_converters(name)
@@ -216,6 +240,7 @@ def converter_named(name: str) -> Handler:
 
 
 def import_converters(dotted: str) -> None:
+    """Import our converters for the library that a dotted name starts with, if we have any."""
     package = str(dotted).partition(".")[0]
     family = "python" if package in sys.stdlib_module_names else package
     if family in FAMILIES and family not in _imported:
@@ -225,7 +250,7 @@ def import_converters(dotted: str) -> None:
 
 
 def own_converter(name: str) -> Handler | None:
-    """One of pagestore's converters for Python or NumPy, which need nothing that may be missing."""
+    """The converter of this name if it is for Python or NumPy, which are always installed. Otherwise None."""
     with suppress(MissingCodeError):
         return converter_named(name) if name.startswith(("python.", "numpy.")) else None
     return None

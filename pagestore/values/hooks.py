@@ -29,7 +29,7 @@ _FUNCTIONS: dict[Any, str] = {vars(copyreg)["__newobj__"]: _NEW, vars(copyreg)["
 _PROTOCOL = 4  # Under 5, buffers come as `PickleBuffer`s, which are no values.
 _HEAD = 2
 PASSED_OVER = ("hooks passed over",)
-"""In place of fields, for instances that an adapter saves as attributes although their class has hooks."""
+"""Stored as a class's fields if an adapter saved its instances as attributes, although the class has hooks."""
 _module_with = vars(pickle)["whichmodule"]
 
 _unfilled_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -53,10 +53,12 @@ def has_hooks(cls: type, base: type) -> bool:
 
 
 def reduced_handler(cls: type, name: str, omit: tuple[str, ...] = ()) -> Handler:
+    """For a class whose instances are created by the call that their `__reduce__` gives."""
     return Handler("reduced", name, cls, partial(_state, _reduce, omit), _create, _fill, _HEAD)
 
 
 def reduces_itself(cls: Any) -> bool:
+    """Whether the class has a `__reduce__` or `__reduce_ex__` other than that of `object`, or one in `copyreg`."""
     is_default = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
     return not is_default or cls in copyreg.dispatch_table
 
@@ -113,13 +115,14 @@ def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
 
 
 def stored_handler(kind: Any, name: str, fields: list[str]) -> Handler:
-    """For a load. The state says what to call, so the class need not be found."""
+    """The handler that loads reduced or pickled values. Their states say what to call, so it needs no class."""
     if kind == "pickled":
         require_consent(fields[0])
     return Handler(kind, name, object, from_state=_create, fill=_fill, head=_HEAD, fields=tuple(fields))
 
 
 def require_consent(python: str) -> None:
+    """Raise unless pickled code may be loaded, and was pickled by this version of Python."""
     if not current_trust.get().everything:
         raise MissingCodeError(
             "this state holds pickled code, and loading that runs it; "
@@ -138,7 +141,7 @@ class CodeByValue:
         self._pickler = cloudpickle.Pickler(io.BytesIO(), _PROTOCOL)
 
     def knows(self, cls: type) -> bool:
-        """Whether this is a part of code, such as a property. cloudpickle would also turn files into copies."""
+        """Whether the class is a part of code, such as a property. Files are left out, which cloudpickle would copy."""
         return cls in self._pickler.dispatch_table and cls not in copyreg.dispatch_table and cls is not io.TextIOWrapper
 
     def handler(self, cls: type, omit: tuple[str, ...] = ()) -> Handler:
@@ -157,7 +160,7 @@ class CodeByValue:
 
 
 def _make_class(make: Callable[..., type], *arguments: Any) -> type:
-    """cloudpickle gives back the live class if this process saved it, and that one must not be changed."""
+    """Create a pickled class. If this process saved it, cloudpickle gives the live one, which must not be filled."""
     alive = set(sys.modules["cloudpickle.cloudpickle"]._DYNAMIC_CLASS_TRACKER_BY_ID.values())
     cls = make(*arguments)
     if cls not in alive:
@@ -179,6 +182,7 @@ def _reduce(value: Any) -> Any:
 
 
 def _state(reduce: Callable[[Any], Any], omit: tuple[str, ...], value: Any) -> tuple[Any, ...]:
+    """The state that the module's docstring describes. An eighth item has any attributes that the reduction dropped."""
     try:
         stream = "sys:stdout" if value is sys.stdout else "sys:stderr" if value is sys.stderr else None
         reduced = stream or reduce(value)
@@ -202,7 +206,7 @@ def _state(reduce: Callable[[Any], Any], omit: tuple[str, ...], value: Any) -> t
 
 
 def _omitting(state: Any, omit: tuple[str, ...]) -> Any:
-    """Attributes are the state itself, a half of pickle's pair, or under "__dict__", as pydantic has them."""
+    """Set attributes to None in a hook's state: a dict, pickle's pair of dicts, or pydantic's with a "__dict__"."""
     if type(state) is tuple:
         return tuple(without(part, omit) if type(part) is dict else part for part in state)
     if type(state) is dict and type(state.get("__dict__")) is dict:
@@ -211,7 +215,7 @@ def _omitting(state: Any, omit: tuple[str, ...]) -> Any:
 
 
 def _dropped_attributes(value: Any, state: Any) -> dict[str, Any]:
-    """`defaultdict`, `Counter`, `Random` and others reduce an instance of a subclass without its attributes."""
+    """The attributes that the `__reduce__` of `defaultdict`, `Counter` and the like leaves out for a subclass."""
     cls = type(value)
     if not cls.__dictoffset__ or type(state) is dict or cls in copyreg.dispatch_table:
         return {}
@@ -223,7 +227,10 @@ def _dropped_attributes(value: Any, state: Any) -> dict[str, Any]:
 
 
 def _as_dict(pairs: list[Any]) -> Any:
-    """A dict can be read by path. Keys that a dict cannot hold, or tell apart, stay in pairs."""
+    """The pairs as a dict, which a path can index.
+
+    They stay pairs if a dict cannot hold their keys or tell them apart.
+    """
     try:
         return mapping if len(mapping := dict(pairs)) == len(pairs) else pairs
     except TypeError:
@@ -231,6 +238,7 @@ def _as_dict(pairs: list[Any]) -> Any:
 
 
 def _creating_modules(head: tuple[Any, ...]) -> set[str]:
+    """The modules whose code `_create` calls."""
     function, arguments = head[:_HEAD]
     if type(function) is str:
         return hook_modules(arguments[0], "__new__", "__del__")
@@ -238,6 +246,7 @@ def _creating_modules(head: tuple[Any, ...]) -> set[str]:
 
 
 def _filling_modules(cls: type, state: tuple[Any, ...]) -> set[str]:
+    """The modules whose code `_fill` calls."""
     attributes, items, pairs, setter = state[2:6]
     hooks = ["extend", "append"] * bool(items) + ["__setitem__"] * bool(pairs)
     hooks += ["__setstate__"] * (setter is None and attributes is not None)
@@ -287,6 +296,6 @@ def _fill(value: Any, state: tuple[Any, ...]) -> None:
 
 
 def _require_types(parts: list[Any], *types: type) -> None:
-    """Indexing or iterating over anything else could call its code."""
+    """Check parts of a stored state before use, since iterating over a forged object could call its code."""
     if not all(type(part) in types for part in parts):
         raise TypeError("its state is not what __reduce__ gives")

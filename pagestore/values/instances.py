@@ -60,7 +60,7 @@ class Attributes:
         self.only_dict = self._dict is not None and not self.slots
 
     def of(self, instance: Any) -> dict[str, Any]:
-        """Without slots or omissions, this is the instance's own dict."""
+        """An instance's attributes. If it has no slots and nothing is omitted, the result is its own `__dict__`."""
         found: dict[str, Any] = self._dict.__get__(instance) if self._dict else {}
         if self.slots:
             filled = {}
@@ -73,6 +73,7 @@ class Attributes:
         return without(found, self._omit)
 
     def of_all(self, instances: list[Any]) -> list[dict[str, Any]]:
+        """`of` for many instances at once."""
         if not self._omit and self._dict and self.only_dict:
             return list(map(vars if self._direct else self._dict.__get__, instances))
         if fields := self.slot_columns(instances):
@@ -113,7 +114,10 @@ class Attributes:
         return True
 
     def set_all(self, instances: list[Any], attributes: list[dict[str, Any]]) -> None:
-        """Without slots, each dict becomes its instance's own, so whatever else holds it still does."""
+        """Give each instance its attributes.
+
+        Without slots the dict itself becomes its `__dict__`, so it stays shared.
+        """
         if not types_in(attributes) <= {dict}:
             raise FormatError(f"the attributes of a stored {self._cls.__qualname__} are not a dict")
         if self._dict and self.only_dict:
@@ -152,11 +156,12 @@ def _in_class(cls: type, name: str) -> Any:
 
 
 def without(attributes: dict[str, Any], omit: tuple[str, ...]) -> dict[str, Any]:
+    """The attributes, with None in place of those that are in `omit`."""
     return {name: None if name in omit else value for name, value in attributes.items()} if omit else attributes
 
 
 def refuse_attributes(*values: Any, own: Callable[[str], bool] = lambda _: False) -> None:
-    """For values that are stored without their `__dict__`, apart from what their class keeps there."""
+    """Refuse a value whose `__dict__` is not stored, if that has an attribute that is not the class's `own`."""
     for value in filter(vars, values):
         if names := [name for name in vars(value) if not own(name)]:
             raise RefusedError(
@@ -167,12 +172,13 @@ def refuse_attributes(*values: Any, own: Callable[[str], bool] = lambda _: False
 
 
 def allow_calls(modules: set[str]) -> None:
+    """Require that the current trust covers each of these modules."""
     for module in modules:
         current_trust.get().allow_call(module)
 
 
 def hook_modules(cls: type, *hooks: str) -> set[str]:
-    """The modules that define these methods of the class. Those of the plain types that it extends do no harm."""
+    """The modules that define these methods of the class, apart from built-in types whose methods do no harm."""
     modules = set()
     for hook in hooks:
         for base in cls.__mro__:
@@ -233,6 +239,7 @@ def attribute_handler(cls: type, name: str, omit: tuple[str, ...] = (), saved: l
 
 
 def _gained_fields(cls: Any, name: str, saved: list[str]) -> list[dataclasses.Field[Any]]:
+    """The fields that a dataclass has now and was not saved with. Raises if it has lost one."""
     if "__dataclass_fields__" not in vars(cls):
         return []
     fields = {field.name: field for field in dataclasses.fields(cls)}
@@ -242,6 +249,7 @@ def _gained_fields(cls: Any, name: str, saved: list[str]) -> list[dataclasses.Fi
 
 
 def changed_class(name: str, fault: str) -> UnsupportedValueError:
+    """The error for a class that no longer fits what was stored."""
     return UnsupportedValueError(
         f"{name} {fault}; to load it as it was saved, call pagestore.register(OldClass, name={name!r})"
     )
@@ -276,7 +284,7 @@ def subclass_handler(cls: Any, name: str, base: Any, omit: tuple[str, ...] = ())
 
 
 def namedtuple_handler(cls: Any, name: str) -> Handler:
-    """For the instances that have no attributes besides their fields."""
+    """For instances of a named tuple that have no attributes besides their fields."""
     allow_calls(hook_modules(cls, "__del__"))
 
     def from_states(states: list[Any], _: object = None) -> list[Any]:
@@ -359,5 +367,6 @@ def _is_compiled(cls: type) -> bool:
 
 
 def namedtuple_base(cls: type) -> type | None:
+    """The base that `namedtuple` made, if the class is a named tuple."""
     made = (base for base in cls.__mro__ if "_fields" in vars(base) and "_make" in vars(base))
     return next(made, None) if issubclass(cls, tuple) else None

@@ -8,7 +8,7 @@ from pagestore.trees.drafts import Array
 
 
 class Loan:
-    """The base of such an array. It keeps the memory's owner alive."""
+    """The `base` of an array over another library's memory. It keeps the owner of that memory alive."""
 
     __slots__ = ("__array_interface__", "is_apart", "is_shared_with_numpy", "owner")
 
@@ -20,23 +20,28 @@ class Loan:
 
     @property
     def bounds(self) -> tuple[int, int]:
-        """Of what `lent_bytes` has lent."""
+        """The first address and the end of the memory, for a loan that `lent_bytes` made."""
         low = self.__array_interface__["data"][0]
         return low, low + self.__array_interface__["shape"][0]
 
 
 class Allocation(Loan):
-    """Memory that a load has taken from a library. An array in it may be the state's own, and is then no loan."""
+    """Memory that a load has taken from a library. An array in it may be the state's own, so `loan_of` ignores it."""
 
     __slots__ = ()
 
 
 def lent_bytes(owner: Any, address: int, size: int, kind: type[Loan] = Loan) -> Array:
+    """An array of the bytes at an address, which belong to `owner`."""
     return np.asarray(kind(owner, {"data": (address, False), "shape": (size,), "typestr": "|u1"}))
 
 
 def apart(array: Array) -> Array:
-    """The cells of an immutable value, for its state. What it shares them with cannot be seen, so it must not count."""
+    """The same cells, marked to be stored by themselves and never as a view.
+
+    It is for immutable values, such as JAX's arrays. A program cannot tell which of those share memory, so that must
+    not change a state's hash.
+    """
     if not array.nbytes:
         return np.empty(array.shape, array.dtype)
     address = array.__array_interface__["data"][0]
@@ -52,5 +57,6 @@ def base_of(array: Array) -> Array:
 
 
 def loan_of(value: Any) -> Loan | None:
+    """The loan that an array's memory comes from, if there is one."""
     base: Any = base_of(value).base if isinstance(value, np.ndarray) else None
     return base if type(base) is Loan else None

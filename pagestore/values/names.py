@@ -1,4 +1,4 @@
-"""How code is named in a store and found again, and whose code a load may refer to or call."""
+"""How classes, functions and modules are named in a store, and found again by those names."""
 
 import os
 import sys
@@ -26,7 +26,10 @@ class MissingCodeError(UnsupportedValueError):
 
 
 def package_of(module: str) -> str:
-    """The standard library's compiled halves, such as `_operator`, count as the modules that people import."""
+    """The top-level package.
+
+    Compiled modules of the standard library, such as `_operator`, count as their public ones.
+    """
     package = module.partition(".")[0]
     public = package.removeprefix("_")
     return public if package in sys.stdlib_module_names and public in sys.stdlib_module_names else package
@@ -47,7 +50,10 @@ def is_own(module: str) -> bool:
 
 @cache
 def _is_library_file(file: str, depth: int) -> bool:
-    """`depth` is how many packages the module is in. An installer leaves a .dist-info beside what it installs."""
+    """Whether a module's file is installed or in the standard library. `depth` is how many packages it is in.
+
+    A folder counts as one of installed packages if it has a .dist-info, which installers leave there.
+    """
     path = Path(file).resolve()
     if path.is_relative_to(Path(os.__file__).resolve().parent) or {"site-packages", "dist-packages"} & {*path.parts}:
         return True
@@ -69,6 +75,7 @@ def module_of(code: Any) -> str:
 
 
 def qualified(code: Any) -> str:
+    """The name `module:QualifiedName`, whether or not it leads back to the code."""
     return f"{module_of(code)}:{'' if isinstance(code, ModuleType) else code.__qualname__}"
 
 
@@ -122,7 +129,7 @@ def name_of(code: Any) -> str | None:
 
 
 def _is_redefinition(found: Any, code: Any, name: str) -> bool:
-    """What was defined again, as in a notebook or by a reload, still has its earlier self in use."""
+    """Whether `found` is `code` defined again, as in a notebook or by a reload, while the old one is still in use."""
     if type(found) is not type(code) or qualified(found) != name or "<" in name:
         return False
     if isinstance(code, type):

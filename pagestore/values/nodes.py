@@ -53,12 +53,16 @@ class Mixed(Record, tag=2):
 
 
 class Sequences(Record, tag=3):
+    """Lists, tuples or sets: the length of each, and one column of all their items."""
+
     kind: SequenceKind
     lengths: Data
     items: "Node"
 
 
 class Dicts(Record, tag=4):
+    """The length of each dict, and one column each of all their keys and all their values."""
+
     lengths: Data
     keys: "Node"
     values: "Node"
@@ -72,6 +76,8 @@ class Table(Record, tag=5):
 
 
 class Arrays(Record, tag=6):
+    """Short arrays of one dtype, with their bytes end to end."""
+
     dtype: Any
     fortran: bool
     shapes: Data
@@ -79,6 +85,8 @@ class Arrays(Record, tag=6):
 
 
 class NumpyScalars(Record, tag=7):
+    """NumPy's numbers of one dtype."""
+
     dtype: Any
     data: Data
 
@@ -118,6 +126,8 @@ class OldPickled(Record, tag=12):
 
 
 class LongArray(Record, tag=13):
+    """One array, whose bytes are under a link."""
+
     dtype: Any
     fortran: bool
     shape: list[int]
@@ -125,17 +135,23 @@ class LongArray(Record, tag=13):
 
 
 class LongText(Record, tag=14):
+    """One `str` or `bytes`, whose bytes are under a link."""
+
     kind: Literal["str", "bytes"]
     data: Link
 
 
 class LongSequence(Record, tag=15):
+    """One list, tuple or set, as a tree of pages that each hold a column of items."""
+
     kind: SequenceKind
     length: int
     items: Link
 
 
 class LongDict(Record, tag=16):
+    """One dict, as two trees that are cut at the same places."""
+
     length: int
     keys: Link
     values: Link
@@ -171,7 +187,7 @@ class Arranged(Record, tag=20):
 
 
 class Wired(Record, tag=21):
-    """A long collection with references in it. From `start` on, each of its pages has so many wires."""
+    """A long collection with references in it. Its wires begin at `start`, and `counts` has the number on each page."""
 
     start: int
     counts: list[int]
@@ -207,7 +223,6 @@ class Gathered(Record, tag=30):
     count: int
 
 
-Long: TypeAlias = LongArray | LongText | LongSequence | LongDict
 Node: TypeAlias = (
     Scalars
     | Rows

@@ -1,8 +1,9 @@
 """What a path means, how it is shown, and how it is followed and assigned to in live values.
 
-A step is a key of a dict, an index of a sequence, or an attribute's name. Of a value that is stored as a state,
-`contents_of` says where in that state the step is looked up. A slice of a collection takes several items, and the steps
-after it are taken in each of them. Stored values follow the same rules, in `read/parts`.
+A step is a key of a dict, an index of a sequence, or an attribute's name. If a value is stored as a state, the step is
+looked up in certain parts of that state. Those parts are its *holders*, and `contents_of` gives their *places*: their
+own paths within the state. A slice of a collection takes several items, and the steps after it are taken in each of
+them. Stored values follow the same rules, in `read.finding`.
 """
 
 import enum
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pagestore.errors import NotFoundError, PagestoreError, UnsupportedValueError, UsageError
-from pagestore.values.classifier import Classifier
+from pagestore.values.classifier import handler_of
 from pagestore.values.handler import HOOKED_KINDS, Handler
 from pagestore.values.handlers import USER, Placeholder, own_converter
 from pagestore.values.instances import Attributes
@@ -35,7 +36,20 @@ _KEYS = reprlib.Repr()
 _KEYS.maxstring = _KEYS.maxother = _KEYS.maxlong = 2000
 _KEYS.maxtuple = _KEYS.maxfrozenset = 100
 _NO_SUCH_KEY = LookupError, TypeError, ValueError, NotImplementedError
-_IN_REDUCED = (4,), (3,), (2,), (2, 0), (2, 1), (2, "__dict__"), (7,)
+
+# Places in the state of a value with hooks (see `hooks`). `_DROPPED` holds the attributes that those hooks left out.
+_OWN_STATE, _LIST_ITEMS, DICT_ITEMS, _DROPPED = (2,), (3,), (4,), (7,)
+_IN_REDUCED = (
+    DICT_ITEMS,
+    _LIST_ITEMS,
+    _OWN_STATE,
+    (*_OWN_STATE, 0),
+    (*_OWN_STATE, 1),
+    (*_OWN_STATE, "__dict__"),
+    _DROPPED,
+)
+# Places in the state of an instance of a subclass of a built-in type.
+PLAIN_COPY, _SUBCLASS_ATTRIBUTES = (0,), (1,)
 
 
 class NeedsLiveValueError(UnsupportedValueError):
@@ -80,10 +94,12 @@ def as_path(path: object) -> Path:
 
 
 def show_path(path: Sequence[Any], root: str = "state") -> str:
+    """The path as Python's indexing, such as `state['people'][17]`."""
     return root + "".join(f"[{show_key(key)}]" for key in path)
 
 
 def show_key(key: Any) -> str:
+    """One step as it is written between brackets."""
     if isinstance(key, enum.Enum) and key._name_:
         return f"{type(key).__qualname__}.{key._name_}"
     if isinstance(key, StandIn) and type(key.state) is str and (key.handler.kind == "enum" or key.handler.leaf):
@@ -99,6 +115,7 @@ def show_key(key: Any) -> str:
 
 
 def short_name(name: str) -> str:
+    """A stored name of a class, without its module."""
     return name.rpartition(":")[2].removeprefix(USER)
 
 
@@ -113,7 +130,7 @@ def contents_of(kind: str, name: str) -> tuple[Path, ...]:
     if kind in HOOKED_KINDS:
         return () if name in ("builtins:function", "builtins:type", "builtins:code") else _IN_REDUCED
     if kind == "subclass":
-        return (0,), (1,)
+        return PLAIN_COPY, _SUBCLASS_ATTRIBUTES
     converter = own_converter(name) if kind == "converted" else None
     if converter is None or converter.contents is None:
         return ()
@@ -121,14 +138,17 @@ def contents_of(kind: str, name: str) -> tuple[Path, ...]:
 
 
 def holds_attributes(kind: str, place: Path) -> bool:
-    return place == (1,) if kind == "subclass" else kind in HOOKED_KINDS and place in ((2,), (7,))
+    """Whether a dict at this place in a state holds the value's attributes."""
+    if kind == "subclass":
+        return place == _SUBCLASS_ATTRIBUTES
+    return kind in HOOKED_KINDS and place in (_OWN_STATE, _DROPPED)
 
 
 def holds_items(kind: str, name: str, place: Path) -> bool:
     """Whether a dict at this place in a state is the value's own mapping, which a slice goes through."""
     if kind in HOOKED_KINDS:
-        return place == (4,)
-    return place == (0,) if kind == "subclass" else kind == "converted" and not name.startswith(USER)
+        return place == DICT_ITEMS
+    return place == PLAIN_COPY if kind == "subclass" else kind == "converted" and not name.startswith(USER)
 
 
 def part_of(state: Any, place: Path) -> Any:
@@ -158,6 +178,8 @@ def follow(value: Any, path: Path, start: int = 0) -> Any:
 
 
 def assign(state: Any, path: Path, value: Any) -> None:
+    """Set the part of a live state at `path`, which is not empty."""
+
     def put(holder: Any, key: Any) -> None:
         if isinstance(holder, np.ndarray) and holder.dtype.kind in "iub" and isinstance(value, float) and value % 1:
             raise ValueError(f"an array of {holder.dtype} cannot hold {value}")
@@ -167,16 +189,18 @@ def assign(state: Any, path: Path, value: Any) -> None:
 
 
 def _put(holder: Any, key: Any, value: Any) -> None:
-    assign_item = None if isinstance(holder, _AttributesOf) else _handler_of(holder).put
+    assign_item = None if isinstance(holder, _AttributesOf) else handler_of(holder).put
     (assign_item or setitem)(holder, key, value)
 
 
 def remove(state: Any, path: Path) -> None:
+    """Delete the part of a live state at `path`, which is not empty."""
     follow(state, path)
     _change(state, path, "delete", lambda holder, key: holder.__delitem__(key))
 
 
 def _change(state: Any, path: Path, verb: str, change: Any) -> None:
+    """Call `change(container, key)` for the path's last step. `verb` is for error messages."""
     owners = [state]
     for depth in range(1, len(path)):
         owners.append(follow(owners[-1], path[:depth], depth - 1))
@@ -216,7 +240,7 @@ class _AttributesOf:
 def _place_for(owner: Any, key: Any, verb: str) -> tuple[Any, Any]:
     """The container to change, and the key in it. A new key goes into a mapping, and never becomes an attribute."""
     owner = _opened(owner)
-    handler = _handler_of(owner)
+    handler = handler_of(owner)
     # A real container's state is a copy, and the container can be changed directly.
     is_container = not isinstance(owner, StandIn) and handler.kind == "converted" and hasattr(owner, "__setitem__")
     holders = {} if is_container else dict(_holders(owner, handler))
@@ -234,7 +258,7 @@ def _place_for(owner: Any, key: Any, verb: str) -> tuple[Any, Any]:
     if not holders:
         return owner, _live_key(owner, key)
     place, holder = next(iter(holders.items()))
-    if handler.is_attributes or place[:1] in ((2,), (7,)) or not isinstance(owner, StandIn):
+    if handler.is_attributes or place[:1] in (_OWN_STATE, _DROPPED) or not isinstance(owner, StandIn):
         raise KeyError(key)
     return holder, _live_key(holder, key)
 
@@ -243,12 +267,8 @@ def _is_frozen(instance: Any) -> bool:
     return not isinstance(instance, StandIn) and bool(type(instance).__dataclass_params__.frozen)
 
 
-def _handler_of(value: Any) -> Handler:
-    with FULL_TRUST.applied():
-        return Classifier(allow_pickle=True).of(value)
-
-
 def _holders(value: Any, handler: Handler) -> Iterator[tuple[Path, Any]]:
+    """Each holder of a live value, with its place."""
     if places := contents_of(handler.kind, handler.name):
         with FULL_TRUST.applied():
             state = handler.to_state(value)
@@ -259,14 +279,16 @@ def _holders(value: Any, handler: Handler) -> Iterator[tuple[Path, Any]]:
 
 
 def _opened(value: Any) -> Any:
+    """The value behind any placeholders."""
     while isinstance(value, Placeholder) and (inner := value.opened()) is not value:
         value = inner
     return value
 
 
 def _step(value: Any, key: Any) -> Any:
+    """The part of a live value at one step, or `_Several` for a slice of a collection."""
     value = _opened(value)
-    handler = _handler_of(value)
+    handler = handler_of(value)
     if handler.kind == "namedtuple" and isinstance(key, str):
         key = handler.fields.index(key)
     holders = dict(_holders(value, handler))
@@ -274,7 +296,9 @@ def _step(value: Any, key: Any) -> Any:
         if not (isinstance(key, slice) and type(holder) is dict) or holds_items(handler.kind, handler.name, place):
             with suppress(*_NO_SUCH_KEY):
                 # A subclass of ndarray is stored with a plain copy, but a part of it is of its own class.
-                return _index(value, key) if isinstance(value, np.ndarray) and place == (0,) else _step(holder, key)
+                return (
+                    _index(value, key) if isinstance(value, np.ndarray) and place == PLAIN_COPY else _step(holder, key)
+                )
     for place, holder in holders.items() if type(key) is str and key == ATTRIBUTES else ():
         if type(holder) is dict and holds_attributes(handler.kind, place):
             return holder
@@ -300,7 +324,7 @@ def _items_at(collection: Any, positions: slice) -> list[tuple[Any, Any]]:
 
 
 def _index(holder: Any, key: Any) -> Any:
-    """It never adds a key to a defaultdict."""
+    """`holder[key]`, except that it never adds a key to a defaultdict."""
     key = _live_key(holder, key)
     if isinstance(holder, Mapping) and key not in holder:
         raise KeyError(key)
@@ -308,7 +332,7 @@ def _index(holder: Any, key: Any) -> Any:
 
 
 def _live_key(holder: Any, key: Any) -> Any:
-    """The dict's own key for one that is described, or that it holds a stand-in for."""
+    """The key as the dict has it. That differs if `key` is a `Described`, or if the dict has a stand-in for it."""
     if type(holder) is not dict:
         return key
     if type(key) is Described and key.position is not None:

@@ -1,8 +1,12 @@
 """How a converter lets a path go into one of its values without reading all of it.
 
-A handler's `part(state, key)` is given the value's state, unread, and says what `value[key]` is made of. It returns a
-`Partial` for a value that a converter builds, or a piece of the state itself, or `NotImplemented` if only the whole
-value can tell. It raises `LookupError` if there is no such key.
+A handler's `part(state, key)` gets the value's state as a `StatePiece`, and says what `value[key]` is. It returns:
+
+- a `Partial`, for a value that a converter builds from pieces;
+- a piece of the state itself; or
+- `NotImplemented`, to have the whole value loaded and indexed.
+
+It raises `LookupError` if there is no such key.
 """
 
 from typing import Any, NamedTuple, Protocol

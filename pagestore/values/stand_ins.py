@@ -16,6 +16,8 @@ wanted: ContextVar[bool] = ContextVar("stand_ins_wanted", default=False)
 
 
 class StandIn:
+    """The base of the classes that `stand_in_handler` makes, one for each stored class."""
+
     __slots__ = ("__weakref__", "state")
     handler: ClassVar[Handler]
     state: Any
@@ -36,7 +38,10 @@ def stand_ins() -> Iterator[None]:
 
 @lru_cache(maxsize=4096)
 def stand_in_handler(kind: Any, name: str, fields: tuple[str, ...], like: Handler | None = None) -> Handler:
-    """`like` is the real handler, if there is one."""
+    """A handler that loads a stored class as stand-ins, and saves those under that class's name again.
+
+    `like` is the real handler, if there is one.
+    """
     cls: Any = type("StandIn", (StandIn,), {"__slots__": ()})
     handler = cls.handler = Handler(
         kind,

@@ -41,6 +41,7 @@ def _is_saved_as_it_was(handler: Handler) -> bool:
 
 
 def _stored_handler(kind: str, name: str, fields: list[str]) -> Handler:
+    """The real handler, with no stand-in. Raises if the class is missing, or is no longer of this kind."""
     if kind in ("converted", "container", "array"):
         handler = converter_named(name)
         if handler.kind != kind:

@@ -42,9 +42,11 @@ class Trust:
     lacking: set[str] | None = None  # A save collects what is not trusted here; a load raises instead.
 
     def covers(self, module: str) -> bool:
+        """Whether the module's package is trusted."""
         return self.everything or package_of(module) in map(package_of, self.packages)
 
     def allow_call(self, module: str) -> None:
+        """Raise `UntrustedError`, or in a save note the package, unless the module's code may be called."""
         if self.covers(module):
             return
         if self.lacking is None:
@@ -52,6 +54,7 @@ class Trust:
         self.lacking.add(package_of(module))
 
     def allow_reference(self, module: str) -> None:
+        """Like `allow_call`, for code that is only referred to. The program's own code needs no trust for that."""
         if not (self.everything or is_own(module)):
             self.allow_call(module)
 
@@ -76,6 +79,7 @@ current_trust: ContextVar[Trust] = ContextVar("current_trust", default=NO_TRUST)
 
 
 def is_built_in_error(code: Any) -> bool:
+    """Whether it is one of Python's own exception classes, which are safe to create."""
     return issubclass(type(code), type) and issubclass(code, BaseException) and code.__module__ == "builtins"
 
 
@@ -100,7 +104,7 @@ def module_called_by(function: Any) -> str:
 
 
 def find_or_import(name: str) -> Any:
-    """Like `find`, but a trusted package is imported if need be, as its own code may do at any time."""
+    """Like `find`, but it imports the module if that is trusted."""
     module, _, path = name.partition(":")
     if (found := find(name)) is None and module != "__main__" and current_trust.get().covers(module):
         with suppress(ImportError, AttributeError, ValueError):

@@ -36,7 +36,7 @@ class NeedsWholeStateError(Exception):
 
 
 class Pointer(Placeholder):
-    """A reference. A path that goes through it reads the entry."""
+    """Stands for a reference to an entry. A path that goes through it reads the entry."""
 
     handler = Handler("sealed", "reference", object, mutable=False, leaf=True)
 
@@ -49,6 +49,8 @@ class Pointer(Placeholder):
 
 
 class UnreadView(Unread):
+    """Stands for an array that is a view of another. A path into it needs the whole state."""
+
     handler, cls = ARRAY, np.ndarray
 
     def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
@@ -85,7 +87,11 @@ class UnreadLeaf(Unread):
 
 
 class Paged(Unread):
-    """A long collection, which opens page by page as it is indexed."""
+    """Stands for a long collection, and reads just the pages that are indexed.
+
+    `paths` are those of the edit, so that one search finds all their keys. With `rows`, the items are a table's
+    entries.
+    """
 
     def __init__(
         self, column: ContainerColumn, paths: list[Path], load: Callable[[Column], list[Any]], rows: bool = False
@@ -166,7 +172,7 @@ class Paged(Unread):
         return self._open[number]
 
     def _pieces(self, encoder: Encoder) -> Iterator[PageItems | Carried]:
-        """Open pages are cut again, along with as many that follow as it takes to reach an old cut."""
+        """The pages to write. An open page is cut again, with as many after it as it takes to reach an old cut."""
         columns: list[list[Any]] = [[] for _ in self._trees]
         wires, root = self._trees[0].first_wires, self._column.source.root
         with decoding():

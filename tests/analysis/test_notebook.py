@@ -23,6 +23,7 @@ def test_handles_show_what_they_hold_and_keep_text_as_text(local_store):
     run.fork("what-if")
     assert f"what-if | 7 | 1.5 | 2 | 0 | {NASTY}@7" in shown(local_store)
     assert all(part in shown(run) for part in ("2 checkpoints", f"{{'dt': '{NASTY}'}}", "u: array float64 (400, 400)"))
+    assert shown(checkpoint).startswith(f"Checkpoint at step 7 of {NASTY} |")
     assert all(part in shown(checkpoint) for part in ("step 7", "1.5", "u: array float64 (400, 400)", f"['{NASTY}']"))
 
 

@@ -314,3 +314,10 @@ def test_import_never_touches_a_run_that_exists(local_store):
     with pytest.raises(pagestore.ConflictError, match="already exists"):
         exchange.import_run(local_store.run("a"), "theirs", step=5)
     assert local_store.run("a").load() == "mine"
+
+
+@pytest.mark.parametrize(("tag", "example"), [("$date", "2020-12-31"), ("$time", "23:59"), ("$datetime", "31T23")])
+def test_a_date_in_another_form_is_refused_with_an_example(tmp_path, tag, example):
+    (tmp_path / "s.json").write_text(f'{{"start": {{"{tag}": "02/01/2020"}}}}')
+    with pytest.raises(pagestore.FormatError, match=rf"state\['start'\].*02/01/2020.*such as .*{example}"):
+        exchange.read_state(tmp_path / "s.json")

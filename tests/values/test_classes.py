@@ -1,5 +1,7 @@
 import enum
+import subprocess
 import sys
+import threading
 from abc import ABC
 from collections import namedtuple
 from dataclasses import dataclass, field, make_dataclass
@@ -10,7 +12,7 @@ import pytest
 
 import pagestore
 from pagestore import UnsupportedValueError, UsageError, state_hash
-from pagestore.values import handlers, names
+from pagestore.values import names
 from tests.values.exact import round_trip
 
 
@@ -148,18 +150,35 @@ def test_a_registered_name_can_pass_to_another_class(run):
         run.save(old())
 
 
-def test_a_converter_that_fails_or_is_missing_is_named(run):
-    cls = type("Brittle", (), {})
+def test_a_converter_that_fails_or_is_missing_is_named(tmp_path):
+    store = pagestore.open(tmp_path / "s")
+    run, cls = store.run("r"), type("Brittle", (), {})
     pagestore.register(cls, lambda _: 0, lambda state: 1 / state, name="brittle")
     run.save(cls())
     with pytest.raises(UnsupportedValueError, match="brittle cannot be rebuilt: ZeroDivisionError"):
         run.load()
-    del handlers._by_name["user.brittle"]
-    with pytest.raises(UnsupportedValueError, match=r"'brittle'; call pagestore\.register"):
-        run.load()
+    load = "import sys, pagestore; pagestore.open(sys.argv[1], readonly=True).run('r').load()"
+    elsewhere = subprocess.run([sys.executable, "-c", load, tmp_path / "s"], capture_output=True, text=True)
+    store.close()
+    assert "'brittle'; call pagestore.register" in elsewhere.stderr
 
 
 @pytest.mark.parametrize("arguments", [(list, list, list), (3,), (type("Half", (), {}), vars)])
 def test_a_registration_that_makes_no_sense_is_refused(arguments):
     with pytest.raises(UsageError):
         pagestore.register(*arguments)
+
+
+class Guarded:
+    def __init__(self):
+        self.lock, self.count = threading.Lock(), 0
+
+    def step(self):
+        self.count += 1
+        return self
+
+
+def test_all_registrations_of_a_class_reach_another_process():
+    pagestore.register(Guarded, omit=["lock"])
+    pagestore.register(Guarded, name="earlier:Guarded")
+    assert pagestore.check(Guarded, Guarded.step, steps=2).ok

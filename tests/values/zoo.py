@@ -222,3 +222,10 @@ def _parts(value):
     if hasattr(value, "__dict__") and not isinstance(value, weakref.WeakKeyDictionary):
         parts += [part for pair in vars(value).items() for part in pair]
     return parts
+
+
+def crowd(count):
+    rng, agents = random.Random(1), [Plain(n, []) for n in range(count)]
+    for agent in agents:
+        agent.links, agent.x = rng.sample(agents, 4), rng.random()
+    return agents

@@ -17,6 +17,8 @@ from pagestore.values.bulk import flatten, gather, unflatten
 
 
 class ColumnDecoder:
+    """Turns the nodes of one layout into lists of live values. `row` gives the object with a number."""
+
     def __init__(self, arrays: list[Any], unpickled: list[list[Any]], row: Callable[[int], Any]) -> None:
         self.weakly_held: list[Any] = []
         self._arrays, self._unpickled, self._row = arrays, unpickled, row

@@ -10,6 +10,8 @@ from pagestore.format1.mesa.layout import Absent, KeptWhole
 
 
 class ModelUnpickler(pickle.Unpickler):
+    """Maps the names that the old pickles use, of modules that are gone, to what does their work today."""
+
     def __init__(
         self,
         stream: bytes,

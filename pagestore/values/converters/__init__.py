@@ -1,5 +1,6 @@
 """Converters for well-known types, one module a library, each imported only when it is needed."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -12,9 +13,33 @@ from pagestore.values.handlers import add_handler, converter_named
 from pagestore.values.nodes import SCALAR_TYPES
 from pagestore.values.pieces import Partial, StatePiece
 
+IMMUTABLE_LEAF: dict[str, Any] = {"mutable": False, "leaf": True, "repeatable": True}
+"""The options for a type such as a dtype, whose values never change and whose state is plain data."""
+
+
+def add_converter(
+    library: str,
+    cls: Any,
+    to_state: Callable[[Any], Any],
+    from_state: Callable[[Any], Any],
+    *,
+    name: str | None = None,
+    **options: Any,
+) -> Handler:
+    """Put a converter for `cls` in the table of types, and return it. The options are fields of `Handler`.
+
+    Its values are stored under "library.Class", or "library.name", so neither may change afterwards.
+    """
+    handler = Handler("converted", f"{library}.{name or cls.__name__}", cls, to_state, from_state, **options)
+    add_handler(handler)
+    return handler
+
 
 def expect(part: Any, cls: type) -> Any:
-    """A part of a stored state, checked before a constructor that takes anything, such as a vast range, gets it."""
+    """Return a part of a stored state, checked to be exactly of this class.
+
+    A forged state could otherwise hand a constructor something that it accepts, such as a vast range for a list.
+    """
     if type(part) is not cls:
         raise TypeError(f"it has a {type(part).__name__} where a {cls.__name__} belongs")
     return part
@@ -50,14 +75,14 @@ def cells_in(part: Any) -> Array:
 
 
 def named_part(state: StatePiece, key: Any) -> Any:
-    """The `part` of a converter in `TABLE_LIKE`."""
+    """The `Handler.part` of a converter in `TABLE_LIKE`, which takes the name of a column or variable."""
     with suppress(LookupError, TypeError):
         return state[0][key] if type(key) is str else NotImplemented
     return NotImplemented
 
 
 def table_part(name: str, state: StatePiece, key: Any) -> Any:
-    """The `part` of a table whose state starts with its columns and ends with its number of rows."""
+    """The `Handler.part` of a table whose state starts with its columns and ends with its number of rows."""
     if not (type(key) is slice and is_basic(key) and (names := state[0].keys())):
         return named_part(state, key)
     *between, rows = (state[at] for at in range(1, len(state)))
@@ -75,7 +100,7 @@ def rows_of(values: StatePiece, rows: slice) -> Any:
 
 
 def column_part(name: str, state: StatePiece, key: Any) -> Any:
-    """The `part` of such a column. The library itself makes the Python value for one position."""
+    """The `Handler.part` of a column of Arrow's or polars'. The library makes the Python value for one position."""
     if is_position(key):
         key = int(key)
         one = rows_of(state[0], slice(key, key + 1 or None))

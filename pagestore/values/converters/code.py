@@ -13,9 +13,8 @@ from typing import Any
 
 from pagestore.values import names
 from pagestore.values.bulk import map_distinct
-from pagestore.values.converters import expect
-from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import add_handler
+from pagestore.values.converters import add_converter, expect
+from pagestore.values.handler import RefusedError
 from pagestore.values.hooks import Named
 from pagestore.values.names import MissingCodeError
 from pagestore.values.trust import FULL_TRUST, current_trust, find_or_import, is_plain_type, module_called_by
@@ -150,7 +149,7 @@ def _fill_cell(cell: types.CellType, state: tuple[Any, ...]) -> None:
 
 
 def _add(name: str, cls: Any, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any], **options: Any) -> None:
-    add_handler(Handler("converted", f"python.{name}", cls, to_state, from_state, **options))
+    add_converter("python", cls, to_state, from_state, name=name, **options)
 
 
 def _blank(

@@ -10,13 +10,11 @@ import numpy as np
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import require_room
 from pagestore.values import dtypes
-from pagestore.values.converters import expect, is_basic, save_by_name
-from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import add_handler
+from pagestore.values.converters import IMMUTABLE_LEAF, add_converter, expect, is_basic, save_by_name
+from pagestore.values.handler import RefusedError
 from pagestore.values.pieces import Partial, StatePiece
 
 _MAX_POOL_WORDS = 1024
-_VALUE = {"mutable": False, "leaf": True, "repeatable": True}
 
 
 def _objects_state(array: Array) -> tuple[Any, ...]:
@@ -126,17 +124,16 @@ def _random_state_state(generator: Any) -> tuple[Any, Any]:
     return generator._bit_generator, {key: state[key] for key in ("has_gauss", "gauss")}
 
 
-def _add(cls: type, to_state: Any, from_state: Any, **options: Any) -> None:
-    add_handler(Handler("converted", f"numpy.{cls.__name__}", cls, to_state, from_state, **options))
+_add = partial(add_converter, "numpy")
 
 
 _add(np.ndarray, _objects_state, _blank_objects, fill=_fill_objects, head=3)
-_add(np.str_, str.__str__, np.str_, **_VALUE)
-_add(np.bytes_, bytes, lambda state: np.bytes_(expect(state, bytes)), **_VALUE)
+_add(np.str_, str.__str__, np.str_, **IMMUTABLE_LEAF)
+_add(np.bytes_, bytes, lambda state: np.bytes_(expect(state, bytes)), **IMMUTABLE_LEAF)
 for _record in np.void, np.record:
     _add(_record, _record_state, lambda state: state[()], mutable=False)
 _add(np.ma.MaskedArray, _masked_state, _masked, part=_masked_part)
-_add(type(np.ma.masked), lambda _: None, lambda _: np.ma.masked, **_VALUE)
+_add(type(np.ma.masked), lambda _: None, lambda _: np.ma.masked, **IMMUTABLE_LEAF)
 _add(np.random.SeedSequence, lambda value: copy.deepcopy(value.state), _seed_sequence, leaf=True)
 _add(np.random.Generator, lambda value: value.bit_generator, np.random.Generator)
 _add(np.random.RandomState, _random_state_state, _random_state)
@@ -145,4 +142,4 @@ for _cls in (np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.
     _add(_cls, lambda value: (value.state, value.seed_seq), partial(_bit_generator, _cls))
 for _name in np.dtypes.__all__:
     if isinstance(_cls := getattr(np.dtypes, _name), type):
-        _add(_cls, _dtype_state, _dtype, **_VALUE)
+        _add(_cls, _dtype_state, _dtype, **IMMUTABLE_LEAF)

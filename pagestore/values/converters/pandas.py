@@ -5,7 +5,6 @@ sees fit, which must neither change a state's id nor tie two loaded frames toget
 """
 
 import datetime as dt
-from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -14,8 +13,8 @@ import numpy as np
 import pandas as pd
 from pandas._libs.sparse import BlockIndex, IntIndex
 
-from pagestore.values.converters import expect, is_basic, is_position
-from pagestore.values.handler import Handler, RefusedError
+from pagestore.values.converters import add_converter, expect, is_basic, is_position
+from pagestore.values.handler import RefusedError
 from pagestore.values.handlers import add_handler, converter_named
 from pagestore.values.instances import refuse_attributes
 from pagestore.values.pieces import Partial, StatePiece
@@ -255,9 +254,7 @@ def _timestamp(state: tuple[Any, ...]) -> Any:
     return stamp if stamp.fold == state[2] else stamp.replace(fold=state[2])
 
 
-def _add(cls: type, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any], **options: Any) -> None:
-    name = f"pandas.{cls.__name__}"
-    add_handler(Handler("converted", name, cls, to_state, from_state, private_arrays=True, **options))
+_add = partial(add_converter, "pandas", private_arrays=True)
 
 
 _add(pd.DataFrame, _frame_state, _frame, part=_frame_part)

@@ -11,9 +11,9 @@ import numpy as np
 import polars as pl
 
 from pagestore.trees.drafts import Array
-from pagestore.values.converters import column_part, expect, table_part
-from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import add_deriver, add_handler
+from pagestore.values.converters import IMMUTABLE_LEAF, add_converter, column_part, expect, table_part
+from pagestore.values.handler import RefusedError
+from pagestore.values.handlers import add_deriver
 from pagestore.values.loans import apart
 
 _INTEGERS = [f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
@@ -160,15 +160,11 @@ def _put_column(frame: Any, key: Any, item: Any) -> None:
         frame.insert_column(frame.width, column)
 
 
-def _add(cls: type, to_state: Any, from_state: Any, **options: Any) -> Handler:
-    handler = Handler("converted", f"polars.{cls.__name__}", cls, to_state, from_state, **options)
-    add_handler(handler)
-    return handler
+_add = partial(add_converter, "polars")
 
 
-_VALUE = {"mutable": False, "leaf": True, "repeatable": True}
 _add(pl.Series, _series_state, _series, part=partial(column_part, "polars.Series"))
 _add(pl.DataFrame, _frame_state, _frame, part=partial(table_part, "polars.DataFrame"), put=_put_column)
-_add(type(pl.DataType), lambda cls: cls.__name__, _dtype_class, **_VALUE)
-_DTYPE = _add(pl.DataType, _dtype_state, _dtype, **_VALUE)
+_add(type(pl.DataType), lambda cls: cls.__name__, _dtype_class, **IMMUTABLE_LEAF)
+_DTYPE = _add(pl.DataType, _dtype_state, _dtype, **IMMUTABLE_LEAF)
 add_deriver(pl.DataType, lambda *_: _DTYPE)

@@ -14,9 +14,9 @@ from pyarrow import types
 
 from pagestore.errors import UnsupportedValueError
 from pagestore.trees.drafts import Array
-from pagestore.values.converters import column_part, expect, table_part
-from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import add_deriver, add_handler
+from pagestore.values.converters import add_converter, column_part, expect, table_part
+from pagestore.values.handler import RefusedError
+from pagestore.values.handlers import add_deriver
 from pagestore.values.loans import apart
 
 _TEXTS = pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view()
@@ -218,8 +218,7 @@ def _table(cls: Any, state: tuple[Any, ...]) -> Any:
 
 
 def _add(cls: type, to_state: Any, from_state: Any, **options: Any) -> None:
-    handler = Handler("converted", f"pyarrow.{cls.__name__}", cls, to_state, from_state, **options)
-    add_handler(handler)
+    handler = add_converter("pyarrow", cls, to_state, from_state, **options)
     add_deriver(cls, lambda *_: handler)  # Each type has a subclass of its own.
 
 

@@ -20,9 +20,8 @@ from functools import partial
 from typing import Any
 from uuid import UUID, SafeUUID
 
-from pagestore.values.converters import expect, save_by_name
-from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import add_handler
+from pagestore.values.converters import add_converter, expect, save_by_name
+from pagestore.values.handler import RefusedError
 from pagestore.values.instances import refuse_attributes
 
 _FACTORY_TYPES = list, dict, set, tuple, frozenset, int, float, bool, str, bytes, complex, Counter, deque, OrderedDict
@@ -30,8 +29,7 @@ _FACTORIES: dict[str | None, Any] = {None: None} | {factory.__name__: factory fo
 _TWISTER = struct.Struct("<625I")
 
 
-def _add(cls: type, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any], **options: Any) -> None:
-    add_handler(Handler("converted", f"python.{cls.__name__}", cls, to_state, from_state, **options))
+_add = partial(add_converter, "python")
 
 
 def _immutable(cls: type, to_state: Callable[[Any], Any], from_state: Callable[[Any], Any], leaf: bool = True) -> None:

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pagestore.values.converters import expect
-from pagestore.values.handler import Handler
-from pagestore.values.handlers import add_handler
+from pagestore.values.converters import add_converter, expect
 from pagestore.values.instances import refuse_attributes
 
 _COMPRESSED = ("data", "indices", "indptr")
@@ -79,4 +77,4 @@ def _builder(form: str, cls: type) -> Callable[[Any], Any]:
 for _form in (*_FIELDS, "dok", "lil"):
     for _name in (f"{_form}_matrix", f"{_form}_array"):
         _cls = getattr(sparse, _name)
-        add_handler(Handler("converted", f"scipy.{_name}", _cls, _state, _builder(_form, _cls)))
+        add_converter("scipy", _cls, _state, _builder(_form, _cls), name=_name)

@@ -19,7 +19,7 @@ from pagestore.errors import EnvironmentMismatchError
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import require_room
 from pagestore.values import dtypes, hooks
-from pagestore.values.converters import cells_in, expect, is_basic, save_by_name
+from pagestore.values.converters import IMMUTABLE_LEAF, add_converter, cells_in, expect, is_basic, save_by_name
 from pagestore.values.handler import Handler, RefusedError
 from pagestore.values.handlers import TENSOR_STEPS, add_deriver, add_handler, omitted_from
 from pagestore.values.instances import allow_calls, hook_modules, without
@@ -340,11 +340,9 @@ def _generator(state: tuple[str, bytes]) -> Any:
     return torch.Generator(_device(state[0])).set_state(words)
 
 
-def _add(cls: type, to_state: Any, from_state: Any, **options: Any) -> None:
-    add_handler(Handler("converted", f"torch.{cls.__name__}", cls, to_state, from_state, **options))
+_add = partial(add_converter, "torch")
 
 
-_VALUE = {"mutable": False, "leaf": True, "repeatable": True}
 for _handler in (_TENSOR, _PARAMETER):
     add_handler(_handler)
     add_handler(
@@ -355,10 +353,10 @@ for _handler in (_TENSOR, _PARAMETER):
     )
 add_deriver(torch.Tensor, _derive_tensor)
 for _cls in (torch.dtype, torch.layout, torch.memory_format, torch.qscheme):
-    _add(_cls, _name, partial(_constant, _cls), **_VALUE)
+    _add(_cls, _name, partial(_constant, _cls), **IMMUTABLE_LEAF)
 for _cls in (torch.UntypedStorage, torch.TypedStorage):
     _add(_cls, _storage_state, _storage, to_state_among=_storage_state, settle=_settled, empty=_empty)
-_add(torch.device, str, lambda name: torch.device(expect(name, str)), **_VALUE)
-_add(torch.Size, tuple, lambda lengths: torch.Size(expect(lengths, tuple)), **_VALUE)
+_add(torch.device, str, lambda name: torch.device(expect(name, str)), **IMMUTABLE_LEAF)
+_add(torch.Size, tuple, lambda lengths: torch.Size(expect(lengths, tuple)), **IMMUTABLE_LEAF)
 _add(torch.Generator, _generator_state, _generator, leaf=True)
 save_by_name("torch.Generator", torch.default_generator)

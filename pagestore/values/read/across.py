@@ -13,7 +13,7 @@ from pagestore.values.read.loader import Loader
 
 
 class Reached(NamedTuple):
-    """The values at these `places` of the result have led, by so many steps, to these `rows` of a column."""
+    """The values at these `places` of the result are these `rows` of a column, after `steps_taken` of the steps."""
 
     places: Array
     column: Column
@@ -25,7 +25,7 @@ class Reached(NamedTuple):
 
 
 def walk_across(holdings: Iterable[Holding], steps: Path, taken: int = 0) -> Iterator[Reached]:
-    """As far as each group of values can go together."""
+    """Take the steps after the first `taken` in all these rows, for as long as a group can go on as one column."""
     for places, column, rows in holdings:
         if not len(rows):
             continue
@@ -70,6 +70,7 @@ def _has_attribute(column: Column, key: Any) -> bool:
 
 
 def _field(column: Column, key: Any) -> Column | None:
+    """The column of one field of all these records, or None if the step is not simply a field."""
     if isinstance(column, StateColumn) and column.kind == "namedtuple":
         return _field(column.states, column.cls.fields.index(key) if _is_among(key, column.cls.fields) else key)
     if not isinstance(column, TableColumn):

@@ -40,6 +40,8 @@ ViewLayout: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...]]
 
 
 class _BytesColumn(Column):
+    """What these columns have in common."""
+
     @lazy
     def dtype(self) -> np.dtype[Any]:
         return dtypes.rebuild(self.node.dtype)
@@ -51,6 +53,8 @@ class _BytesColumn(Column):
 
 
 class NumberColumn(_BytesColumn):
+    """NumPy's scalar numbers."""
+
     @lazy
     def _values(self) -> list[Any]:
         if self.dtype.kind not in "biufcmM" and not dtypes.is_ml(self.dtype):
@@ -65,6 +69,8 @@ class NumberColumn(_BytesColumn):
 
 
 class ShortArrayColumn(_BytesColumn):
+    """Arrays whose bytes lie end to end in one blob."""
+
     @lazy
     def _shapes(self) -> list[tuple[int, ...]]:
         return self.source.listed(self.node.shapes, self.count, _SHAPES)
@@ -104,6 +110,8 @@ class ShortArrayColumn(_BytesColumn):
 
 
 class LongArrayColumn(_BytesColumn):
+    """One array with pages of its own, which the loader fills later."""
+
     def peek(self, index: int) -> Any:
         cells = Cells.dense(self.dtype, _shape(self.node.shape), self.node.fortran, self.blob(self.node.data))
         return StoredArray(self, index, cells, fortran=self.node.fortran)
@@ -119,6 +127,8 @@ class LongArrayColumn(_BytesColumn):
 
 
 class TiledColumn(_BytesColumn):
+    """One array whose tiles the ranks of a group wrote."""
+
     @lazy
     def _tiles(self) -> Tiles:
         shape, boxes = _shape(self.node.shape), self.source.listed(self.node.boxes, len(self.node.tiles), _BOXES)
@@ -138,6 +148,8 @@ class TiledColumn(_BytesColumn):
 
 
 class LongTextColumn(_BytesColumn):
+    """One `str` or `bytes` with pages of its own."""
+
     def peek(self, index: int) -> Any:
         return Text(self, index, self.node.kind, self.blob(self.node.data))
 
@@ -150,6 +162,8 @@ class LongTextColumn(_BytesColumn):
 
 
 class ViewColumn(_BytesColumn):
+    """Arrays that lie in the memory of their hosts."""
+
     @lazy
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(object) if self.node.dtype == "|O" else dtypes.rebuild(self.node.dtype)
@@ -183,6 +197,8 @@ class ViewColumn(_BytesColumn):
 
 
 class ArrangedColumn(Column):
+    """The arrays of another column, transposed or made read-only."""
+
     @lazy
     def _arrays(self) -> Column:
         return self.part("arrays", self.node.arrays, self.count)
@@ -216,6 +232,7 @@ def memory_of(buffer: Any) -> Octets:
 
 
 def view_of(dtype: np.dtype[Any], layout: ViewLayout, host: Any) -> Array:
+    """The view with this layout in a live host, checked to lie inside it."""
     offset, shape, strides = layout
     if dtype.hasobject:
         if (

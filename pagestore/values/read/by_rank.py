@@ -41,6 +41,8 @@ _built: "WeakKeyDictionary[Loader, dict[tuple[int, PageId], list[Any]]]" = WeakK
 
 
 class GatheredColumn(Column):
+    """One list, with an item for each rank. Each item is under the root that its rank wrote."""
+
     @property
     def table(self) -> PageId:
         return self.source.target(self.node.table)
@@ -80,6 +82,8 @@ class GatheredColumn(Column):
 
 
 class _Items(Column):
+    """The items of that list."""
+
     def __init__(self, node: nodes.Gathered, root_ids: list[PageId], owner: Column) -> None:
         super().__init__(node, len(root_ids), owner.source)
         self._root_ids = root_ids

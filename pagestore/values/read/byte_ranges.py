@@ -22,7 +22,7 @@ class Blobs:
 
 
 class Blob:
-    """Bytes that are either at hand or under a root page."""
+    """Stored bytes, which are either inline or in a tree of pages under `root`."""
 
     def __init__(self, inline: bytes = b"", root: PageId | None = None, blobs: Blobs | None = None) -> None:
         self.inline = inline
@@ -42,7 +42,7 @@ class Blob:
         return self._starts[-1] if self.root else len(self.inline)
 
     def pieces(self, start: int, stop: int) -> list[PageRange]:
-        """Where a range is stored; nowhere if the bytes are at hand."""
+        """The pages that hold a range, each with its part of it. There are none for inline bytes."""
         starts = self._starts
         numbers = range(bisect_right(starts, start) - 1, min(bisect_left(starts, stop), len(self._leaves)))
         return [(self._leaves[n].id, max(start - starts[n], 0), min(stop, starts[n + 1]) - starts[n]) for n in numbers]

@@ -41,7 +41,7 @@ class _Job(NamedTuple):
 
 
 def read_arrays(grids: Sequence[Grid]) -> list[Array]:
-    """An array for each. A page that several need is read once, and no page is kept."""
+    """Read each grid into a new array. A page that several need is read once, and no page is kept."""
     require_room(sum(grid.nbytes for grid in grids))
     arrays = [grid.empty() for grid in grids]
     fill(part for grid, array in zip(grids, arrays, strict=True) for part in grid.placed_in(array))
@@ -100,7 +100,7 @@ def _copy_from_page(reader: PageReader, job: _Job) -> None:
 
 
 def _forwards(cells: Cells, target: Array) -> _Copy:
-    """The same copy as plain bytes, with its axes turned and sorted so that it goes through the blob from the front."""
+    """The copy of these cells as plain bytes, with axes flipped and sorted so as to read the blob from the front."""
     axes = [axis for axis in cells.axes_in_memory if cells.shape[axis] > 1]
     turned: Any = *(slice(None, None, -1 if stride < 0 else 1) for stride in cells.strides), ...
     single = [axis for axis in range(target.ndim) if axis not in axes]

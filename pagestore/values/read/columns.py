@@ -1,7 +1,7 @@
-"""Opens each kind of node as a column. This is the one place that knows how nodes are laid out.
+"""Opens each kind of node as a column, and holds the columns that need no module of their own.
 
-A column can `peek` at one value, which gives a scalar or a node of the lazy tree in `stored`, and can `build` live
-values in bulk. It reads and decodes its parts only when one of those needs them.
+A column can `peek` at one value, which gives a scalar or a node of the lazy tree in `lazy_tree`. It can also `build`
+live values in bulk. It reads and decodes its parts only when one of those two needs them.
 """
 
 from collections import Counter
@@ -37,6 +37,8 @@ POINTER_BYTES = 8
 
 
 class Column:
+    """An open node, which has `count` values."""
+
     def __init__(self, node: Any, count: int, source: Source) -> None:
         self.node = node
         self.count = count
@@ -44,10 +46,11 @@ class Column:
         self._parts: dict[object, Column] = {}
 
     def peek(self, index: int) -> Any:
+        """One value, unread: a scalar, or a `StoredValue`."""
         raise NotImplementedError
 
     def build(self, loader: "Loader", rows: Rows, blanks: Blanks) -> list[Any]:
-        """Use it through `loader.column`."""
+        """The live values of these rows. Call it through `loader.column`."""
         raise NotImplementedError
 
     def parts(self) -> Iterator["Column"]:
@@ -55,13 +58,14 @@ class Column:
         return iter(())
 
     def holders_of(self, rows: Array) -> Iterator["Holding"] | None:
-        """Where some of its values really are, if it only passes on those of other columns."""
+        """If this column only passes on the values of other columns, where these rows are in those. Otherwise None."""
         return None
 
     def peek_all(self, start: int, stop: int) -> list[Any]:
         return list(map(self.peek, range(start, stop)))
 
     def chunks(self, start: int, stop: int) -> list[Chunk]:
+        """The rows from `start` to `stop`, in runs that are each on one page."""
         return [Chunk(None, stop - start, self, start)]
 
     def part(self, key: object, node: Node, count: int) -> "Column":
@@ -85,10 +89,13 @@ def positions_by_number(numbers: Array) -> Iterator[tuple[int, Array]]:
 
 
 def pick(values: list[Any], rows: Rows) -> list[Any]:
+    """The values of these rows. For all rows, that is the same list and no copy."""
     return values if rows is None else list(map(values.__getitem__, rows))
 
 
 class ScalarColumn(Column):
+    """None, booleans, numbers and short text."""
+
     @lazy
     def _values(self) -> list[Any]:
         return self.source.scalars(self.node.values, self.count)
@@ -105,6 +112,8 @@ class ScalarColumn(Column):
 
 
 class SeparateColumn(Column):
+    """Values that each have a node of their own."""
+
     def peek(self, index: int) -> Any:
         return self._row(index).peek(0)
 
@@ -123,6 +132,8 @@ class SeparateColumn(Column):
 
 
 class MixedColumn(Column):
+    """Values of several kinds, with a column for each kind and a tag for each value."""
+
     @lazy
     def _tags(self) -> list[int]:
         return self.source.listed(self.node.tags, self.count, NATURALS)
@@ -162,6 +173,8 @@ class MixedColumn(Column):
 
 
 class ElsewhereColumn(Column):
+    """A column that is on another page."""
+
     @lazy
     def _inner(self) -> Column:
         page = self.source.reader.read(self.source.target(self.node.page))
@@ -184,7 +197,7 @@ class ElsewhereColumn(Column):
 
 
 class StateColumn(Column):
-    """Instances and converted values."""
+    """Values that a handler builds from their states: instances and converted values."""
 
     def __init__(self, node: nodes.Instances | nodes.Converted, count: int, source: Source) -> None:
         super().__init__(node, count, source)
@@ -206,6 +219,8 @@ class StateColumn(Column):
 
 
 class ReferenceColumn(Column):
+    """References to entries."""
+
     @lazy
     def entries(self) -> Array:
         require_room(self.count * POINTER_BYTES)

@@ -44,6 +44,7 @@ class PagedColumn(Column):
     def __init__(self, link: int, count: int, source: Source, wired: nodes.Wired | None) -> None:
         super().__init__(link, count, source)
         self._wired = wired
+        self._open_pages: dict[int, Column] = {}
 
     @lazy
     def leaves(self) -> list[Leaf]:
@@ -62,11 +63,12 @@ class PagedColumn(Column):
         return list(accumulate(counts, initial=self.source.first_wire + self._wired.start))
 
     def page(self, number: int, read: Any = None) -> Column:
-        if number not in self._parts:
-            if len(self._parts) > _MOST_OPEN_PAGES:
-                del self._parts[next(iter(self._parts))]
-            self._parts[number] = self._opened(number, read or self.source.reader.read(self.leaves[number].id))
-        return self._parts[number]
+        """The column on one page. `read` is that page, if the caller has read it already."""
+        if number not in self._open_pages:
+            if len(self._open_pages) > _MOST_OPEN_PAGES:
+                del self._open_pages[next(iter(self._open_pages))]
+            self._open_pages[number] = self._opened(number, read or self.source.reader.read(self.leaves[number].id))
+        return self._open_pages[number]
 
     def peek(self, index: int) -> Any:
         number = bisect_right(self.starts, index) - 1
@@ -81,7 +83,7 @@ class PagedColumn(Column):
         ]
 
     def peek_all(self, start: int, stop: int) -> list[Any]:
-        """Within one page."""
+        """The rows must all be on one page."""
         number = bisect_right(self.starts, start) - 1
         return self.page(number).peek_all(start - self.starts[number], stop - self.starts[number])
 
@@ -106,7 +108,7 @@ class PagedColumn(Column):
 
     def parts(self) -> Iterator[Column]:
         for number, page in enumerate(read_pages(self.source.reader, [leaf.id for leaf in self.leaves])):
-            yield self._parts.get(number) or self._opened(number, page)
+            yield self._open_pages.get(number) or self._opened(number, page)
 
     def _opened(self, number: int, page: Any) -> Column:
         node, source = self.source.open(page, self.first_wires[number])
@@ -140,6 +142,7 @@ class ContainerColumn(Column):
         return Collection(self, index, self.cls, self.lengths[index])
 
     def chunks_of(self, index: int, *, keys: bool) -> list[Chunk]:
+        """One container's keys or items, page by page."""
         column = self.keys if keys and self.keys else self.items
         return column.chunks(self._starts[index], self._starts[index + 1])
 
@@ -165,6 +168,8 @@ class ContainerColumn(Column):
 
 
 class TableColumn(Column):
+    """Dicts with the same keys, or tuples of one length, with a column for each field."""
+
     def peek(self, index: int) -> Any:
         return Collection(self, index, tuple if self.node.keys is None else dict, len(self.node.columns))
 

@@ -17,6 +17,7 @@ from pagestore.values.handler import Handler
 from pagestore.values.handlers import ARRAY_LIKE, OBJECT_ARRAY, USER, converter_named
 from pagestore.values.paths import (
     ATTRIBUTES,
+    PLAIN_COPY,
     Path,
     UnevenItemsError,
     follow,
@@ -31,8 +32,8 @@ from pagestore.values.read.byte_ranges import Blob
 from pagestore.values.read.cell_reader import read_arrays
 from pagestore.values.read.columns import Holding
 from pagestore.values.read.grids import Cells, selection_for
+from pagestore.values.read.guards import guarded
 from pagestore.values.read.lazy_tree import MOST_HOPS, Boxed, Collection, StoredArray, StoredValue, read_chunks, resolve
-from pagestore.values.read.loader import guarded
 from pagestore.values.read.source import decoding
 from pagestore.values.stored_handlers import stored_handler
 from pagestore.values.trust import find_or_import
@@ -42,7 +43,7 @@ _LIBRARIES_WITH_VIEWS = frozenset({"pandas", "polars", "pyarrow", "xarray"})
 
 
 class Found(NamedTuple):
-    """The node at the first `depth` steps of a path. Only its live value can take the others."""
+    """The node at the first `depth` steps of a path. Any further steps can be taken only in its live value."""
 
     node: Any
     path: Path
@@ -50,6 +51,7 @@ class Found(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
+        """Whether the node is at the end of the path."""
         return self.depth == len(self.path)
 
     @property
@@ -64,6 +66,7 @@ class Found(NamedTuple):
         return is_cells or isinstance(self.node, Across | PartOfValue | PartOfSubclass)
 
     def load(self) -> Any:
+        """The live value at the end of the path."""
         value = self.node.load() if isinstance(self.node, StoredValue) else self.node
         return value if self.is_whole else _detached(follow(value, self.path, self.depth))
 
@@ -169,7 +172,10 @@ class PartOfSubclass(StoredValue):
 
 
 def find(value: Any, path: Path, start: int = 0) -> Found:
-    """`value` is the node at the first `start` steps. Raises `NotFoundError` if a step leads nowhere."""
+    """Follow `path` from `value`, which is at its first `start` steps.
+
+    Raises `NotFoundError` if a step leads nowhere.
+    """
     with decoding():
         for depth in range(start, len(path)):
             try:
@@ -188,7 +194,7 @@ def find(value: Any, path: Path, start: int = 0) -> Found:
 
 
 def load_together(parts: Sequence[Found]) -> list[Any]:
-    """Their values. All cells of arrays are read at once, so a page is read only once, and on all cores."""
+    """The values of several parts. All their arrays are read at once, on all cores, and each page only once."""
     arrays = {at: array for at, part in enumerate(parts) if (array := part.array)}
     with decoding():
         read = dict(zip(arrays, read_arrays([array.cells for array in arrays.values()]), strict=True))
@@ -205,7 +211,7 @@ def _index_array(array: Array, path: Path, start: int) -> Any:
 
 
 def _detached(value: Any) -> Any:
-    """A slice of a live array or table would keep all of that in memory."""
+    """The value, or a copy if it is a slice that would keep all of a live array or table in memory."""
     if type(value).__module__.partition(".")[0] in _LIBRARIES_WITH_VIEWS:
         from pagestore.values.copies import private_copy
 
@@ -234,8 +240,8 @@ def _child(value: Any, key: Any, hops: int = 0) -> Any:
         return _by_converter(value, _converter_of(value), key)
     if value.kind == "namedtuple" and isinstance(key, str):
         key = value.fields.index(key)
-    if value.kind == "subclass" and isinstance(array := resolve(holders.get((0,))), StoredArray):
-        holders[(0,)] = PartOfSubclass(value.column, 0, value, (), array)
+    if value.kind == "subclass" and isinstance(array := resolve(holders.get(PLAIN_COPY)), StoredArray):
+        holders[PLAIN_COPY] = PartOfSubclass(value.column, 0, value, (), array)
         if not isinstance(key, str) and _indexes_in_its_own_way(value):
             return _NEEDS_LIVE_VALUE
     undecided = False
@@ -257,7 +263,7 @@ def _child(value: Any, key: Any, hops: int = 0) -> Any:
 
 
 def _indexes_in_its_own_way(array: Boxed) -> bool:
-    """As a matrix does. The methods of `recarray` and `memmap` only choose the type of the result."""
+    """Whether a subclass of ndarray changes what an index means, as `matrix` does and `recarray` does not."""
     with array.column.source.root.trust.applied():
         cls = find_or_import(array.name)
     owner = next((base for base in getattr(cls, "__mro__", ()) if "__getitem__" in vars(base)), np.ndarray)
@@ -281,6 +287,7 @@ def _converter_of(value: Boxed) -> Handler | None:
 
 
 def _by_converter(value: Boxed | PartOfValue, handler: Handler | None, key: Any) -> Any:
+    """The node at one step into a converted value, as its converter's `part` gives it."""
     hook = handler and (_part_of_objects if handler.name == OBJECT_ARRAY else handler.part)
     part = hook(_Piece(value.state), key) if hook else NotImplemented
     if isinstance(part, Partial):
@@ -289,7 +296,7 @@ def _by_converter(value: Boxed | PartOfValue, handler: Handler | None, key: Any)
 
 
 def _part_of_objects(state: Any, key: Any) -> Any:
-    """An array of objects, or of strings of any length, has its items in a list."""
+    """The `part` for an array of objects, or of strings of any length, whose state has its items in a list."""
     dtype, shape, fortran = (state[at].load() for at in range(3))
     if dtype.names or (selection := selection_for(key, shape)) is None:
         return NotImplemented
@@ -302,7 +309,7 @@ def _part_of_objects(state: Any, key: Any) -> Any:
 
 
 class _Piece:
-    """The `partial.Piece` over a node, or over what a hook has put together from pieces and live values."""
+    """The `StatePiece` for a node, or for what a converter's `part` has put together from pieces and live values."""
 
     def __init__(self, node: Any) -> None:
         self.node: Any = node.node if isinstance(node, _Piece) else node

@@ -1,4 +1,4 @@
-"""Where the cells of a stored array are, and NumPy's basic indexing on that, which reads nothing."""
+"""Where the cells of a stored array are, and NumPy's basic indexing on that description, which reads nothing."""
 
 import math
 from collections.abc import Iterator
@@ -47,6 +47,7 @@ class Cells(_Shaped):
 
     @classmethod
     def of(cls, array: Array) -> Self:
+        """The cells of a live array."""
         return cls.dense(array.dtype, array.shape, False, Blob(array.tobytes()))
 
     @property
@@ -60,6 +61,7 @@ class Cells(_Shaped):
         return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis]))
 
     def select(self, selection: Selection) -> "Cells":
+        """The cells that `selection_for` has chosen."""
         shape, strides, offset, old_strides = [], [], self.offset, iter(self.strides)
         for taken in selection:
             stride = 0 if taken is None else next(old_strides)
@@ -95,7 +97,10 @@ class Cells(_Shaped):
 
 @dataclass(frozen=True, eq=False)
 class Tiles(_Shaped):
-    """An array that is made of others, each with the index of its first cell."""
+    """An array that is made of smaller ones, each with the index of its first cell.
+
+    Its methods are those of `Cells`.
+    """
 
     tiles: list[tuple[tuple[int, ...], Cells]]
 
@@ -149,7 +154,7 @@ def _field_of(dtype: np.dtype[Any], name: str) -> tuple[np.dtype[Any], int]:
 
 
 def _is_integer(key: Any) -> bool:
-    """NumPy takes a boolean for a mask."""
+    """Whether NumPy takes the key for a position. It takes a boolean for a mask."""
     return isinstance(key, int | np.integer) and not isinstance(key, bool | np.timedelta64)
 
 

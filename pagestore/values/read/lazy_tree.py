@@ -16,9 +16,11 @@ from pagestore.pages.page import PageId
 from pagestore.trees.drafts import Array
 from pagestore.values import names
 from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity
-from pagestore.values.handlers import ARRAY_LIKE, TABLE_LIKE, USER, own_converter
+from pagestore.values.handlers import ARRAY_LIKE, OBJECT_ARRAY, TABLE_LIKE, USER, own_converter
 from pagestore.values.nodes import SCALAR_TYPES
 from pagestore.values.paths import (
+    DICT_ITEMS,
+    PLAIN_COPY,
     Described,
     Path,
     contents_of,
@@ -41,7 +43,7 @@ _PRINTABLE_INT_BITS = 14_000  # Python refuses to print an integer of more than 
 
 @dataclass(eq=False)
 class StoredValue:
-    """One value of a column."""
+    """A node of the lazy tree: the value at `index` in a column, unread."""
 
     column: Any
     index: int
@@ -107,7 +109,7 @@ class Collection(StoredValue):
 
 @dataclass(eq=False)
 class Boxed(StoredValue):
-    """A value that is stored as a state."""
+    """A value that is stored as a state: an instance, or what a converter builds."""
 
     @property
     def kind(self) -> str:
@@ -127,6 +129,7 @@ class Boxed(StoredValue):
 
     @property
     def converter(self) -> Handler | None:
+        """Its converter, if that is one of ours for Python or NumPy."""
         return own_converter(self.name) if self.kind == "converted" else None
 
     @property
@@ -145,7 +148,7 @@ class Boxed(StoredValue):
 
     def holders(self) -> dict[Path, Any]:
         """The parts of its state that a path's step is looked up in, by their places there."""
-        if self.name == "numpy.ndarray":  # An array of objects with one axis is indexed as its list of items is.
+        if self.name == OBJECT_ARRAY:  # An array of objects with one axis is indexed as its list of items is.
             dtype, shape, _, items = read_chunks(resolve(self.state).item_chunks())
             return {(3,): items} if resolve(shape).length == 1 and resolve(dtype).state == "|O" else {}
         found = {}
@@ -167,7 +170,7 @@ class Boxed(StoredValue):
             return False
         holders = {at: resolve(holder) for at, holder in self.holders().items()}
         dicts = {at: holder for at, holder in holders.items() if isinstance(holder, Collection) and holder.cls is dict}
-        mapping = dicts.get((0,) if self.kind == "subclass" else (4,))
+        mapping = dicts.get(PLAIN_COPY if self.kind == "subclass" else DICT_ITEMS)
         if mapping is None or place not in dicts:
             return False
         for name in read_chunks(dicts[place].key_chunks()):
@@ -176,7 +179,7 @@ class Boxed(StoredValue):
         return False
 
     def contents(self) -> dict[Path, Any]:
-        """The holders that people are shown: those with no other holder inside them."""
+        """The holders to show to people: those that have no other holder inside them."""
         if isinstance(named := self._first_of(TABLE_LIKE), Collection) and named.cls is dict:
             return {(0,): named}
         holders = self.holders()
@@ -188,7 +191,7 @@ class Boxed(StoredValue):
 
 @dataclass(eq=False)
 class Reference(StoredValue):
-    """An entry: an object that is held in more than one place, or that lies deep in a graph."""
+    """Leads to an entry: an object that is held in more than one place, or that lies deep in a graph."""
 
     entry: int
 
@@ -269,6 +272,7 @@ class Opaque(StoredValue):
 
 
 def read_chunks(chunks: list[Chunk]) -> Iterator[Any]:
+    """The keys or items in these chunks, read a page at a time."""
     for chunk in chunks:
         yield from chunk.read()
 
@@ -305,7 +309,10 @@ def _steps(keys: Chunk, first: int, wanted: Any) -> list[Any]:
 
 
 def step_for(key: Any, position: int, hooks: str = "") -> Any:
-    """A stored key as a path has it: the key itself if an equal one can be built, and otherwise a `Described`."""
+    """A stored key as a path has it: the key itself if an equal one can be built, and otherwise a `Described`.
+
+    Building a key runs hooks only if `hooks` is the name of the key's class.
+    """
     if not isinstance(key, StoredValue):
         return Described("nan") if type(key) is float and key != key else key
     inner = resolve(key)
@@ -328,6 +335,7 @@ def step_for(key: Any, position: int, hooks: str = "") -> Any:
 
 
 def _equals_its_copy(key: Any, hooks: str) -> bool:
+    """Whether the key may be built, and would then equal any other copy of it."""
     if not isinstance(key, Boxed):
         return isinstance(key, Collection | Text)
     if key.kind in HOOKED_KINDS or key.name.startswith(USER):

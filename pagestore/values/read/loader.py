@@ -1,7 +1,10 @@
 """Builds live values from columns, in bulk.
 
-An entry is created blank when it is first referred to, and filled when its table's turn comes, so cycles close and no
-chain makes the load recurse. What must wait for complete parts is left to `tasks`.
+An entry is created blank when it is first referred to, and filled when its table's turn comes. So cycles close, and a
+long chain of objects needs no recursion. Whatever must wait for complete parts is left to `tasks`.
+
+Columns call back into the loader for containers, states and references. It tells what lay under a column by comparing
+counters (`unsettled`, `tasks.count`) before and after building it, which is far quicker than looking at the values.
 """
 
 import gc
@@ -14,19 +17,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pagestore.errors import FormatError, PagestoreError, UnsupportedValueError
+from pagestore.errors import FormatError
 from pagestore.pages.page import Octets, PageId
 from pagestore.trees.drafts import Array
 from pagestore.trees.reading import fill_arrays, require_room
 from pagestore.values import stand_ins
 from pagestore.values.addresses import FEW, addresses, same_objects, take
 from pagestore.values.bulk import exhaust, flatten, types_in, unflatten
-from pagestore.values.handler import HOOKED_KINDS, Handler, hashes_by_identity, itself
-from pagestore.values.handlers import DICT, USER
+from pagestore.values.handler import Handler, hashes_by_identity
+from pagestore.values.handlers import DICT
 from pagestore.values.nodes import SCALAR_TYPES, ClassName
 from pagestore.values.read.array_columns import view_of
 from pagestore.values.read.columns import Blanks, Column, Rows, StateColumn
 from pagestore.values.read.container_columns import TableColumn
+from pagestore.values.read.guards import guarded, require_plain
 from pagestore.values.read.needs import needs_of
 from pagestore.values.read.source import decoding
 from pagestore.values.read.tasks import Task, Tasks
@@ -39,12 +43,10 @@ if TYPE_CHECKING:
 _VISITS_BEFORE_WHOLE_TABLE = 64
 _MOST_TABLES_UNDER_WAY = 3
 _WORTH_ASSIGNING = 32
-_PLAIN_STATES = {tuple, dict, set, np.ndarray, Task}
-_ANY_STATE = "numpy.Generator", "numpy.StringDType", "python.mappingproxy"  # They only hold on to it.
 
 
 class _Entries(dict[int, Any]):
-    """For a load of one part, which creates only the entries that it reaches."""
+    """The entries by number, for a load of one part. Each is created when it is first reached."""
 
     def __init__(self, create: Callable[[int], Any]) -> None:
         self._create = create
@@ -78,6 +80,7 @@ class Loader:
         self._sightings: list[Any] = []
 
     def load_all(self) -> list[Any]:
+        """All of the root's values."""
         return self.run_load(self._all)
 
     def load_rows(self, column: Column, rows: list[int]) -> list[Any]:
@@ -94,7 +97,11 @@ class Loader:
         return self.run_load(some)
 
     def load_one(self, column: Column, index: int) -> Any:
-        """A part that leads back to an object on its path is built twice, and the one inside that object is right."""
+        """One value, with all that it refers to.
+
+        A value that leads back to an object that holds it is built twice. The one inside that object is the one to
+        return.
+        """
 
         def one() -> list[Any]:
             self._watched = column, index
@@ -105,6 +112,7 @@ class Loader:
         return self.run_load(one)[0]
 
     def column(self, column: Column, rows: Rows = None, blanks: Blanks = None) -> list[Any]:
+        """The live values of some rows of a column, put into `blanks` if those are given."""
         if rows is not None and len(rows) in (0, column.count):
             if not rows:
                 return []
@@ -116,6 +124,7 @@ class Loader:
         return values
 
     def entries(self, entries: Array) -> list[Any]:
+        """The objects with these numbers. Some may still be blanks, or tasks."""
         values = self._objects_of(entries)
         self._foreign += 1
         if self._referred is not None:
@@ -134,6 +143,7 @@ class Loader:
     def containers(
         self, cls: Any, lengths: list[int], keys: Column | None, items: Column, rows: Rows, blanks: Blanks
     ) -> list[Any]:
+        """Containers of these lengths, made of the `rows` of `keys` and `items`."""
         waiting, hashed_later = self.tasks.count, False
         if keys is not None or cls in (set, frozenset):
             hashed, hashed_later = self.keys(keys or items, rows)
@@ -159,7 +169,7 @@ class Loader:
         return [values] if cls is list and len(lengths) == 1 else list(map(cls, contents))
 
     def keys(self, column: Column, rows: Rows) -> tuple[list[Any], bool]:
-        """Values that will be hashed, and whether that must wait until they are complete."""
+        """Values that will be hashed, and whether hashing must wait until they are complete."""
         before, unfilled = self.unsettled + self.tasks.count, len(self._unfilled)
         values = self.column(column, rows)
         if len(self._unfilled) > unfilled:
@@ -170,6 +180,7 @@ class Loader:
         return values, any(cls is Task or not hashes_by_identity(cls) for cls in types)
 
     def from_states(self, column: StateColumn, rows: Rows, blanks: Blanks) -> list[Any]:
+        """The values that a handler builds from their states, or tasks for those that must wait."""
         handler = self.handler(column.kind, column.cls)
         unsettled, waiting, foreign = self.unsettled, self.tasks.count, self._foreign
         table = column.states
@@ -186,7 +197,7 @@ class Loader:
             outer, self.empty = self.empty, handler.empty or np.empty
             states = self.states(handler, table, rows)
             self.empty = outer
-        _require_plain(handler, states, self._foreign != foreign)
+        require_plain(handler, states, self._foreign != foreign)
         self._foreign += not handler.leaf or handler.name == "python.name"
         has_references, has_tasks = self.unsettled != unsettled, self.tasks.count != waiting
         if stand_ins.wanted.get() and (has_references or has_tasks) and not (handler.passive or handler.fill):
@@ -208,7 +219,7 @@ class Loader:
         return guarded(handler, list, map(handler.build, states, blanks or repeat(None)))  # type: ignore[no-any-return]
 
     def _assigner(self, handler: Handler, table: TableColumn) -> Callable[..., list[Any]] | None:
-        """Many instances are quicker to build, and smaller, if no dict is made for each."""
+        """A way to build many instances straight from a table's columns, without making a dict for each."""
         keys = table.node.keys
         if table.count < _WORTH_ASSIGNING or not keys or table is self._watched[0] or stand_ins.wanted.get():
             return None
@@ -235,18 +246,19 @@ class Loader:
         return array
 
     def leave_unread(self, column: Column) -> Any:
-        """A stand-in for a long value, or None to read it."""
+        """A placeholder for a long value, or None to have it read. Only the loaders of `edit` give one."""
 
     def fill_later(self, root: PageId, memory: Octets) -> None:
-        """Arrays are read together, which keeps all cores busy and asks a remote store for much at once."""
+        """Note an array to be read. All are read together, which uses all cores and makes few remote requests."""
         self._unfilled.append((root, memory))
 
     def page_built(self) -> None:
-        """The collector must look at each new object once, which is far quicker while they are still in the cache."""
+        """Let Python's collector see the new objects now. It must do so once, and they are still in the cache."""
         if self._collector_was_on and gc.get_count()[0] > gc.get_threshold()[0] > 0:
             gc.collect(0)
 
     def claim(self, size: int) -> None:
+        """Count memory that the load is about to take, and raise if the total does not fit."""
         self._claimed += max(size, 0)
         require_room(self._claimed)
 
@@ -308,7 +320,7 @@ class Loader:
         self._tables_under_way -= 1
 
     def _read_blank_table(self, number: int) -> None:
-        """One that has no tasks and refers only to itself cannot lead to a task, so the search for those skips it."""
+        """Fill a table's blanks. If they have no tasks and refer only to each other, `tasks` need not walk them."""
         start, stop = self.root.table_starts[number : number + 2]
         waiting, self._referred = self.tasks.count, []
         self._read_rows(number, None)
@@ -318,6 +330,7 @@ class Loader:
             self.tasks.rule_out(addresses(self._objects, start, stop))
 
     def _blanks(self, number: int, count: int) -> list[Any]:
+        """Blanks for so many entries of a table or, if its type cannot start blank, tasks that stand for them."""
         table = self.root.tables[number]
         handler = None if table.kind is None else self.handler(table.kind, table.cls)
         if handler is None or not handler.starts_blank:
@@ -336,6 +349,7 @@ class Loader:
         return self._blanks(number, 1)[0]
 
     def _read_reached(self) -> None:
+        """Read the entries that a load of one part has reached, and those that they reach in turn."""
         visits: Counter[int] = Counter()
         while self._reached:
             number = next(iter(self._reached))
@@ -357,6 +371,7 @@ class Loader:
             self._objects[entry] = value
 
     def _later(self, handler: Handler, state: Any, blank: Any) -> Any:
+        """Leave the building of one value to a task, and return what takes its place until then."""
         if handler.fill is None:
             task = Task(lambda parts: guarded(handler, handler.from_state, parts[0]), [state])
             if handler.adopt:
@@ -378,34 +393,3 @@ class Loader:
         if self._unfilled:
             arrays, self._unfilled = self._unfilled, []
             fill_arrays(self.root.reader, arrays)
-
-
-def _require_plain(handler: Handler, states: list[Any], has_foreign_parts: bool) -> None:
-    """Our own converters index and unpack their states, which must not run the code of an object put there."""
-    if (
-        handler.is_attributes
-        or handler.name.startswith(USER)
-        or handler.name in _ANY_STATE
-        or handler.from_state is itself
-    ):
-        return
-    plain = not has_foreign_parts or (not handler.leaf and types_in(states) <= _PLAIN_STATES)
-    if not plain and not issubclass(handler.cls, stand_ins.StandIn):
-        raise FormatError(f"a stored {handler.name} has an object where plain data belongs")
-
-
-def guarded(handler: Handler, call: Callable[..., Any], *arguments: Any) -> Any:
-    """Call one of a handler's functions, and say whose fault it is if that fails."""
-    try:
-        return call(*arguments)
-    except (MemoryError, PagestoreError):
-        raise
-    except Exception as error:
-        # One of our own converters fails only on nonsense, unless this machine lacks a library or a time zone.
-        is_missing = isinstance(error, ImportError) or type(error).__name__ in (
-            "ZoneInfoNotFoundError",
-            "UnknownTimeZoneError",
-        )
-        is_ours = handler.kind not in HOOKED_KINDS and not handler.name.startswith(USER)
-        fault = FormatError if is_ours and not is_missing else UnsupportedValueError
-        raise fault(f"a stored {handler.name.removeprefix(USER)} cannot be rebuilt: {error!r}") from error

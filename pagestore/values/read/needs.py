@@ -15,15 +15,19 @@ if TYPE_CHECKING:
 
 
 class Needs(NamedTuple):
-    """What a program must have to load a state."""
+    """What a program must have to load a state, as `Checkpoint.needs` gives it.
+
+    Attributes:
+        classes: The classes of the state's instances, as `module:QualifiedName`. Each must be imported or registered.
+        packages: What `trust=` must list. A module that this process has not imported counts as an installed one.
+    """
 
     classes: list[str]
-    """The classes of its instances, as `module:QualifiedName`, which must be imported or registered."""
     packages: list[str]
-    """What `trust=` must list. A module that this process has not imported counts as an installed one."""
 
 
 def needs_of(root: "StoredRoot") -> Needs:
+    """Walk all columns of a root, and collect the names in them."""
     classes: set[str] = set()
     packages: set[str] = set()
     named: set[str] = set()
@@ -40,8 +44,9 @@ def needs_of(root: "StoredRoot") -> Needs:
                 named.update(name for name in column.states.peek_all(0, column.count) if type(name) is str)
             elif column.kind in ("hooked", "reduced"):
                 for state in map(resolve, column.states.peek_all(0, column.count)):
-                    packages.update(state.item(6).split())
-                    classes.update([column.cls.name] if state.item(1) is not None else [])
+                    arguments, called_packages = state.item(1), state.item(6)  # as `hooks` lays the state out
+                    packages.update(called_packages.split())
+                    classes.update([column.cls.name] if arguments is not None else [])
             elif column.kind not in ("converted", "pickled") or column.cls.name.startswith(USER):
                 classes.add(column.cls.name.removeprefix(USER))
                 if isinstance(cls := find(column.cls.name), type):

@@ -23,7 +23,7 @@ from pagestore.values.read.columns import Column, open_column
 from pagestore.values.read.container_columns import open_rows
 from pagestore.values.read.finding import Found, find
 from pagestore.values.read.loader import Loader
-from pagestore.values.read.source import Source, decoding
+from pagestore.values.read.source import Source, decoding, no_such_entry
 from pagestore.values.trust import NO_TRUST, Trust
 
 _WIRE = np.dtype("<i4")
@@ -32,6 +32,8 @@ _BYTES_FOR_AN_ENTRY = 64
 
 @dataclass(frozen=True)
 class StoredTable:
+    """One of a root's tables of entries."""
+
     kind: str | None  # None if its type is not known before its rows are read
     cls: nodes.ClassName
     size: int
@@ -49,7 +51,7 @@ class StoredTable:
 
 
 class StoredRoot:
-    """`count` is how many values it holds: one, except in a batch."""
+    """An open root page, from which loads and lazy trees start. It holds `count` values: one, except in a batch."""
 
     open_old_tables: ClassVar[Callable[[nodes.Data, Source], list[StoredTable]]]
     """Opens the tables of a root that format 1 wrote. `format1.columns` provides it."""
@@ -80,6 +82,7 @@ class StoredRoot:
             return self.column.peek(index)
 
     def load_all(self) -> list[Any]:
+        """All of its values, live."""
         return Loader(self).load_all()
 
     def load(self, path: Path = (), index: int = 0) -> Any:
@@ -116,11 +119,11 @@ class StoredRoot:
         """An entry's table, and its row in that."""
         number = bisect_right(self.table_starts, entry) - 1
         if not 0 <= number < len(self.tables):
-            raise FormatError("a stored value refers to a shared object that is not there")
+            raise no_such_entry()
         return number, entry - self.table_starts[number]
 
     def wires(self, start: int, count: int) -> Array:
-        """The entries that these references lead to."""
+        """The entries that `count` references lead to, from the wire `start` on."""
         if "all_wires" in vars(self) or not isinstance(self._top[0], nodes.Labelled):
             found = self.all_wires[start : start + count]
         else:
@@ -167,7 +170,7 @@ class StoredRoot:
 
     def _checked(self, wires: Array) -> Array:
         if len(wires) and not 0 <= wires.min() <= wires.max() < self.table_starts[-1]:
-            raise FormatError("a stored value refers to a shared object that is not there")
+            raise no_such_entry()
         return wires
 
 

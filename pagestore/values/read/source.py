@@ -21,7 +21,10 @@ _WITHOUT_BYTES = NewType("_WITHOUT_BYTES", list[bool | int | float | str | None]
 
 @contextmanager
 def decoding() -> Iterator[None]:
-    """Pauses the cycle collector, which would otherwise take most of the time, and reports nonsense as such."""
+    """For all reading of stored values. It turns the errors that malformed pages cause into `FormatError`.
+
+    It also pauses Python's cycle collector, which would otherwise take most of a load's time.
+    """
     try:
         with paused_cycle_collector():
             yield
@@ -34,7 +37,7 @@ def decoding() -> Iterator[None]:
 
 
 class Source:
-    """The page that a node came from."""
+    """The page that a node came from, which gives meaning to the node's links and wires."""
 
     def __init__(self, root: "StoredRoot", links: Sequence[PageId] = (), first_wire: int = 0) -> None:
         self.root = root
@@ -48,11 +51,13 @@ class Source:
         return content, type(self)(self.root, page.links, first_wire)
 
     def target(self, link: Link) -> PageId:
+        """The page that a link leads to."""
         if not 0 <= link < len(self.links):
             raise FormatError("a stored value uses a link that its page does not have")
         return self.links[link]
 
     def data(self, data: Data) -> bytes:
+        """All of the bytes, whether they are inline or under a link."""
         if isinstance(data, bytes):
             return data
         leaves = self.leaves(data)
@@ -77,6 +82,7 @@ class Source:
         return counted(values, count)
 
     def listed(self, data: Data, count: int, schema: Any = list) -> list[Any]:
+        """The list of `count` items that these bytes hold, checked against `schema`."""
         values: list[Any] = unpack(self.data(data), schema)
         return counted(values, count)
 
@@ -91,6 +97,11 @@ class Source:
 
 
 def counted(values: list[Any], count: int) -> list[Any]:
+    """The values, checked to be `count` in number."""
     if len(values) != count:
         raise FormatError(f"a stored column has {len(values)} values where {count} are expected")
     return values
+
+
+def no_such_entry() -> FormatError:
+    return FormatError("a stored value refers to a shared object that is not there")

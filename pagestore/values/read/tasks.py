@@ -44,6 +44,8 @@ class Task:
 
 
 class Tasks:
+    """The tasks of one load, and the walk that runs them."""
+
     def __init__(self, before_each: Callable[[], None]) -> None:
         self.count = 0  # rises whenever something is left incomplete
         self.walkable: set[type] = set(_CONTAINERS)  # the classes whose instances may lead to a task
@@ -56,7 +58,7 @@ class Tasks:
         self._unfinished: dict[Task, None] = {}
 
     def add(self, task: Task, value: Any = _UNSET) -> Any:
-        """What to put in the value's place: the value if it exists already, and otherwise the task."""
+        """Note a task. Returns what to put in its value's place: the value if that exists already, or else the task."""
         self.count += 1
         self._unfinished[task] = None
         if value is _UNSET:
@@ -110,6 +112,7 @@ class Tasks:
         return self.add(Task(None, (), partial(_fill_dict, len(keys)), [*keys, *items]), value)
 
     def finish(self, roots: list[Any]) -> list[Any]:
+        """Run all tasks, and return the roots with each task among them replaced by its value."""
         if self._unfinished:
             seen: set[int] = set()
             self._walk(roots, seen)
@@ -151,7 +154,7 @@ class Tasks:
         return any(id(value) in objects for objects in self._ruled_out)
 
     def _may_lead_to_tasks(self, parts: list[Any], seen: set[int]) -> bool:
-        """All that lies under many parts is ruled out a level at a time, which is far quicker than walking it."""
+        """Whether the walk must enter these parts. Many are searched a level at a time, which is far quicker."""
         if len(parts) < self._worth_a_search:
             return Task in (kinds := set(map(type, parts))) or not self.walkable.isdisjoint(kinds)
         found: set[int] = set()
@@ -183,7 +186,7 @@ class Tasks:
         return False
 
     def _run(self, task: Task) -> Iterator[Any]:
-        """Yields the parts to visit, and goes on when each has been."""
+        """Run a task. It yields the parts that the walk must visit first, and goes on after each has been."""
         task.started = True
         self._started += 1
         yield from task.head
@@ -229,6 +232,7 @@ class Tasks:
 
 
 def resolved(parts: Iterable[Any]) -> list[Any]:
+    """The parts, with each task replaced by its value."""
     return [_value_of(part) if type(part) is Task else part for part in parts]
 
 
@@ -239,7 +243,7 @@ def _value_of(task: Task) -> Any:
 
 
 def _parts(value: Any) -> list[Any]:
-    """A copy, since a hook may change the value."""
+    """What a value directly holds. The list is a copy, since a hook may change the value during the walk."""
     if type(value) is dict:
         return [*value, *value.values()]
     return list(value) if type(value) in _CONTAINERS else gc.get_referents(value)

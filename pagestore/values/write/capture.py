@@ -1,7 +1,5 @@
 """Turns whole values into a draft: finds their entries, encodes them, and names whatever cannot be saved."""
 
-from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,27 +16,28 @@ from pagestore.values.bulk import flatten
 from pagestore.values.classifier import Classifier
 from pagestore.values.fingerprints import has_format_1_form
 from pagestore.values.handler import Handler, RefusedError
-from pagestore.values.handlers import ARRAY, DICT
-from pagestore.values.paths import contents_of, part_of, show_path
 from pagestore.values.trust import FULL_TRUST, Trust, UntrustedError
 from pagestore.values.write import containers
 from pagestore.values.write.encoder import Encoder
-from pagestore.values.write.graph import LiveGraph, NotATreeError, Survey, Tree
+from pagestore.values.write.graph import LiveGraph, NotATreeError, Tree
 from pagestore.values.write.memo import Memo
 from pagestore.values.write.page import ColumnPlace, PageBuilder
 from pagestore.values.write.placeholders import Unread
+from pagestore.values.write.refusals import paths_of_refused
+from pagestore.values.write.survey import Survey
 
 _INLINE_WIRES = 1024
-_LONGEST_PATH = 2000  # characters
 
 
 @dataclass(frozen=True)
 class Capture:
+    """Values that have been encoded and are ready to store, with what was learnt about them."""
+
     draft: PageDraft  # what to store
     root: PageDraft  # the page in it whose id is the hash of the values
-    pickled: bool
+    pickled: bool  # whether any code is stored by value
     comparable: bool  # whether equal values are sure to have equal hashes
-    shares: bool
+    shares: bool  # whether there are entries
     as_in_format_1: bool  # whether the hash is the one that format 1 gave
 
 
@@ -51,9 +50,15 @@ def capture(
     name: str = "state",
     about: object = None,
 ) -> Capture:
-    """A column of values as one root page. Large arrays are not copied, so store the draft before they change.
+    """Encode a column of values as one root page. Large arrays are not copied, so store the draft before they change.
 
-    It raises unless a load under `trust` could rebuild them.
+    Args:
+        values: One state, or a batch of records.
+        trust: What a load will trust. Values that such a load could not rebuild are refused.
+        allow_pickle: Whether code without a name may be stored by value.
+        memo: Holds the last save's memo, and takes what this save leaves for the next.
+        name: What errors call a value.
+        about: Plain data to store in the root beside the values.
     """
     classifier, memo = Classifier(allow_pickle), memo or Memo()
     checking = FULL_TRUST if allow_pickle else Trust(trust.packages, trust.everything, set())
@@ -62,7 +67,7 @@ def capture(
             try:
                 captured = _capture(values, classifier, memo, about)
             except RefusedError as refusal:
-                places = " and ".join(_find(values, classifier, refusal, name))
+                places = " and ".join(paths_of_refused(values, classifier, refusal, name))
                 raise UnsupportedValueError(f"{places} {refusal.reason}") from None
             finally:
                 classifier.close()  # Before the collector resumes, or it would first walk all that the table holds.
@@ -92,6 +97,7 @@ def _capture(values: list[Any], classifier: Classifier, memo: Memo, about: objec
 
 
 def entries_of(encoder: Encoder, handler: Handler, rows: Any) -> nodes.Entries:
+    """Encode one table of entries."""
     place, links_before = ColumnPlace(f"table {handler.name}"), len(encoder.page.children)
     encode = partial(encoder.contents, handler)
     if isinstance(rows, Unread):
@@ -110,6 +116,7 @@ def entries_of(encoder: Encoder, handler: Handler, rows: Any) -> nodes.Entries:
 def finish(
     encoder: Encoder, column: nodes.Node, tables: list[nodes.Entries], about: object, labels: Array | None = None
 ) -> Capture:
+    """Make the root page from the values' node, the tables of entries, and the encoder's wires."""
     graph = encoder.graph
     record: list[Any] = [column, None, None, about]
     wires = encoder.wires()
@@ -131,56 +138,12 @@ def _labels(graph: LiveGraph, memo: Memo) -> Array:
 
 
 def _labelled(root: PageDraft, wires: Array, labels: Array) -> PageDraft:
-    """One death renumbers every later entry, which would change most wires. So they are stored as lasting labels.
+    """Put a page above the root that holds the wires as labels, which an entry keeps from save to save.
 
-    Those depend on the run's history, and stay out of the root, which has a hash of the wires' own numbers instead.
+    Entries are numbered in order, so one death renumbers all later ones and would change most wires. Labels depend on
+    the run's history, so they stay out of the root and out of the state's hash. The root has a hash of the wires
+    instead.
     """
     page, labels = PageBuilder(), labels.astype("<i4")
     parts: dict[str, Draft] = {"root": root, "wires": BlobDraft([labels[wires]], 4), "labels": BlobDraft([labels], 4)}
     return page.finish([nodes.Labelled(*(page.link(draft, ColumnPlace(), role) for role, draft in parts.items()))])
-
-
-def _find(roots: list[Any], classifier: Classifier, refusal: RefusedError, name: str) -> list[str]:
-    """Where each refused object is. It is slow, and only for error messages."""
-    wanted = {id(value) for value in refusal.values}
-    found: dict[int, str] = {}
-    waiting = deque((root, name if len(roots) == 1 else f"{name} {index}", None) for index, root in enumerate(roots))
-    visited = {}
-    while waiting and len(found) < len(wanted):
-        value, path, owner = waiting.popleft()
-        if id(value) in visited or type(value) in nodes.SCALAR_TYPES:
-            continue
-        visited[id(value)] = value
-        if id(value) in wanted:
-            found[id(value)] = path
-            if owner and len(wanted) == 1 and refusal.can_be_omitted:
-                refusal.reason += "; to leave it out, call pagestore.register({}, omit=[{!r}])".format(*owner)
-        path = path if len(path) < _LONGEST_PATH else f"{path[: _LONGEST_PATH // 4]}...{path[-_LONGEST_PATH // 4 :]}"
-        try:
-            waiting.extend((part, path + step, inner or owner) for step, part, inner in _parts(value, classifier))
-        except RefusedError:
-            continue
-    return [found.get(id(value), f"a part of the {name}") for value in refusal.values or [None]]
-
-
-def _parts(value: Any, classifier: Classifier) -> Iterator[tuple[str, Any, Any]]:
-    """Each part with its step in a path and, if it is an attribute, its owner's class and its name."""
-    handler = classifier.of(value)
-    if handler is DICT:
-        for key, item in value.items():
-            yield " (in a key)", key, None
-            if type(item) not in nodes.SCALAR_TYPES:
-                yield show_path([key], ""), item, None
-    elif handler.kind == "container":
-        is_set = isinstance(value, set | frozenset)
-        yield from ((" (in a member)" if is_set else f"[{index}]", item, None) for index, item in enumerate(value))
-    elif not (handler.leaf or handler is ARRAY or isinstance(value, Unread)):
-        state = classifier.state(handler, value)
-        for path in contents_of(handler.kind, handler.name):
-            holder = part_of(state, path)
-            if type(holder) is dict and handler.kind != "converted":
-                for key, item in holder.items():
-                    yield show_path([key], ""), item, (handler.cls.__qualname__, key) if type(key) is str else None
-            if type(holder) in (dict, list, tuple, set):
-                yield "", holder, None
-        yield f" (in its {handler.cls.__name__})", state, None

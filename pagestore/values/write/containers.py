@@ -47,6 +47,7 @@ class Carried(NamedTuple):
 
 
 def containers(encoder: "Encoder", handler: Handler, values: list[Any], place: ColumnPlace) -> Node:
+    """The node for containers of one type."""
     if len(values) < FEW or handler is SET or handler is FROZENSET or not encoder.graph.all_read:
         sizes: Any = list(map(len, values))
         least, most = min(sizes), max(sizes)
@@ -91,7 +92,10 @@ def long(encoder: "Encoder", value: Any, place: ColumnPlace) -> Node:
 def pieces(
     encoder: "Encoder", cls: type, columns: list[list[Any]], place: ColumnPlace, rows: bool = False
 ) -> Iterator[PageItems | Encoded]:
-    """The collection, cut up. With `rows`, its items are the entries of a table, and not references to them."""
+    """Cut a long collection into pages. Those that the memo has from the last save come already encoded.
+
+    With `rows`, the items are the entries of a table, and not references to them.
+    """
     cutter, start = Cutter(encoder.graph, columns, rows=rows), 0
     remembers = not rows and place.depth < SHALLOW and all(handler.mutable for handler, _ in encoder.graph.tables)
     while start < len(columns[0]):
@@ -111,6 +115,7 @@ def paged(
     place: ColumnPlace,
     encode: Callable[[list[Any], ColumnPlace], Node] | None = None,
 ) -> Node:
+    """The node for a long collection, given its pages. `encode` takes the place of `encoder.column` for new ones."""
     trees: list[list[ChunkDraft]] = [[], []] if cls is dict else [[]]
     owner, first_wire, counts = encoder.page, encoder.wire_count, []
     for part in parts:
@@ -135,12 +140,14 @@ def paged(
 
 
 def roles_of(cls: type) -> tuple[str, ...]:
+    """The names of the links in the node for a long collection of this type."""
     return ("keys", "values") if cls is dict else ("items",)
 
 
 def _encoded(
     encoder: "Encoder", piece: PageItems, depth: int, encode: Callable[[list[Any], ColumnPlace], Node]
 ) -> Encoded:
+    """Encode one page. Its drafts are marked as lasting if none of its values can ever change."""
     first_wire, changeable, drafts = encoder.wire_count, encoder.changeable, []
     for number, column in enumerate(piece.columns):
         page = encoder.page = PageBuilder(first_wire, _LEAF_INLINE_BYTES)
@@ -173,6 +180,7 @@ def _is_record(encoder: "Encoder", first: tuple[Any, ...]) -> bool:
 
 
 def _dicts(encoder: "Encoder", values: list[Any], sizes: Any, uniform: bool, place: ColumnPlace) -> Node:
+    """The node for short dicts: a table for each list of text keys if there are few of those, or else `Dicts`."""
     if uniform and len(values) >= FEW and (known := encoder.graph.fields(values)):
         return nodes.Table(known.keys, _fields(encoder, known.keys, values, place, known.columns))
     are_empty = uniform and not sizes[0]
@@ -221,7 +229,7 @@ def _fields(
 
 
 def _separately(encoder: "Encoder", items: list[Any], place: ColumnPlace) -> Node:
-    """Near the root, a dict's values are unrelated things that users load one at a time."""
+    """Give each value of a dict a node of its own. Near the root they are unrelated, and users load one at a time."""
     typed = number_types(items)
     if nodes.SCALAR_TYPES.issuperset(typed[0]) or encoder.classifier.number(items, typed)[0] == [SCALAR]:
         return encoder.column(items, place)

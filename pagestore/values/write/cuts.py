@@ -1,8 +1,10 @@
 """Where a long collection is cut into pages.
 
-A cut depends only on the items since the cut before it, so an edit moves no distant cut, and `update` can find
-the new cuts without the rest of the collection. Items are told apart by their first field, which is usually an
-id that does not change; where that finds no cut, by all the fields of the last few items.
+A cut depends only on the items since the cut before it. So an edit moves no distant cut, and `update` can find the new
+cuts without the rest of the collection. Each item has a *print*: a number that depends on that item alone. An *early*
+cut goes by prints of the items' first field, which is usually an id that does not change. If none comes, a *late* cut
+goes by all fields of the last few items. A cut's *mark* is the hash that chose it, by which the next save recognises
+the page.
 """
 
 import zlib
@@ -59,6 +61,7 @@ class Cutter:
         return None
 
     def _late_cut(self, first: int, limit: int) -> tuple[int, int] | None:
+        """After the first window of items whose combined hash is among the lowest one in 256."""
         weights = _mix(np.arange(_WINDOW, dtype=np.uint64)) | np.uint64(1) if first <= limit else np.zeros(0)
         for start in range(first, limit + 1, _STRETCH):
             hashes = self._hashed(start - _WINDOW, min(start + _STRETCH - 1, limit), whole=True)
@@ -72,7 +75,9 @@ class Cutter:
         return _mix(self._prints(self._columns[0][start:stop], _DEPTH, whole, self._rows))
 
     def _prints(self, values: list[Any], depth: int, whole: bool, rows: bool = False) -> Array:
-        """A number for each value that depends on that value alone, in every process.
+        """The print of each value, which is the same in every process.
+
+        It is of all fields if `whole`, or else the first.
 
         It is 0 for a reference and for a long value, since `update` does not read those.
         """
@@ -97,6 +102,7 @@ class Cutter:
         return prints
 
     def _prints_by(self, handler: Handler, values: list[Any], depth: int, whole: bool) -> Array:
+        """The prints of values that have one handler."""
         prints = np.zeros(len(values), np.uint64)
         if handler is ARRAY:
             views = self._graph.views
@@ -136,7 +142,10 @@ class Cutter:
         return prints
 
     def _of_first(self, values: list[Any], are_dicts: bool, depth: int) -> Array:
-        """An agent's first field is often its model, so a field that says nothing is passed over."""
+        """The print of each container's first field that has one.
+
+        An agent's first is often its model, which has none.
+        """
         prints, silent = np.zeros(len(values), np.uint64), np.arange(len(values))
         for skipped in range(_FIELDS_TRIED):
             fields = map(iter, map(dict.values, values) if are_dicts else values)
@@ -148,6 +157,7 @@ class Cutter:
         return prints
 
     def _of_all(self, fields: list[Any], sizes: Array, depth: int) -> Array:
+        """A print for each container, from all of its fields, which are given end to end."""
         starts = np.cumsum(sizes) - sizes
         places = (np.arange(len(fields)) - np.repeat(starts, sizes)).astype(np.uint64)
         return np.add.reduceat(_mix(self._prints(fields, depth - 1, True) + _mix(places)), starts)

@@ -31,6 +31,8 @@ _NO_WIRES = np.zeros(0, "<i4")
 
 
 class Encoder:
+    """Makes nodes, and collects the links and wires that they need."""
+
     def __init__(self, graph: LiveGraph, memo: Memo) -> None:
         self.graph = graph
         self.classifier = graph.classifier
@@ -44,6 +46,7 @@ class Encoder:
         self.classifier.start_pass()
 
     def column(self, values: list[Any], place: ColumnPlace) -> Node:
+        """The node for any values. Those that are entries become references."""
         if len(values) < 2 * FEW and SCALAR_TYPES.issuperset(types := set(map(type, values))):
             return leaves.scalars(self, values, list(types), place)
         if len(values) >= _WORTH_A_GUESS and (wires := self.graph.all_entries(values)) is not None:
@@ -67,7 +70,7 @@ class Encoder:
         return self.split(number_flags(flags), referred_or_not, values, place)
 
     def contents(self, handler: Handler, values: list[Any], place: ColumnPlace) -> Node:
-        """The values themselves, even if they are entries."""
+        """The node for values of one handler. It holds the values themselves, even if they are entries."""
         if handler is SCALAR:
             return leaves.scalars(self, values, number_types(values)[0], place)
         self.graph.note(handler, values, place.depth)
@@ -84,6 +87,7 @@ class Encoder:
         return self.by_state(handler, values, place)
 
     def by_state(self, handler: Handler, values: list[Any], place: ColumnPlace) -> Node:
+        """The node for values that are stored as their states."""
         if handler.is_attributes and (fields := self.graph.fields(values)):
             columns = [self.column(column, place.field(key)) for key, column in zip(*fields, strict=True)]
             return nodes.Instances(handler.kind, handler.class_name, nodes.Table(fields.keys, columns))  # type: ignore[arg-type]
@@ -113,9 +117,11 @@ class Encoder:
         return nodes.Mixed(self.data(as_list(tags), place, "tags"), columns)
 
     def data(self, plain: object, place: ColumnPlace, role: str) -> Data:
+        """Plain data for a node, packed: inline if it is short, and otherwise under a link."""
         return self.page.data(pack(plain), place, role)
 
     def references(self, entries: Tags) -> nodes.References:
+        """The node for references to these entries."""
         same = len(entries) > 1 and entries[0] == entries[-1] and np.min(entries) == np.max(entries)
         node = nodes.References(self.wire_count - self.page.first_wire, bool(same))
         self.reference_count += len(entries)

@@ -24,15 +24,15 @@ class Fields(NamedTuple):
 
 
 def fetch(dicts: list[dict[Any, Any]]) -> list[Any]:
-    """Their values and some of their keys, in no certain order.
+    """The dicts' values and some of their keys, in no certain order, as Python's collector sees them.
 
-    It is several times as fast as iterating over dicts that are scattered in memory, and leaves them in the cache.
+    This is several times as fast as iterating over dicts that are scattered in memory, and leaves them in the cache.
     """
     return gc.get_referents(*dicts)
 
 
 def keys_and_values(dicts: list[dict[Any, Any]], fetched: list[Any]) -> tuple[list[Any], list[Any]] | None:
-    """Both in order, from what `fetch` gave, if that has every key. It does where no dict has only text keys."""
+    """All keys and all values in order, from what `fetch` gave. None if that left out keys, as it does text ones."""
     is_whole = _PAIRS_IN_ORDER and len(fetched) == 2 * lengths(dicts).sum()
     return (fetched[1::2], fetched[::2]) if is_whole else None
 
@@ -70,7 +70,7 @@ def columns_from(dicts: list[dict[str, Any]], fetched: list[Any]) -> list[list[A
 
 
 def fields_of(dicts: list[dict[str, Any]]) -> Fields | None:
-    """For many dicts, or None if their keys differ."""
+    """The keys of many dicts and a column for each, or None if their keys differ."""
     sizes = lengths(dicts)
     if not 0 < sizes.min() == sizes.max() <= MAX_FIELDS:
         return None
@@ -87,12 +87,13 @@ def fields_of(dicts: list[dict[str, Any]]) -> Fields | None:
 
 
 def slot_fields(handler: Handler, instances: list[Any]) -> Fields | None:
-    """For instances that have only slots, all of them filled. It makes no dict for each."""
+    """Likewise for instances that have only slots, all of them filled, without making a dict for each."""
     found = handler.to_fields(instances) if handler.to_fields else None
     return Fields(*found) if found and same_keys(found[0], 1) else None
 
 
 def is_plain_text(text: str) -> bool:
+    """Whether the text is valid Unicode, and short enough to be stored inside a node."""
     try:
         return len(text.encode()) <= 4 * LONG_BYTES
     except UnicodeEncodeError:

@@ -37,6 +37,7 @@ class ArrayLayout(NamedTuple):
 
 
 def scalars(encoder: "Encoder", values: list[Any], types: list[type], place: ColumnPlace) -> Node:
+    """The node for scalars of these `types`. Those that MessagePack cannot hold, or that are long, are set apart."""
     size = _text_size(values, types) if str in types or bytes in types else 0
     if size >= 0 and SCALAR_TYPES.issuperset(types):
         try:
@@ -59,6 +60,7 @@ def numpy_scalars(encoder: "Encoder", values: list[Any], place: ColumnPlace) -> 
 
 
 def arrays(encoder: "Encoder", values: list[Any], place: ColumnPlace) -> Node:
+    """The node for arrays, with a column for each `ArrayLayout` among them."""
     views, private = encoder.graph.views, encoder.graph.buffers.private
     described: dict[int, bytes] = {}
 
@@ -96,6 +98,7 @@ def _are_alike(values: list[Any], views: dict[int, HostedView]) -> bool:
 
 
 def rows_of(rows: list[Node]) -> Node:
+    """The node for values that each have one of these nodes."""
     return rows[0] if len(rows) == 1 else nodes.Rows(rows)
 
 
@@ -110,7 +113,7 @@ def _text_size(values: list[Any], types: list[type]) -> int:
 
 
 def _text(encoder: "Encoder", values: list[Any], place: ColumnPlace) -> Data:
-    """Much text is slow to cut and hash, and seldom changes."""
+    """Link to a column with much text. Text is slow to cut and hash, so the last save's draft is reused if it fits."""
     draft = encoder.memo.text(values)
     if draft is None:
         draft = BlobDraft([pack(values)], lasting=True)
@@ -174,7 +177,10 @@ def _arrays_of_layout(encoder: "Encoder", key: tuple[Any, ...], values: list[Any
 
 
 def _strides(view: Array) -> list[int]:
-    """The stride of an axis of length one means nothing, and depends on how the view was made."""
+    """The strides, with 0 for an axis of length one.
+
+    Such a stride means nothing, and depends on how the view was made.
+    """
     return [stride if length > 1 else 0 for length, stride in zip(view.shape, view.strides, strict=True)]
 
 

@@ -27,6 +27,8 @@ class Encoded:
 
 
 class Memo:
+    """The encoded pages and text of one save, and its entries' labels. It looks things up in the memo `before` it."""
+
     def __init__(self, before: "Memo | None" = None) -> None:
         self._pages: dict[tuple[type, int], Encoded] = {}
         self._texts: dict[bytes, tuple[list[Any], BlobDraft]] = {}

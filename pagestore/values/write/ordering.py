@@ -18,7 +18,10 @@ _ARRAY_CELLS = 256
 
 
 def natural_order(members: Collection[Any]) -> list[Any] | None:
-    """For integers, text, bytes, or tuples of only integers or only text."""
+    """The members sorted, if they are integers, text, bytes, or tuples of only integers or only text.
+
+    Otherwise None.
+    """
     listed = list(members)
     types = types_in(listed)
     if (
@@ -52,6 +55,7 @@ class SetOrder:
         return list(map(itemgetter(1), keyed))
 
     def _key(self, value: Any, depth: int) -> bytes:
+        """Bytes to sort a member by. It looks through at most `depth` objects that have identity."""
         cls = type(value)
         if cls is float:
             return b"f" + struct.pack(">d", value)

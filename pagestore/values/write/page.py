@@ -14,7 +14,11 @@ _OWN_PAGE_BYTES = 8 << 10
 
 
 class ColumnPlace(NamedTuple):
-    """Where a column is. The path only makes labels, so it need not be exact, just the same at the next save."""
+    """Where a column is in the state.
+
+    The path only makes links' labels, by which a page is paired with its earlier version. So it need not be exact, but
+    it should be the same at the next save.
+    """
 
     path: str = ""
     depth: int = 0
@@ -33,6 +37,8 @@ class ColumnPlace(NamedTuple):
 
 
 class PageBuilder:
+    """One page that is being made."""
+
     def __init__(self, first_wire: int = 0, inline_bytes: int = INLINE_BYTES) -> None:
         self.first_wire = first_wire  # References count from here, so that a page does not change when another does.
         self.inline_bytes = inline_bytes
@@ -42,6 +48,7 @@ class PageBuilder:
         self._uses: dict[str, int] = {}
 
     def link(self, draft: Draft, place: ColumnPlace, role: str) -> Link:
+        """Add a child page, with a label made from its place and its `role` in the node."""
         name = f"{place.path}:{role}"
         use = self._uses[name] = self._uses.get(name, -1) + 1
         self._labels.append(zlib.crc32(ascii((name, use)).encode()).to_bytes(LABEL_BYTES, "little"))
@@ -59,4 +66,5 @@ class PageBuilder:
         return Elsewhere(self.link(PageDraft(packed, []), place, "page"))
 
     def finish(self, content: object) -> PageDraft:
+        """The page's draft: its links' labels, and then the packed content."""
         return PageDraft(b"".join([*self._labels, pack(content)]), self.children)

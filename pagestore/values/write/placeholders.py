@@ -19,7 +19,7 @@ class Unread(Placeholder):
     layout: Any  # for an array
 
     def encode(self, encoder: "Encoder", place: ColumnPlace, encode: Any = None) -> Node:
-        """`encode` is for the rows of a table, which are stored even though they are entries."""
+        """The node for this value. For a table's rows, `encode` stores them as themselves and not as references."""
         raise NotImplementedError
 
 

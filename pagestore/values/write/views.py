@@ -23,12 +23,16 @@ _APART = 0  # in place of an owner's id
 
 
 class HostedView(NamedTuple):
+    """The buffer that a view is stored in, and the place of the view's first cell there, in bytes."""
+
     host: Any
     offset: int
 
 
 @dataclass
 class _Extent:
+    """A buffer of the state, with the range of addresses that it spans and its `order` among those that were met."""
+
     value: Any
     array: Array
     low: int
@@ -46,6 +50,7 @@ class Buffers:
         self.private: set[int] = set()  # the ids of those inside frames and the like
 
     def note_private(self, state: Any) -> None:
+        """Mark the arrays in the state of a frame or the like, which are never tied to those of another."""
         if type(state) is np.ndarray:
             self.private.add(id(state))
         elif type(state) in (tuple, list) and not {np.ndarray, tuple, list}.isdisjoint(map(type, state)):
@@ -53,7 +58,7 @@ class Buffers:
                 self.note_private(part)
 
     def views(self) -> dict[int, HostedView]:
-        """By each view's id."""
+        """The host of each array that is stored as a view, by that array's id."""
         views = {}
         for cluster in self._clusters():
             if host := _host(cluster):
@@ -112,13 +117,14 @@ def _owner(buffer: Any) -> int | None:
 
 
 def _tell_lenders(cluster: list[_Extent]) -> None:
+    """Tell each tensor's loan whether a NumPy array of the state lies in the same memory."""
     loans = [extent.loan for extent in cluster if extent.loan]
     for loan in loans:
         loan.is_shared_with_numpy = len(loans) < len(cluster)
 
 
 def _overlapping(extents: Iterator[_Extent]) -> Iterator[list[_Extent]]:
-    """Tensors in one storage count as overlapping, and so does all that lies between them."""
+    """The groups of extents that overlap. Tensors in one storage count as overlapping, with all that lies between."""
     ordered = sorted(extents, key=attrgetter("low"))
     last_in = {id(extent.loan.owner): extent for extent in ordered if extent.loan}
     cluster: list[_Extent] = []
@@ -206,6 +212,7 @@ def axis_order(array: Array) -> tuple[int, ...]:
 
 
 def _pairs(cluster: list[_Extent]) -> Iterator[tuple[Any, Any]]:
+    """The pairs of buffers that really have a byte in common."""
     for first, second in combinations(cluster, 2):
         if np.shares_memory(first.array, second.array):
             yield first.value, second.value
