@@ -38,6 +38,7 @@ class Redo:
     open_events: int  # where the rest of the tail begins; it ends at `events`
     open_effects: int  # likewise
     is_tail_expected: bool | None = None  # if the process was set on that assumption, until the job's first commit
+    is_despite_apply: bool = False  # The job has an `apply`, and only its `Rhythm` says that it will repeat steps.
 
     @classmethod
     def at_the_start(cls, view: View) -> Self:
@@ -127,6 +128,12 @@ class Repetition:
             self._open_events, self.has_repeated = same.position + 1, True
         return []
 
+    def require_no_event_left_in_its_step(self) -> None:
+        """For a save that leaves its step to be counted. The next commit then has the next step, and cannot add it."""
+        last = self._view.timeline.journal.log.last(self._view.reader, lambda entry: entry.step <= self._step)
+        if last and last.start + last.size > self.events:
+            raise self.refusal(f"it saves at step {self._step}, where it had an event; give both calls their step=")
+
     def id_in_the_tail(self, effect: Any) -> str | None:
         """If the effect repeats one of the tail."""
         for index in range(self._open_effects, min(self.effects, len(self._delivery_ids))):
@@ -173,7 +180,8 @@ class Repetition:
         events = self.events if self.has_events_to_come else view.timeline.journal.end.size
         time = self.redo.time if time is None else time
         still_open = self._open_events if self._open_events < self.events == events else events, self._open_effects
-        return Redo(self.redo.resumed_at, self._step, time, events, decisions, self.effects, context, *still_open)
+        reached = Redo(self.redo.resumed_at, self._step, time, events, decisions, self.effects, context, *still_open)
+        return replace(reached, is_despite_apply=self.redo.is_despite_apply)
 
     def journal_position(self) -> Position:
         """After the events that have been repeated."""
@@ -185,6 +193,13 @@ class Repetition:
 
     def refusal(self, fault: str) -> ReplayError:
         view, resumed_at = self._view, self.redo.resumed_at
+        if self.redo.is_despite_apply:
+            return _unexpected(
+                view,
+                f"run {view.name!r} seemed to have stopped in the middle of a step, so it was resumed at its "
+                f"checkpoint at step {resumed_at}, but this job does not repeat the records after that: {fault}",
+                rhythm=msgspec.structs.replace(view.timeline.rhythm, repeats=False),
+            )
         return ReplayError(
             f"run {view.name!r} was resumed at step {resumed_at} and has records up to step {view.timeline.step}, but "
             f"this job does not repeat them: {fault}. If events change the state, pass apply= to resume. To drop those "
@@ -203,14 +218,34 @@ def require_as_expected(view: View, redo: Redo, step: int) -> None:
     tails, is_repeated = view.timeline.tails, step == redo.step
     if redo.is_tail_expected in (None, is_repeated) or tails.are_repeated is False:
         return
-    error = UnexpectedJobError(
+    raise _unexpected(
+        view,
         f"run {view.name!r} drew random numbers or changed class attributes for records that follow its checkpoint at "
         f"step {redo.step}, and it was not known that this job {'makes' if is_repeated else 'does not make'} those "
-        "again. Nothing was committed, and it is known now: launch the job again"
+        "again",
+        tails=msgspec.structs.replace(tails, are_repeated=is_repeated),
     )
-    error.timeline = view.timeline.next_version()
-    error.timeline.tails = msgspec.structs.replace(tails, are_repeated=is_repeated)
-    raise error
+
+
+def require_not_applied_twice(view: View, step: int, event: Any) -> None:
+    """For the first event of a job that `apply` has resumed at the end of `step`, if it is for that step again."""
+    rhythm = view.timeline.rhythm
+    if rhythm.repeats is not None or rhythm.step != step:
+        return
+    first = next(journal.read_journal(view, step), None)
+    if rhythm.is_complete(step) or (first and fingerprint(event).equals(fingerprint(first.event))):
+        raise _unexpected(
+            view,
+            f"run {view.name!r} was resumed after the events of step {step}, but this job takes that step again, as a "
+            "loop that counts from zero does",
+            rhythm=msgspec.structs.replace(rhythm, repeats=True),
+        )
+
+
+def _unexpected(view: View, fault: str, **lesson: Any) -> UnexpectedJobError:
+    error = UnexpectedJobError(f"{fault}. Nothing was committed, and it is known now: launch the job again")
+    error.timeline = msgspec.structs.replace(view.timeline.next_version(), **lesson)
+    return error
 
 
 def end_of_step(chain: Chain, reader: PageReader, step: int) -> Position:

@@ -11,6 +11,7 @@ from pagestore.history.key_index import KeyIndex
 from pagestore.history.log import Entry, Log
 from pagestore.history.manifest import Manifest
 from pagestore.history.retention import Retention
+from pagestore.history.rhythm import Rhythm
 from pagestore.history.segments import Chain, Position, in_steps
 from pagestore.history.tails import Tails
 from pagestore.pages.page import ID_BYTES, PageId
@@ -78,6 +79,14 @@ class Provenance(Record):
     reseed: str = ""  # in decimal
 
 
+class Stand(Record):
+    """Where a run has left a process-wide generator."""
+
+    run: str
+    uid: bytes
+    positions: list[int]  # checksums of the generator's state; two if a resumed job may stand at either
+
+
 class Sequel(Record):
     """The driver's next commit after a cut at a step that it never committed. Only that can check the step."""
 
@@ -120,6 +129,9 @@ class Timeline(Record):
     set_up: list[tuple[tuple[str, str], str]] = []  # noqa: RUF012
     # The runs whose saves came between its last two, and whether each drew only in its own turn.
     beside: dict[bytes, bool] = {}  # noqa: RUF012
+    # The generators that it took over from another run and had not drawn from at step 0, by name.
+    borrowed: dict[str, Stand] = {}  # noqa: RUF012
+    rhythm: Rhythm = msgspec.field(default_factory=Rhythm)
 
     @classmethod
     def from_bytes(cls, value: bytes | None) -> "Timeline":
@@ -271,6 +283,8 @@ class Timeline(Record):
         cut.time = max((entry.time for entry in timed if entry and entry.time is not None), default=None)
         cut.context = self._context_at(reader, cut, manifest)
         cut.prune_at = 0
+        if step != self.step:
+            cut.rhythm = self.rhythm.after_a_cut()
         if cut.journal.end != self.journal.end:
             cut.surroundings, cut.moved_since_checkpoint = b"", None
         if base != self.checkpoints.newest:
@@ -296,6 +310,7 @@ class Timeline(Record):
         cut = self.through_step(reader, origin.step)
         cut.uid, cut.origin, cut.effects, cut.writers, cut.rewinds = b"", origin, Chain(), {}, []
         cut.provenance, cut.writer_steps, cut.beside, cut.tails = None, {}, {}, cut.tails.before(origin.step)
+        cut.borrowed, cut.rhythm = {}, Rhythm()
         cut.streams = {at: page for at, page in cut.streams.items() if at < origin.step}
         return cut.next_version().with_policy(None)
 

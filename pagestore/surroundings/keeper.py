@@ -46,7 +46,7 @@ class Keeper:
         self._watch = ClassWatch() if watching and is_new_run else None  # Its first save may come with no `resume`.
         self._unsaved: set[Place] = set()
         self._checkpointed: States = {}
-        self._checkpointed_values: dict[Place, Any] = {}  # a glance at each
+        self.checkpointed_values: dict[Place, Any] = {}  # a glance at each changed attribute, as of the checkpoint
         self._last: tuple[States, int, Kept | None] = {}, 0, None
 
     @property
@@ -86,7 +86,7 @@ class Keeper:
             deleted=[place for place in kept.deleted if place in awaited],
         )
         self.streams.set(kept.generators)
-        self._checkpointed, self._checkpointed_values = kept.generators, self._glances_at_changes()
+        self._checkpointed, self.checkpointed_values = kept.generators, self._glances_at_changes()
         self.note_how_it_leaves_classes()
 
     def take_back_draws(self) -> None:
@@ -109,7 +109,7 @@ class Keeper:
     def names_of_what_moved(self) -> set[str]:
         """The generators and the class attributes that are no longer as at the last checkpoint."""
         changed = (
-            place for place, now in self._glances_at_changes().items() if now != self._checkpointed_values.get(place)
+            place for place, now in self._glances_at_changes().items() if now != self.checkpointed_values.get(place)
         )
         return {*self.moved_since_the_checkpoint(), *map(".".join, changed)}
 
@@ -130,7 +130,7 @@ class Keeper:
         """For a checkpoint. None if nothing has changed. With `ABSENT` for the state, attributes are stored apart."""
         self._look(state)
         streams = self._checkpointed = self.kept_generators()
-        self._checkpointed_values = self._glances_at_changes()
+        self.checkpointed_values = self._glances_at_changes()
         self.streams.note_kept(streams)
         if not (self.watch.changed or self._carried.attributes or self._carried.deleted):
             return self._streams_alone(streams)

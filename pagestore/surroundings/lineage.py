@@ -1,4 +1,4 @@
-"""Whether one position of a process-wide stream comes after another, and how to branch off between the two."""
+"""Whether one position of a process-wide stream comes after another, and how to leave the stream for a new one."""
 
 import sys
 from typing import Any
@@ -30,23 +30,12 @@ def follows(name: str, earlier: State, later: State, cpu_seconds: float) -> bool
     )
 
 
-def branch_off(name: str, until: State, *reasons: object) -> None:
-    """Give the generator a stream that follows from `reasons` and its position.
-
-    It first gives the numbers that it would have given up to `until`, as far as one key holds them. A program drew
-    those between two runs, perhaps as the parameters of the second, and draws them again when it is run again.
-    """
+def branch_off(name: str, *reasons: object) -> None:
+    """Give the generator a stream that follows from `reasons` and its position."""
     generator = generators.process_wide()[name]
-    now = generators.read(generator)
-    generators.seed(generator, generators.derived_seed(*reasons, generators.checksum(now)))
+    generators.seed(generator, generators.derived_seed(*reasons, generators.checksum(generators.read(generator))))
     # One draw, or it would pass for a generator that the program has just seeded.
     sys.modules["torch"].rand(1, device="cpu") if name == "torch" else generator.random()
-    if name != "torch" and now != until and isinstance(now[0], bytes) and isinstance(until[0], bytes):
-        start, stop = 4 * now[1], 4 * until[1]
-        words = now[0][start:stop] if now[0] == until[0] else now[0][start:] + until[0][:stop]
-        if len(words) <= 4 * (_WORDS - 8):  # The rest of the key is what makes the stream another.
-            key = generators.read(generator)[0][: 4 * _WORDS - len(words)] + words
-            generators.write(generator, (key, _WORDS - len(words) // 4, now[2]))
 
 
 def _twister(name: str, state: State) -> tuple[bytes, int] | None:

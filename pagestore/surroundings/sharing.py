@@ -2,12 +2,14 @@
 
 import threading
 from collections import OrderedDict
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from pagestore.surroundings import generators
 from pagestore.surroundings.attributes import Place, glance, is_counter
 from pagestore.surroundings.keeper import Keeper
+from pagestore.surroundings.stored import Surroundings
 from pagestore.surroundings.streams import States
 
 _MOST_RUNS = 8  # A keeper holds a copy of the containers that classes have.
@@ -19,17 +21,26 @@ _lock = threading.RLock()
 class _Resumed(NamedTuple):
     name: str
     uid: bytes
-    beside: dict[bytes, bool]
+    beside: dict[bytes, bool]  # of this run, and of those that were resumed just before it
     keeper: Keeper
     saved_at: float
     streams: States  # as they were set
     own_streams: States  # as they were before
-    attributes: dict[Place, Any]  # a glance at each that was set
+    counters: dict[Place, Any]  # the class attributes that were set, and are numbers or the like
+    attributes: dict[Place, Any]  # a glance at each class attribute that was set
+
+
+@dataclass
+class _Save:
+    uid: bytes  # empty until a new run's first commit has given it one
+    keeper_id: int
+    process: tuple[States, dict[Place, Any]]  # the streams, and a glance at the changed class attributes
+    is_first: bool
 
 
 class _OfThisThread(threading.local):
     resumed: _Resumed | None = None  # the last run that was resumed, until any run saves
-    saves: tuple[tuple[bytes, States], ...] = ()  # the last few since then: of which run, and with what streams
+    saves: tuple[_Save, ...] = ()  # the last few since then
 
 
 _thread = _OfThisThread()
@@ -49,14 +60,25 @@ def note_keeper(uid: bytes, keeper: Keeper) -> None:
 
 
 def note_save(uid: bytes, keeper: Keeper) -> None:
-    """Tell the keeper which runs have saved since its own last save."""
-    saves = (*_thread.saves[-_MOST_RUNS:], (uid, generators.read_all()))
-    _thread.resumed, _thread.saves = None, saves
-    previous = max((at for at, (run, _) in enumerate(saves[:-1]) if run == uid), default=len(saves) - 1)
+    """Tell the keeper which runs have saved since its own last save, and whether they seem to take turns.
+
+    They do if the process changes before each save. In a loop that steps them all and then saves them all, it does not.
+    """
+    save = _Save(uid, id(keeper), (generators.read_all(), keeper.checkpointed_values), is_first=not uid)
+    saves = _thread.saves = (*_thread.saves[-_MOST_RUNS:], save)
+    _thread.resumed = None
+    previous = max((at for at, each in enumerate(saves[:-1]) if each.uid == uid != b""), default=len(saves) - 1)
     if len(turns := saves[previous:]) > 1:
-        runs = [run for run, _ in turns[1:-1]]
-        in_turn = len(set(runs)) == len(runs) and all(a[1] != b[1] for a, b in pairwise(turns))
-        keeper.beside = dict.fromkeys(filter(None, runs), in_turn)
+        stepped = [each.uid for each in turns[1:-1] if not each.is_first]
+        each_changed = all(b.is_first or a.process != b.process for a, b in pairwise(turns))
+        in_turn = each_changed and len(set(stepped)) == len(stepped)
+        keeper.beside = {each.uid: in_turn for each in turns[1:-1] if each.uid}
+
+
+def note_uid(keeper: Keeper, uid: bytes) -> None:
+    """For the save of a run that had none yet."""
+    if _thread.saves and _thread.saves[-1].keeper_id == id(keeper):
+        _thread.saves[-1].uid = uid
 
 
 def note_resume(
@@ -68,11 +90,10 @@ def note_resume(
     if last and last.name != name and saved_at < last.saved_at:
         # None unless the two are known to have been stepped in one loop.
         in_turn = last.beside.get(uid, beside.get(last.uid))
-        has_other_counters = _counters_of(last.keeper) != last.attributes
-        if in_turn and not has_other_counters:  # Every draw since the older checkpoint was the other run's.
-            keeper.streams.set(last.streams)
-            streams, saved_at = streams | last.streams, last.saved_at
-        elif has_other_counters or any(last.streams.get(key, state) != state for key, state in streams.items()):
+        if in_turn:  # All that has changed since the older checkpoint is the work of the other runs' turns.
+            keeper.catch_up(Surroundings(last.streams, last.counters))
+            streams, saved_at, beside = streams | last.streams, last.saved_at, beside | last.beside
+        if _glance_at(last.keeper) != last.attributes or any(last.streams.get(k, s) != s for k, s in streams.items()):
             last.keeper.fault = (
                 f"resuming run {name!r} set the global random generators or class attributes back to its older "
                 f"checkpoint, so run {last.name!r} would repeat itself. Resume last the run that saves most often, "
@@ -80,7 +101,8 @@ def note_resume(
             )
             keeper.fault = None if in_turn is None else last.keeper.fault
     own_streams = last.own_streams if last else own_streams
-    _thread.resumed = _Resumed(name, uid, beside, keeper, saved_at, streams, own_streams, _counters_of(keeper))
+    counters = {place: value for place, value in keeper.watch.values().items() if is_counter(value)}
+    _thread.resumed = _Resumed(name, uid, beside, keeper, saved_at, streams, own_streams, counters, _glance_at(keeper))
 
 
 def take_streams_from(parent: str, fork: str) -> States | None:
@@ -99,7 +121,7 @@ def take_streams_from(parent: str, fork: str) -> States | None:
     return {name: last.own_streams[name] for name in last.streams if name in last.own_streams}
 
 
-def _counters_of(keeper: Keeper) -> dict[Place, Any]:
+def _glance_at(keeper: Keeper) -> dict[Place, Any]:
     """Each resume loads new objects, so of a container only its length can be compared."""
     values = keeper.watch.values()
     return {place: glance(v) if is_counter(v) else glance(v)[1] for place, v in values.items()}

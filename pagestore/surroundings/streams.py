@@ -62,6 +62,8 @@ class KeptStreams:
             importlib.import_module("numpy.random")
         self._course, self._turns = Course("", None, {}), []
         self._first = generators.read_all()
+        if self._untouched:  # Whatever has moved them since the handle was made was set-up, or another run.
+            self._untouched = self._first.copy()
         self._unrecorded = {name: (None, state) for name, state in self._first.items()}
 
     def take_back(self, names: Iterable[str]) -> None:

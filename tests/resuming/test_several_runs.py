@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 class Model:
     beta = 1.0
+    born = 0
 
 
 class Dice(random.Random):
@@ -39,8 +40,8 @@ def journalling(run, until):
     return seen
 
 
-def driving(run, until, act=both):
-    return Driver(list, lambda seen, _: [*seen, act()]).record(run, until)
+def driving(run, until, act=both, init=list):
+    return Driver(init, lambda seen, _: [*seen, act()]).record(run, until)
 
 
 def are_all_different(runs):
@@ -48,21 +49,90 @@ def are_all_different(runs):
     return len(set(numbers)) == len(numbers)
 
 
-@pytest.mark.parametrize("gap", [0, 1, 2000])
 @pytest.mark.parametrize("work", [saving, journalling, driving])
-def test_a_sweep_that_is_made_longer(launch, work, gap):
+def test_a_sweep_that_is_made_longer(launch, work):
     def sweep(store, until):
-        runs = []
-        for name in "abc":
-            for _ in range(gap):
-                both()
-            runs.append(work(store.run(name), until))
-        return runs
+        return [work(store.run(name), until) for name in "abc"]
 
     short, long = launch(sweep, 2), launch(sweep, 5)
     assert [seen[:2] for seen in long] == short
     assert are_all_different(long)
     assert launch(sweep, 5) == long
+
+
+@pytest.mark.parametrize("drawn_before", [1, 2000])
+@pytest.mark.parametrize("work", [saving, journalling, driving])
+@pytest.mark.parametrize("later", [("abc", 5), ("axbc", 2)], ids=["longer", "wider"])
+def test_what_is_drawn_between_runs_is_drawn_again_and_for_nothing_else(launch, work, drawn_before, later):
+    def sweep(store, names, until):
+        random.seed(1)
+        np.random.seed(1)
+        return {name: ([both() for _ in range(drawn_before)], work(store.run(name), until)) for name in names}
+
+    first = launch(sweep, "abc", 2)
+    assert launch(sweep, "abc", 2) == first
+    with pytest.raises(ReplayError, match=r"just before it started run 'b'.*Launch the job again"):
+        launch(sweep, *later)
+    second = launch(sweep, *later)
+    assert are_all_different([*(seen for _, seen in second.values()), *(set_up for set_up, _ in first.values())])
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_replicates_stay_independent_however_a_sweep_is_written_and_extended(launch, seed):
+    rng = random.Random(seed)
+    is_seeded, keeps_handles, makes_all_first, draws_in_init = (rng.random() < 0.5 for _ in range(4))
+    work = rng.choice([saving, saving, driving])
+
+    def init():
+        return [both()] * draws_in_init
+
+    def sweep(store, names, rounds):
+        handles = {name: store.run(name) for name in names}
+        if is_seeded:
+            random.seed(1)
+            np.random.seed(1)
+        for until in [0] * makes_all_first + rounds:
+            runs = [work(handles[name] if keeps_handles else store.run(name), until, init=init) for name in names]
+        return runs
+
+    names, rounds = ["a", "b"], [2]
+    for _ in range(4):
+        runs = launch(sweep, names, rounds)
+        assert are_all_different(runs), (names, rounds)
+        if rng.random() < 0.6:
+            names = [*names, f"{len(names)}", f"{len(names) + 1}"]
+        if rng.random() < 0.6:
+            rounds = [*rounds[rng.randrange(2) :], rounds[-1] + 2]
+    assert launch(sweep, names, rounds) == launch(sweep, names, rounds)
+
+
+@pytest.mark.parametrize("draws", [0, 3])
+def test_runs_that_are_made_first_and_seed_alike_draw_alike(launch, draws):
+    def init():
+        random.seed(7)
+        return [random.random() for _ in range(draws)]
+
+    def sweep(store, names):
+        return [[saving(store.run(name), until, random.random, init) for name in names] for until in (0, 2)][-1]
+
+    plain = random.Random(7)
+    numbers = [plain.random() for _ in range(draws + 2)]
+    assert launch(sweep, "ab") == [numbers] * 2
+    launch(lambda store: store.run("c").resume(init))
+    assert launch(sweep, "abcde") == [numbers] * 5
+
+
+def test_two_jobs_that_go_on_from_one_position_at_once(launch):
+    def first(store):
+        seen, _ = store.run("a").resume(list)
+        seen.append(both())
+        launch(lambda other: saving(other.run("b"), 2))
+        store.run("a").save(seen)
+
+    launch(lambda store: [saving(store.run("a"), 2), saving(store.run("b"), 0)])
+    with pytest.raises(ReplayError, match=r"the same numbers from \S+ as run 'b'"):
+        launch(first)
+    assert are_all_different(launch(lambda store: [saving(store.run(name), 3) for name in "ab"]))
 
 
 @pytest.mark.parametrize("work", [saving, driving])
@@ -158,24 +228,31 @@ def test_what_an_earlier_run_left_in_a_class_is_the_next_ones_set_up(launch, wor
     assert launch(job, 2) == ([0.25, 0.25], 0.25)
 
 
-def in_one_loop(store, order, saves, draws="ab"):
+def next_id():
+    Model.born += 1
+    return Model.born
+
+
+def in_one_loop(store, order, saves, draws="abc", act=random.random):
     random.seed(1)
     runs = {name: store.run(name) for name in order}
     states = {name: run.resume(list)[0] for name, run in runs.items()}
     for turn in range(sum(run.step for run in runs.values()), saves):
-        name = "ab"[turn % 2]
-        states[name].append(random.random() if name in draws else 0)
+        name = "abc"[turn % len(order)]
+        states[name].append(act() if name in draws else 0)
         runs[name].save(states[name])
     return states
 
 
-@pytest.mark.parametrize("order", ["ab", "ba"])
-@pytest.mark.parametrize("saves", [3, 4, 5])
-def test_two_runs_that_take_turns(launch, order, saves):
-    launch(in_one_loop, order, saves)
+@pytest.mark.parametrize("act", [random.random, next_id])
+@pytest.mark.parametrize("order", ["ab", "ba", "abc", "cab"])
+@pytest.mark.parametrize("saves", [1, 2, 3, 4, 5])
+def test_runs_that_take_turns(launch, order, saves, act):
+    launch(in_one_loop, order, saves, "abc", act)
     plain = random.Random(1)
-    numbers = [plain.random() for _ in range(6)]
-    assert launch(in_one_loop, order, 6) == {"a": numbers[0::2], "b": numbers[1::2]}
+    numbers = [plain.random() if act is random.random else turn + 1 for turn in range(12)]
+    expected = {name: numbers[at :: len(order)] for at, name in enumerate(sorted(order))}
+    assert launch(in_one_loop, order, 12, "abc", act) == expected
 
 
 def test_neither_of_two_runs_saves_once_one_has_wound_the_other_back(launch):

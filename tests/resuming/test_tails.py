@@ -1,5 +1,7 @@
 """Records that follow a checkpoint within its step, and events that are appended before they are applied."""
 
+import itertools
+import operator
 import random
 
 import pytest
@@ -135,3 +137,69 @@ def test_what_events_cannot_lead_to_is_an_error_and_the_steps_can_be_taken_again
     with pytest.raises(ReplayError, match=r"(apply changes random|outside apply.*Order.all).*without apply="):
         launch(job, "r", 4)
     assert launch(job, "r", 4, None) == launch(job, "straight", 4)
+
+
+def ledger(store, name, loop, crash=None, amount=lambda: 10):
+    random.seed(1)
+    run, commits = store.run(name), itertools.count(1)
+
+    def record(step, event=None):
+        with run.commit(step) as commit:
+            commit.emit(step) if event is None else commit.append(event)
+        if next(commits) == crash:
+            raise CrashError
+        return event or 0
+
+    total, done = run.resume(int, apply=operator.add)
+    for step in range(done + 1, 8):
+        total += record(step - (loop == "from zero"), amount())
+        if loop != "from zero":
+            total += record(step, 1 if loop == "two events" else None)
+        if step % 3 == 0:
+            run.save(total, step)
+    return total, events(run), [effect.effect for effect in run.outbox.pending()]
+
+
+@pytest.mark.parametrize("crash", range(2, 15))
+@pytest.mark.parametrize("loop", ["two events", "an event and an effect"])
+def test_apply_does_not_take_half_a_step_for_a_whole_one(launch, loop, crash):
+    crashed(launch, ledger, "r", loop, crash, random.random)
+    assert launch(ledger, "r", loop, None, random.random) == launch(ledger, "straight", loop, None, random.random)
+
+
+@pytest.mark.parametrize(("crash", "amount"), [(1, lambda: 10), *((at, random.random) for at in range(2, 8))])
+def test_apply_in_a_loop_that_counts_from_zero_is_told_once_and_then_finishes(launch, crash, amount):
+    crashed(launch, ledger, "r", "from zero", crash, amount)
+    with pytest.raises(ReplayError, match=r"counts from zero.*launch the job again"):
+        launch(ledger, "r", "from zero", None, amount)
+    straight = launch(ledger, "straight", "from zero", None, amount)
+    assert launch(ledger, "r", "from zero", None, amount) == straight
+    assert launch(ledger, "r", "from zero", None, amount) == straight
+
+
+def test_a_job_whose_events_come_from_outside_goes_on_after_a_short_step(launch):
+    def job(store, *days):
+        run = store.run("r")
+        total, done = run.resume(int, apply=operator.add)
+        for day, orders in enumerate(days, done + 1):
+            for order in orders:
+                run.append(order, day)
+        return total
+
+    launch(job, [1, 2], [3, 4], [5])
+    with pytest.raises(ReplayError, match=r"does not repeat the records.*launch the job again"):
+        launch(job, [6])
+    assert launch(job, [6]) == 15
+    assert launch(job) == 21
+
+
+def test_a_save_that_would_take_the_step_of_an_event_commits_nothing(local_store):
+    run = local_store.run("r")
+    run.resume(int)
+    run.save(1)
+    run.append("logged")
+    again = local_store.run("r")
+    again.resume(int)
+    with pytest.raises(ReplayError, match="give both calls their step="):
+        again.save(2)
+    assert [checkpoint.step for checkpoint in local_store.run("r").checkpoints()] == [0, 1]

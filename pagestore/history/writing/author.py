@@ -44,7 +44,7 @@ class _Job(NamedTuple):
     succession: Succession
     redo: Redo | None
     retaking: bool
-    has_no_apply: bool
+    has_apply: bool | None
 
 
 _jobs: WeakKeyDictionary[Keeper, _Job] = WeakKeyDictionary()
@@ -61,7 +61,8 @@ class Author:
         self.tiers: TierCache = {}
         self.redo: Redo | None = None  # while the job is taking again steps that the run has records of
         self.retaking = False  # whether those include the step of the newest checkpoint, which it has yet to save
-        self.has_no_apply = False  # whether its job began with a `resume` that rebuilds no state from events
+        self.has_apply: bool | None = None  # whether its job's `resume` was given one; None if there was no `resume`
+        self.applied_through: int | None = None  # the step that `apply` resumed it at, until its next commit
         self.in_flight: Timeline | None = None  # what it is committing, to be recognised after an interrupt
 
     def start_a_new_run(self, view: View) -> None:
@@ -75,11 +76,11 @@ class Author:
             if keeper.is_following and (job := _jobs.get(keeper)):
                 self.succession = job.succession
                 if job.revision == view.head.revision:
-                    self.redo, self.retaking, self.has_no_apply = job.redo, job.retaking, job.has_no_apply
+                    self.redo, self.retaking, self.has_apply = job.redo, job.retaking, job.has_apply
 
     def note_progress(self, view: View) -> None:
         if self.keeper.is_following:
-            _jobs[self.keeper] = _Job(view.head.revision, self.succession, self.redo, self.retaking, self.has_no_apply)
+            _jobs[self.keeper] = _Job(view.head.revision, self.succession, self.redo, self.retaking, self.has_apply)
 
     def snapshot(
         self, view: View, state: Any, meta: Any, allow_pickle: bool, surroundings: Surroundings | None = None
@@ -95,8 +96,9 @@ class Author:
                 return Snapshot(captured, surroundings.kept(trust, allow_pickle), self.capture_meta(meta))
             if not self.keeper.is_following:
                 self.keeper.carry(_to_carry(view))
+            kept = self.keeper.capture(state, trust, allow_pickle)
             sharing.note_save(view.timeline.uid, self.keeper)
-            return Snapshot(captured, self.keeper.capture(state, trust, allow_pickle), self.capture_meta(meta))
+            return Snapshot(captured, kept, self.capture_meta(meta))
 
         return self.store.cache.yielding(attempt)
 
@@ -105,6 +107,7 @@ class Author:
 
     def swap_head(self, view: View, transaction: Transaction, timeline: Timeline) -> View:
         self.in_flight = timeline
+        sharing.note_uid(self.keeper, timeline.uid)
         if self.keeper.is_following:
             sharing.note_keeper(timeline.uid, self.keeper)
         return view.at(transaction.commit(timeline.to_bytes(), timeline.roots()), timeline)

@@ -42,7 +42,7 @@ def start_or_resume(
 
 def first_state(run: OpenRun, init: Callable[[], Any], apply: Reducer | None = None) -> Any:
     """Call `init`. What changes in the process from here on belongs to the run, and no longer to its set-up."""
-    run.author.has_no_apply = apply is None
+    run.author.has_apply = apply is not None
     run.author.start_a_new_run(run.view)
     return not_awaitable(init(), "init")
 

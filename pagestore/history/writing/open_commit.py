@@ -13,7 +13,7 @@ from pagestore.history.environment import require_environment
 from pagestore.history.log import Entry
 from pagestore.history.manifest import ArchiveRoot, Context, Manifest
 from pagestore.history.pruning import plan_prune, pruned
-from pagestore.history.redo import Redo, Repetition, require_as_expected
+from pagestore.history.redo import Redo, Repetition, require_as_expected, require_not_applied_twice
 from pagestore.history.stored_checkpoint import StoredCheckpoint
 from pagestore.history.timeline import (
     AMBIGUOUS,
@@ -275,6 +275,8 @@ class OpenCommit:
             view = self._swap(self._with_policy_applied(timeline) if not place.is_before_the_end else timeline)
             view.context = head_context
             self._author.keeper.streams.note_recorded(streams)
+        if timeline.journal != before.journal:
+            self._author.applied_through = None
         if self._corrected is None:
             self._author.redo = repetition.reached(view, self.time, context) if repetition else None
         if self._repeated:
@@ -333,6 +335,8 @@ class OpenCommit:
 
     def _write_events(self, events: list[Any]) -> None:
         timeline, self._events = self._timeline, []
+        if events and self._author.applied_through == self.step and not self._corrected:
+            require_not_applied_twice(self._view, self.step, events[0])
         if self._repetition:
             events = self._repetition.new_events(events)
         timeline.journal = timeline.journal.extended(
@@ -373,6 +377,8 @@ class OpenCommit:
             self._part_ways_at(repetition.addition_fault(timeline.decisions, "decision"))
         if self._events:
             self._write_events(self._events)
+        if self._repetition and self._saved and self._chose_its_step:
+            self._repetition.require_no_event_left_in_its_step()
         if self._decided:
             author = self._author
             decisions.with_decisions(

@@ -89,8 +89,8 @@ class OpenRun:
 
     def save(self, state: Any, step: int | None, time: float | None, meta: Any, allow_pickle: bool) -> StoredCheckpoint:
         with self.changing():
-            at, when, snapshot = self._capture(state, step, time, meta, allow_pickle)
-            return self.checkpoint(at, when, lambda commit: commit.save_snapshot(snapshot))
+            _, when, snapshot = self._capture(state, step, time, meta, allow_pickle)
+            return self.checkpoint(step, when, lambda commit: commit.save_snapshot(snapshot))
 
     def save_in_background(
         self, state: Any, step: int | None, time: float | None, meta: Any, allow_pickle: bool
@@ -226,7 +226,7 @@ class OpenRun:
     def _note_commit(self, step: int, *, is_saved: bool) -> None:
         """On the job's own thread, where the generators still stand as the commit found them."""
         author = self.author
-        author.succession.after_a_commit(self.landed.timeline, author.keeper.streams, step, is_saved=is_saved)
+        author.succession.after_a_commit(self.landed, author.keeper.streams, step, is_saved=is_saved)
 
     def _land(self, step: int | None, time: float | None, build: Build, **kind: bool) -> OpenCommit:
         def attempt() -> OpenCommit:

@@ -25,7 +25,7 @@ class ResumeNotes(NamedTuple):
         timeline.tails = timeline.tails.after_a_checkpoint(newest.step if newest else None, effects)
         timeline.beside = keeper.beside
         if newest is None:
-            timeline.set_up = sorted(keeper.set_up.items())
+            timeline.set_up, timeline.borrowed = sorted(keeper.set_up.items()), dict(self.author.succession.borrowed)
 
     def between_checkpoints(self) -> dict[int, States]:
         """For a commit of records alone. Returns the random streams that it has recorded, by step."""
@@ -40,11 +40,13 @@ class ResumeNotes(NamedTuple):
         has_events = timeline.journal.end != before.journal.end
         is_tail = self.step == (newest.step if newest else 0)
         added_to_tail = _records_in(timeline) - _records_in(before) if is_tail else 0
+        if self.author.has_apply and _records_in(timeline) != _records_in(before):
+            timeline.rhythm = timeline.rhythm.after_a_commit(self.step)
         if has_events:
             timeline.moved_since_checkpoint = []
         if has_events and is_tail:
             is_first = before.journal.end.size == (newest.start if newest else 0)
-            timeline.events_only_log = self.author.has_no_apply and (is_first or timeline.events_only_log)
+            timeline.events_only_log = self.author.has_apply is False and (is_first or timeline.events_only_log)
         changed_surroundings = b""
         if keeper.is_following and newest and (has_events or added_to_tail):
             changed_surroundings = self._note_surroundings(has_events)

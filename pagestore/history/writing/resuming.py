@@ -50,7 +50,13 @@ def resumed(
 
     recorded = {at: _surroundings(known, page).generators for at, page in timeline.streams.items()}
     base = known.read(lambda view: _base(view, newest)) if may_go_back and apply is None else newest
-    if apply is None or base.start == timeline.journal.end.size:
+    author.applied_through = None
+    if apply is not None and may_go_back and timeline.rhythm.must_repeat and base.start >= timeline.journal.start:
+        step, state = base.step, load_and_restore(StoredCheckpoint(known, base))
+        keeper.streams.set_out(Course(known.name, timeline.parts_at, recorded), step, own_streams, trails)
+        redo = known.read(lambda view: Redo.after(view, step, base.start, with_tail=True))
+        redo = redo and replace(redo, is_despite_apply=True)
+    elif apply is None or base.start == timeline.journal.end.size:
         step, events = base.step, known.read(lambda view: events_done_by(view, base))
         state = load_and_restore(StoredCheckpoint(known, base))
         keeper.streams.set_out(Course(known.name, timeline.parts_at, recorded), step, own_streams, trails)
@@ -73,7 +79,8 @@ def resumed(
         applying.finish(_surroundings(known, timeline.surroundings) if timeline.surroundings else Surroundings())
         keeper.streams.set_out(Course(known.name, timeline.parts_at, {}), step, own_streams, trails)
         redo = known.read(lambda view: Redo.after(view, step, timeline.journal.end.size))
-    author.redo, author.retaking, author.has_no_apply = redo, base != newest, apply is None
+        author.applied_through = step
+    author.redo, author.retaking, author.has_apply = redo, base != newest, apply is not None
     author.succession.resume(known, keeper.streams, keeper.kept_generators(), own_streams, trails)
     if timeline.parts_at != step:
         sharing.note_resume(known.name, timeline.uid, timeline.beside, keeper, base.created, own_streams)
