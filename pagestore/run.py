@@ -16,7 +16,7 @@ from pagestore.history.journal import JournalEntry, Reducer, read_journal
 from pagestore.history.outbox import Outbox
 from pagestore.history.params import read_params
 from pagestore.history.pruning import PruneReport
-from pagestore.history.retention import Retention
+from pagestore.history.retention import Retention, retention_of
 from pagestore.history.timeline import Origin
 from pagestore.history.view import View
 from pagestore.history.writing import forking, launching, migrating, trimming
@@ -370,7 +370,7 @@ class Run:
         Raises:
             UsageError: A rule is unknown or out of range, or there is neither a rule nor a standing policy.
         """
-        policy = self.retention if not rules and self.retention else Retention.of(rules)
+        policy = self.retention if not rules and self.retention else retention_of(rules)
         return trimming.prune(self._open, policy, dry_run=dry_run)
 
     def set_retention(self, **rules: Any) -> None:
@@ -379,7 +379,7 @@ class Run:
         Later saves prune by it, and now and then free the space. What it releases cannot be undone. It applies to this
         run in this store alone, and not to its forks or copies.
         """
-        trimming.set_policy(self._open, Retention.of(rules) if rules else None)
+        trimming.set_policy(self._open, retention_of(rules) if rules else None)
 
     def migrate(
         self, function: Callable[[Any], Any], *, apply: Reducer | None = None, allow_pickle: bool = False

@@ -30,13 +30,25 @@ class EnginePages:
         self._whole: set[PageId] = set()
 
     def get(self, page_id: str | bytes) -> bytes:
+        """The page's bytes, checked against its id. Raises `MissingPageError` or `CorruptPageError`."""
         return self._forms.reader.get(page_id)
 
     def links(self, page_id: str | bytes) -> tuple[str, ...]:
+        """The ids that the page links to, in the order that `put` was given them."""
         return self._forms.reader.links(page_id)
 
     def put(self, domain: str, data: bytes, links: Iterable[str | bytes] = (), *, id: str | bytes | None = None) -> str:
-        """Store a page, and return its id: BLAKE3 of `domain`, a zero byte and `data`. A given `id` must match."""
+        """Store a page, and return its id, which is BLAKE3 of `domain`, a zero byte and `data`.
+
+        Args:
+            domain: Names the engine's format, such as "my-engine/1".
+            links: The ids of the pages that this one keeps alive.
+            id: The id that the engine has computed, to be checked.
+
+        Raises:
+            MissingPageError: A link is not in the store.
+            UsageError: `id` does not match, or the page is stored already with other links.
+        """
         if not isinstance(domain, str) or not domain.isprintable() or not 0 < len(domain.encode()) <= _MAX_DOMAIN_BYTES:
             raise UsageError(f"a domain is printable text of 1 to {_MAX_DOMAIN_BYTES} bytes, not {domain!r}")
         if not isinstance(data, bytes | bytearray | memoryview):
@@ -54,16 +66,17 @@ class EnginePages:
         self._links[new_id] = page.links
         return new_id.hex()
 
-    def secure(self, root: PageId) -> None:
-        """Keep all that `root` reaches until the commit. A stored page may be garbage whose children are gone."""
-        level = {root}
-        while level := level - self._whole:
-            older = level - self._links.keys()
-            for absent in older - self._forms.transaction.reuse(older):
-                raise MissingPageError(absent, f"the root {root.hex()} needs it")
-            self._links.update((found, self._forms.reader.header(found).links) for found in older)
-            self._whole |= level
-            level = {link for parent in level for link in self._links[parent]}
+
+def keep_all_below(pages: EnginePages, root: PageId) -> None:
+    """Keep all that `root` reaches until the commit. A stored page may be garbage whose children are gone."""
+    level = {root}
+    while level := level - pages._whole:
+        older = level - pages._links.keys()
+        for absent in older - pages._forms.transaction.reuse(older):
+            raise MissingPageError(absent, f"the root {root.hex()} needs it")
+        pages._links.update((found, pages._forms.reader.header(found).links) for found in older)
+        pages._whole |= level
+        level = {link for parent in level for link in pages._links[parent]}
 
 
 class ArchiveParticipant(Protocol):

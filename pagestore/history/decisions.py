@@ -24,6 +24,8 @@ _MAX_KEY_CHARACTERS = 4096
 
 
 class Decision(NamedTuple):
+    """A record under its key, with the step and the simulated time of its commit."""
+
     key: Key
     record: Any
     step: int
@@ -138,7 +140,16 @@ class Decisions(Mapping[Key, Any]):
         limit: int = 1000,
         max_bytes: int = 16 << 20,
     ) -> DecisionPage:
-        """Decisions with `start <= step < stop`, oldest first, within both budgets but always at least one."""
+        """One page of the decisions with `start <= step < stop`, oldest first. It has at least one, if any is left.
+
+        Args:
+            cursor: What the page before gave as its `cursor`.
+            limit: The most decisions in a page.
+            max_bytes: About the most that their keys and records may take.
+
+        Raises:
+            UsageError: The cursor is not one of this run, or its place has been rewound.
+        """
         if limit < 1 or max_bytes < 1:
             raise UsageError("a query's limit and max_bytes must be at least 1")
         if not isinstance(cursor, str | None):

@@ -6,16 +6,36 @@ from pagestore.errors import EnvironmentMismatchError, UsageError
 
 
 class Plugin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One plugin of an `Environment`. All four fields are printable text, or it is a `UsageError`.
+
+    Attributes:
+        name: What it is called. No two plugins of an environment have the same.
+        version: Its version.
+        semantic_hash: Something that changes when its behaviour does.
+        archive_contract: Something that changes when the meaning of its archived data does.
+    """
+
     name: str
     version: str
-    semantic_hash: str = ""  # changes when the plugin's behaviour does
-    archive_contract: str = ""  # changes when the meaning of its archived data does
+    semantic_hash: str = ""
+    archive_contract: str = ""
 
     def __post_init__(self) -> None:
         _require_text(self, "name", "version", "semantic_hash", "archive_contract")
 
 
 class Environment(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What a run is written under, for `store.run(name, environment=...)`.
+
+    Each checkpoint records it. Loading, resuming or committing under another is an `EnvironmentMismatchError`, until
+    `run.migrate` moves the run on.
+
+    Attributes:
+        engine: The engine's name, as printable text.
+        version: Its version, likewise. Versions are only ever compared for equality.
+        plugins: Its `Plugin`s, in any order.
+    """
+
     engine: str
     version: str
     plugins: tuple[Plugin, ...] = ()

@@ -21,6 +21,8 @@ Reducer = Callable[[Any, Any], Any]
 
 
 class JournalEntry(NamedTuple):
+    """An event, with the step and the simulated time of its commit."""
+
     position: int  # how many events came before it
     step: int
     time: float | None

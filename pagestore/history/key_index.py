@@ -25,6 +25,8 @@ _GROWTH = 4
 
 
 class Tier(Record):
+    """A tree of pages that hold hashes of keys in order, each with its decision's position."""
+
     root: PageId
     size: int
     limit: int  # positions from here on were rewound, and no longer count

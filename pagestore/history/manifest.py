@@ -29,7 +29,10 @@ _ContextBody = tuple[Environment | None, list[tuple[str, bool]]]
 
 
 class Manifest(NamedTuple):
-    """It holds no run name and no wall-clock time, so equal histories have equal ids in every store."""
+    """The page whose id is a checkpoint's id.
+
+    It holds no run name and no wall-clock time, so equal histories have equal ids in every store.
+    """
 
     state: PageId
     meta: PageId  # this and the next two are empty where there is none
@@ -83,6 +86,8 @@ class ArchiveRoot(NamedTuple):
 
 @dataclass(frozen=True)
 class Context:
+    """What a checkpoint inherits from the commits before it, unless its own commit changes that."""
+
     environment: Environment | None = None
     archives: dict[str, ArchiveRoot] = field(default_factory=dict)
 

@@ -25,6 +25,15 @@ KIND = "effect"
 
 
 class Effect(NamedTuple):
+    """An effect that is waiting to be delivered.
+
+    Attributes:
+        delivery_id: The same each time that it is sent, so that the receiver can drop repeats.
+        step: The step that emitted it.
+        effect: The value that was emitted.
+        position: How many effects the run emitted before it.
+    """
+
     delivery_id: str
     step: int
     effect: Any
@@ -32,6 +41,8 @@ class Effect(NamedTuple):
 
 
 class Acknowledged(Record):
+    """The positions of the effects that have been delivered."""
+
     uid: bytes  # of the run
     below: int = 0  # every effect before this position
     others: list[int] = []  # noqa: RUF012
@@ -74,14 +85,14 @@ def _starts_by(position: int, entry: Entry) -> bool:
 
 
 class Outbox:
-    """Always reads the run's newest head, so a dispatcher needs no `refresh`."""
+    """A run's undelivered effects. It always reads the run's newest head, so a dispatcher needs no `refresh`."""
 
     def __init__(self, newest: Callable[[], View], require_writable: Callable[[], None]) -> None:
         self._newest = newest
         self._require_writable = require_writable
 
     def pending(self, limit: int | None = None) -> list[Effect]:
-        """The effects that are not acknowledged, oldest first."""
+        """The effects that are not acknowledged, oldest first, and at most `limit` of them."""
 
         def read(view: View) -> list[Effect]:
             effects: list[Effect] = []

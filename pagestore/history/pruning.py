@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pagestore.errors import UsageError
 from pagestore.history.log import Entry, Log
 from pagestore.history.outbox import read_acknowledged
-from pagestore.history.retention import Retention
+from pagestore.history.retention import Retention, steps_to_keep
 from pagestore.history.tags import tagged_steps
 from pagestore.history.timeline import DISCONTINUITY, OBSERVED, STEP_WENT_ON, Timeline, flags_of, state_of
 from pagestore.history.view import View
@@ -24,7 +24,13 @@ _SLACK = 32
 
 @dataclass(frozen=True)
 class PruneReport:
-    """The steps of the checkpoints that went and stayed. The next `gc` frees their pages."""
+    """What a prune did or, with `dry_run`, would do. The next `gc` frees the pages.
+
+    Attributes:
+        released: The steps of the checkpoints that went, in order.
+        kept: The steps of those that stayed.
+        dropped_events: How many events `drop_journal` dropped.
+    """
 
     released: list[int]
     kept: list[int]
@@ -41,10 +47,11 @@ def require_prunable(name: str, timeline: Timeline, policy: Retention) -> None:
 
 
 def plan_prune(view: View, timeline: Timeline, reader: PageReader, policy: Retention) -> PruneReport:
+    """What the policy releases, apart from the checkpoints that a tag or a replay of the journal needs."""
     require_prunable(view.name, timeline, policy)
     entries = list(timeline.checkpoints.entries(reader))
     walk = Walk(reader.source)
-    kept = policy.steps_to_keep(entries, timeline.journal.end.size, time.time(), lambda entry: walk.add([entry.id]))
+    kept = steps_to_keep(policy, entries, timeline.journal.end.size, time.time(), lambda entry: walk.add([entry.id]))
     start = timeline.journal.start
     if policy.drop_journal:
         start = max(start, min((entry.start for entry in entries if entry.step in kept), default=0))

@@ -2,7 +2,7 @@
 
 The events, decisions, archives and effects of those steps are committed, and stay. The job commits them once more, and
 each is recognised and left out, so none is lost or doubled. One that differs means that the job is not the same.
-The tail of the checkpoint itself is open: the job may commit any of it again, in order, or none.
+The tail of the checkpoint itself (see `tails`) is open: the job may commit any of it again, in order, or none.
 """
 
 from dataclasses import dataclass, replace
@@ -26,18 +26,18 @@ from pagestore.values.copies import fingerprint
 
 @dataclass(frozen=True)
 class Redo:
-    """How far a job has got again. It is the run as the job knew it at that point."""
+    """How far a resumed job has got in taking its steps again: the run as the job knew it at that point."""
 
     resumed_at: int
     step: int
     time: float | None
-    events: int
-    decisions: int
+    events: int  # how many the job has behind it
+    decisions: int  # likewise
     effects: int  # of this step
     context: Context
-    open_events: int  # where the rest of the tail begins; it ends at `events`
+    open_events: int  # The events from here up to `events` are in the tail, and the job may yet repeat them.
     open_effects: int  # likewise
-    is_tail_expected: bool | None = None  # if the process was set on that assumption, until the job's first commit
+    is_tail_expected: bool | None = None  # what was assumed of the job in setting the process, until its first commit
     is_despite_apply: bool = False  # The job has an `apply`, and only its `Rhythm` says that it will repeat steps.
 
     @classmethod

@@ -15,24 +15,28 @@ _LEAST = {"keep_last": 1, "keep_every": 1, "keep_within": 0, "thin": 1, "max_byt
 
 
 class Retention(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A checkpoint stays if any `keep` rule or `thin` wants it, and every `max` limit allows it."""
+    """Which checkpoints a run keeps. `run.prune` and `run.set_retention` take these fields as keywords.
+
+    A checkpoint stays if any `keep` rule or `thin` wants it, and every `max` limit allows it. The newest always stays.
+    It is a `UsageError` to give no rule, or one that is out of range.
+
+    Attributes:
+        keep_last: So many of the newest.
+        keep_every: The steps that are multiples of this.
+        keep_within: Those saved within so many seconds, by the wall clock. The keyword also takes a `timedelta`.
+        thin: About this many for each doubling of the distance from the newest step.
+        max_bytes: The most stored bytes that the kept checkpoints may take together, counted from the newest.
+        max_events: The most journal events that may have come since a checkpoint.
+        drop_journal: Also drop the events before the oldest checkpoint that these rules keep.
+    """
 
     keep_last: int | None = None
-    keep_every: int | None = None  # steps that are multiples of this
-    keep_within: float | None = None  # seconds of wall-clock time
-    thin: int | None = None  # about this many for each doubling of the distance from the newest step
-    max_bytes: int | None = None  # stored bytes of the newest checkpoints together
-    max_events: int | None = None  # journal events since a checkpoint
-    drop_journal: bool = False  # also drop the events before the oldest checkpoint that these rules keep
-
-    @classmethod
-    def of(cls, rules: dict[str, Any]) -> Self:
-        if unknown := rules.keys() - set(cls.__struct_fields__):
-            raise UsageError(f"{min(unknown)} is not a retention rule; use {', '.join(cls.__struct_fields__)}")
-        plain = {name: _plain(value) for name, value in rules.items()}
-        if isinstance(age := rules.get("keep_within"), timedelta | np.timedelta64):
-            plain["keep_within"] = float(np.timedelta64(age) / np.timedelta64(1, "s"))
-        return cls(**plain)
+    keep_every: int | None = None
+    keep_within: float | None = None
+    thin: int | None = None
+    max_bytes: int | None = None
+    max_events: int | None = None
+    drop_journal: bool = False
 
     def __post_init__(self) -> None:
         if type(self.drop_journal) is not bool:
@@ -49,32 +53,42 @@ class Retention(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     def __str__(self) -> str:
         return ", ".join(f"{rule}={value}" for rule, value in msgspec.to_builtins(self).items())
 
-    def steps_to_keep(
-        self, checkpoints: Sequence[Entry], events: int, now: float, added_bytes: Callable[[Entry], int]
-    ) -> set[int]:
-        """`added_bytes` is asked about checkpoints newest first, and tells what each adds to those before."""
-        wanted = self._wanted(checkpoints, now)
-        kept = [entry for entry in reversed(checkpoints) if entry.step in wanted]
-        if self.max_events is not None:
-            oldest_start = events - self.max_events
-            kept = [entry for entry in kept if entry.start >= oldest_start]
-        if self.max_bytes is not None:
-            limit = self.max_bytes
-            kept = kept[: len(list(takewhile(lambda total: total <= limit, accumulate(map(added_bytes, kept)))))]
-        return {entry.step for entry in (*kept, *checkpoints[-1:])}
 
-    def _wanted(self, checkpoints: Sequence[Entry], now: float) -> set[int]:
-        steps = [entry.step for entry in checkpoints]
-        if (self.keep_last, self.keep_every, self.keep_within, self.thin) == (None,) * 4:
-            return set(steps)
-        wanted = set(steps[-(self.keep_last or 1) :])
-        if self.keep_every:
-            wanted.update(step for step in steps if step % self.keep_every == 0)
-        if self.keep_within is not None:
-            wanted.update(entry.step for entry in checkpoints if now - entry.created <= self.keep_within)
-        if self.thin:
-            wanted.update(_thinned(steps, self.thin))
-        return wanted
+def retention_of(rules: dict[str, Any]) -> Retention:
+    """From the keywords that a user gave."""
+    if unknown := rules.keys() - set(Retention.__struct_fields__):
+        raise UsageError(f"{min(unknown)} is not a retention rule; use {', '.join(Retention.__struct_fields__)}")
+    plain = {name: _plain(value) for name, value in rules.items()}
+    if isinstance(age := rules.get("keep_within"), timedelta | np.timedelta64):
+        plain["keep_within"] = float(np.timedelta64(age) / np.timedelta64(1, "s"))
+    return Retention(**plain)
+
+
+def steps_to_keep(
+    policy: Retention, checkpoints: Sequence[Entry], events: int, now: float, added_bytes: Callable[[Entry], int]
+) -> set[int]:
+    """`added_bytes` is asked about checkpoints newest first, and tells what each adds to those asked about before."""
+    wanted = _wanted(policy, checkpoints, now)
+    kept = [entry for entry in reversed(checkpoints) if entry.step in wanted]
+    if policy.max_events is not None:
+        kept = [entry for entry in kept if entry.start >= events - policy.max_events]
+    if (limit := policy.max_bytes) is not None:
+        kept = kept[: len(list(takewhile(lambda total: total <= limit, accumulate(map(added_bytes, kept)))))]
+    return {entry.step for entry in (*kept, *checkpoints[-1:])}
+
+
+def _wanted(policy: Retention, checkpoints: Sequence[Entry], now: float) -> set[int]:
+    steps = [entry.step for entry in checkpoints]
+    if (policy.keep_last, policy.keep_every, policy.keep_within, policy.thin) == (None,) * 4:
+        return set(steps)
+    wanted = set(steps[-(policy.keep_last or 1) :])
+    if policy.keep_every:
+        wanted.update(step for step in steps if step % policy.keep_every == 0)
+    if policy.keep_within is not None:
+        wanted.update(entry.step for entry in checkpoints if now - entry.created <= policy.keep_within)
+    if policy.thin:
+        wanted.update(_thinned(steps, policy.thin))
+    return wanted
 
 
 def _plain(value: Any) -> Any:

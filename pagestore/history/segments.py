@@ -33,6 +33,8 @@ class Position(NamedTuple):
 
 
 class About(Record):
+    """What a segment's page says of itself, beside its values."""
+
     kind: str
     after: Position
     size: int
@@ -42,6 +44,8 @@ class About(Record):
 
 
 class Chain(Record):
+    """The segments of one kind that a run keeps, and where the next will follow."""
+
     log: Log = msgspec.field(default_factory=Log)
     end: Position = Position()
 
@@ -96,6 +100,8 @@ class Chain(Record):
 
 @dataclass(frozen=True)
 class Segment:
+    """The values of one kind from one commit, or 1,024 of them, which are decoded when they are asked for."""
+
     entry: Entry
     about: About
     root: StoredRoot

@@ -56,7 +56,10 @@ def state_hash_of(reader: PageReader, checkpoint: Entry) -> PageId:
 
 
 class Witness(NamedTuple):
-    """What a commit between or with events left, which outlives a pruned checkpoint and links to nothing."""
+    """What is known of the state at one commit of a run that has events, for a replay to be checked against.
+
+    It links to nothing, so it stays when the checkpoint of its step is pruned.
+    """
 
     state: PageId  # its hash; empty if that was not taken; `UNCOMPARABLE` for one whose hash proves nothing
     context: PageId
@@ -88,46 +91,59 @@ class Stand(Record):
 
 
 class Sequel(Record):
-    """The driver's next commit after a cut at a step that it never committed. Only that can check the step."""
+    """For a run that was forked or rewound at a step that the driver never committed: the driver's next commit.
+
+    Nothing else is recorded that the state of that step could be checked against.
+    """
 
     witness: Entry
     event: Entry  # its segment of the journal
 
 
 class Timeline(Record):
-    """Change only a copy of your own."""
+    """A run's head, decoded. Views share their timelines, so change only a copy, such as `next_version` gives.
+
+    The order of the fields is part of the format.
+    """
 
     uid: bytes = b""  # tells this run from its forks, and from an earlier run of the same name
-    step: int | None = None
+    step: int | None = None  # the newest that any commit had
     time: float | None = None  # the latest that any commit gave
     checkpoints: Log = msgspec.field(default_factory=Log)
     journal: Chain = msgspec.field(default_factory=Chain)
     witnesses: Log = msgspec.field(default_factory=Log)
     decisions: Chain = msgspec.field(default_factory=Chain)
-    key_index: KeyIndex = msgspec.field(default_factory=KeyIndex)
+    key_index: KeyIndex = msgspec.field(default_factory=KeyIndex)  # of the decisions
     effects: Chain = msgspec.field(default_factory=Chain)
-    context: PageId = b""
-    contexts: Log = msgspec.field(default_factory=Log)  # those set between checkpoints; the note is the one before
+    context: PageId = b""  # the environment and the archives, as they are now
+    # The contexts that were set between checkpoints. Each entry's note is the id of the checkpoint before it.
+    contexts: Log = msgspec.field(default_factory=Log)
     params: PageId = b""
     origin: Origin | None = None
     retention: Retention | None = None
     prune_at: int = 0  # how many checkpoints make the standing policy run again
     version: int = 0  # counts commits and rewinds
-    writers: dict[bytes, int] = {}  # noqa: RUF012  The last version that each recent token wrote, oldest first.
+    # The last version that each recent writer's token wrote, oldest first. See `next_version`.
+    writers: dict[bytes, int] = {}  # noqa: RUF012
     rewinds: list[tuple[int, int]] = []  # noqa: RUF012  Version and step, with the steps rising.
+
+    # Format 1 has none of the rest. It is what a job needs to be resumed or forked exactly.
     provenance: Provenance | None = None
     surroundings: PageId = b""  # as of the newest event, if that came after the newest checkpoint
     # By step, where generators stood at its end, if a job that is resumed must know it and no checkpoint says so.
     streams: dict[int, PageId] = {}  # noqa: RUF012
-    events_only_log: bool = False  # Those that follow a checkpoint within its step came from a job with no `apply`.
-    moved_with_events: list[str] = []  # noqa: RUF012  What has ever changed between a checkpoint and an event.
+    # Whether the events in the newest checkpoint's tail came from a job with no `apply`, and so change no state.
+    events_only_log: bool = False
+    # The generators and class attributes that have ever changed between a checkpoint and a later event.
+    moved_with_events: list[str] = []  # noqa: RUF012
     sequel: Sequel | None = None
     writer_steps: dict[bytes, int | None] = {}  # noqa: RUF012  The step of each earlier token's last version.
     tails: Tails = msgspec.field(default_factory=Tails)
-    moved_since_checkpoint: list[str] | None = None  # by the newest event; None if the run was cut before that
-    # The class attributes that earlier runs of its process had changed when it began, with the name of each run.
+    # Those that changed between the newest checkpoint and the newest event. None if the run was cut before that event.
+    moved_since_checkpoint: list[str] | None = None
+    # The class attributes that earlier runs of its process had changed when it began, with the name of each such run.
     set_up: list[tuple[tuple[str, str], str]] = []  # noqa: RUF012
-    # The runs whose saves came between its last two, and whether each drew only in its own turn.
+    # By uid, the runs that its process saved between its own last two saves, and whether they all took turns.
     beside: dict[bytes, bool] = {}  # noqa: RUF012
     # The generators that it took over from another run and had not drawn from at step 0, by name.
     borrowed: dict[str, Stand] = {}  # noqa: RUF012
@@ -141,6 +157,7 @@ class Timeline(Record):
         return pack(self)
 
     def roots(self) -> list[PageId]:
+        """All the pages that the head keeps alive. The collector knows nothing else of a run."""
         roots = [root for root in (self.context, self.params) if root] + self.roots_for_resuming()
         roots += [tier.root for tier in self.key_index.tiers]
         for log in self.logs().values():
@@ -164,9 +181,10 @@ class Timeline(Record):
         }
 
     def next_version(self, last_signed: Signature | None = None) -> Self:
-        """A token is used again only on top of its own last version, so all of its versions lie on one line.
+        """A copy to change and commit, signed with a writer's token. `continues` tells ancestry from the tokens.
 
-        That holds even when a run is replaced by an older copy of itself, which then goes on differently.
+        A token is used again only on top of its own last version, so all of its versions lie on one line. That holds
+        even when a run is replaced by an older copy of itself, which then goes on differently.
         """
         goes_on = last_signed is not None and self.writers.get(last_signed[0]) == last_signed[1]
         writer = last_signed[0] if last_signed and goes_on else os.urandom(8)
@@ -203,6 +221,7 @@ class Timeline(Record):
         return self.step if writer == self.signature[0] else self.writer_steps.get(writer)
 
     def holds(self, reader: PageReader, checkpoint: Entry) -> bool:
+        """Whether that very checkpoint is still among the run's."""
         found = self.checkpoint_before(reader, checkpoint.step)
         return found is not None and found.id == checkpoint.id
 
@@ -296,6 +315,7 @@ class Timeline(Record):
         return cut
 
     def rewound(self, reader: PageReader, step: int) -> Self:
+        """Like `through_step`, as a new version that remembers the rewind, so that readers can tell it from growth."""
         cut = self.next_version().through_step(reader, step)
         rewinds = [*(pair for pair in self.rewinds if pair[1] < step), (cut.version, step)]
         if len(rewinds) > _REMEMBERED:

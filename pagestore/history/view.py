@@ -18,6 +18,8 @@ Result = TypeVar("Result")
 
 
 class View:
+    """A run, or a tag, as of one version of its head. It never changes, and keeps no page alive."""
+
     def __init__(
         self,
         backend: Backend,
@@ -43,7 +45,10 @@ class View:
         return Context.read(self.reader, self.timeline.context) if self.timeline.context else Context()
 
     def read(self, action: Callable[["View"], Result]) -> Result:
-        """Reads are not roots. If a page is gone, it is damage only if nothing was changed or collected since."""
+        """Run `action` on this view or, if a page is gone, on a later view of the same history.
+
+        A reader does not hold the collector back. So a missing page is damage only if the head has not changed since.
+        """
         view = self
         while True:
             try:

@@ -94,7 +94,10 @@ class _Slots:
 
 
 class ClassWatch:
-    """Compares with the moment at which it was made. It runs at every save, so the usual case is a few `map`s."""
+    """Finds the class attributes that have changed since it was made.
+
+    It looks at every save, so the usual case, in which none has, takes only a few calls of `map`.
+    """
 
     def __init__(self) -> None:
         self.changed: set[Place] = set()

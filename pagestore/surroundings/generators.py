@@ -70,7 +70,7 @@ _last_reading: _Reading | None = None
 
 
 def read_all() -> dict[str, State]:
-    """It runs several times for each commit, and they have mostly not moved."""
+    """The states of the process-wide generators. It is quick if they have not moved, since each commit asks often."""
     global _last_reading
     if _last_reading is None or not _last_reading.still_holds():
         _last_reading = _Reading()

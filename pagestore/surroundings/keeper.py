@@ -33,7 +33,7 @@ _left_by_runs: dict[Place, _Left] = {}
 
 
 class Keeper:
-    """A generator or an attribute is kept from the time that it first changes."""
+    """Watches the process for one run. A generator or an attribute is kept from the time that it first changes."""
 
     def __init__(self, *, watching: bool, is_new_run: bool = False, name: str = "") -> None:
         self.name = name  # of the run
@@ -61,14 +61,16 @@ class Keeper:
         self._start()
 
     def carry(self, earlier: Surroundings) -> None:
-        """For a handle that saves without having resumed."""
+        """For a handle that saves without having resumed: go on keeping what the run's last checkpoint kept."""
         self._carried, self.is_following = earlier, True
 
     def restore(self, kept: Surroundings, set_up: Iterable[tuple[Place, str]]) -> None:
+        """Set the process as a checkpoint kept it. `set_up` is what the run's timeline has under that name."""
         lockstep.ranks_when_saved = kept.ranks
         values = dict.fromkeys(kept.deleted, ABSENT) | kept.attributes
-        # What a sibling, or steps that were rewound, have changed is taken back, unless the program has set it since.
         self.set_up = dict(set_up)
+        # What other runs of this process have changed is taken back, unless this run began with that change or the
+        # program has set the attribute since.
         for place, left in list(_left_by_runs.items()):
             if self.set_up.get(place) == left.run and place not in values:
                 _left_by_runs[place] = left._replace(original=None)
@@ -90,11 +92,11 @@ class Keeper:
         self.note_how_it_leaves_classes()
 
     def take_back_draws(self) -> None:
-        """Before its run is resumed once more in this process, perhaps at a step before it first used a generator."""
+        """Call it before the run is resumed again in this process, perhaps at a step before it used a generator."""
         self.streams.take_back(self._checkpointed)
 
     def catch_up(self, later: Surroundings) -> None:
-        """After `restore`: as the process stood at a later record."""
+        """After `restore`: set the process as it stood at some later moment."""
         self.watch.set(later.attributes)
         self.streams.set(later.generators)
         self.note_how_it_leaves_classes()
@@ -114,10 +116,11 @@ class Keeper:
         return {*self.moved_since_the_checkpoint(), *map(".".join, changed)}
 
     def glances(self) -> dict[Place, Any]:
+        """Cheap marks of the class attributes, to be compared before and after a call. See `attributes.glance`."""
         return self._watch.glances() if self._watch else {}
 
     def note_how_it_leaves_classes(self) -> None:
-        """So that a run which this process resumes next does not start with this one's changes."""
+        """Record this run's changes, so that they can be taken back when the process resumes another run."""
         watch = self.watch
         watch.look()
         for place in watch.changed:
@@ -188,7 +191,7 @@ class Keeper:
         return Surroundings(streams, values, firsts, joined, deleted, ranks=lockstep.ranks)
 
     def _leave_out_unsavable(self, trust: Trust, allow_pickle: bool) -> None:
-        """Such as a connection or an open file, which a program that is run again opens again. Anything else raises."""
+        """Leave out connections and open files, which a relaunched program opens again. Anything else raises."""
         for place, value in self.watch.values().items():
             try:
                 capture([savable(value)], trust=trust, allow_pickle=allow_pickle, name=".".join(place))

@@ -23,7 +23,10 @@ class Kept(NamedTuple):
 
 @dataclass(frozen=True)
 class Surroundings:
-    """If an attribute may share objects with the state, the two are stored as one value."""
+    """What a checkpoint keeps of the process.
+
+    If an attribute may share objects with the state, the two are stored as one value, and `state` is that copy.
+    """
 
     generators: dict[str, State] = field(default_factory=dict)
     attributes: dict[Place, Any] = field(default_factory=dict)

@@ -22,14 +22,14 @@ class Course(NamedTuple):
 
 
 class KeptStreams:
-    """A generator is kept from the time that it first moves.
+    """The process-wide generators, as one run uses them. Each is kept from the time that it first moves.
 
     Until a checkpoint keeps it, a job that takes its steps again can draw the same numbers only if it knows where the
     generator began. So that is recorded with the first commit after it has moved.
     """
 
     def __init__(self, *, watching: bool) -> None:
-        self._untouched = generators.read_all() if watching else {}
+        self._untouched = generators.read_all() if watching else {}  # A generator that differs from this is used.
         self._course = Course("", None, {})
         self._first: States = {}  # where they stood when this process started or resumed the run
         self._own: States = {}  # the process's streams, before it was set for this run
@@ -42,6 +42,7 @@ class KeptStreams:
         return self._turns[0] if self._turns else None
 
     def used(self) -> States:
+        """The present states of those that the run has moved or been given."""
         now = generators.read_all()
         if now == self._untouched:
             return {}
@@ -51,6 +52,7 @@ class KeptStreams:
         return {name: state for name, state in now.items() if state != self._untouched.get(name)}
 
     def set(self, states: Mapping[str, State]) -> None:
+        """Put these states into the generators, which count as used from now on."""
         generators.write_all(states)
         restored.update(states)
         self._untouched.update(dict.fromkeys(states, (None, 0, None)))

@@ -51,6 +51,8 @@ _jobs: WeakKeyDictionary[Keeper, _Job] = WeakKeyDictionary()
 
 
 class Author:
+    """What a run's handle knows of the job that is using it, from one commit to the next."""
+
     def __init__(self, store: OpenStore, name: str, environment: Environment | None, *, is_new_run: bool) -> None:
         self.store = store
         self.name = name  # of the run

@@ -8,7 +8,7 @@ from typing import Any
 
 from pagestore.errors import DamageError, NotFoundError, UsageError
 from pagestore.history import decisions, journal, outbox
-from pagestore.history.archives import EnginePages, PageRoot
+from pagestore.history.archives import EnginePages, PageRoot, keep_all_below
 from pagestore.history.environment import require_environment
 from pagestore.history.log import Entry
 from pagestore.history.manifest import ArchiveRoot, Context, Manifest
@@ -167,7 +167,7 @@ class OpenCommit:
             if draft is None:
                 root = ArchiveRoot(parse_id(value.id), is_value=False)
                 if root != old or self.transaction.damaged:
-                    self.pages.secure(root.page)
+                    keep_all_below(self.pages, root.page)
             else:
                 replaces = old.page if old and old.is_value and old == self._view.context.archives.get(name) else None
                 root = ArchiveRoot(self._writer.write(draft, replaces), is_value=True)
