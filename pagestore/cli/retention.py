@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
-from pagestore import Retention, UsageError
+from pagestore import UsageError
 from pagestore.cli.change import UNTIL_GC
 from pagestore.cli.options import Verb, dry_run_option, json_option, open_store, store_argument, yes_option
 from pagestore.cli.output import confirmed, finish
 from pagestore.cli.points import find_run
 from pagestore.history.pruning import PruneReport
+from pagestore.history.retention import retention_of
 from pagestore.support.units import plural
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -138,7 +139,7 @@ def policy(location: str, name: str, clear: bool, dry_run: bool, yes: bool, as_j
     plan = run.prune(dry_run=True, **rules) if rules else None
     drops = plan is not None and bool(plan.released or plan.dropped_events)
     effect = f"the next save releases {_released(plan, name)}, for good" if plan and drops else ""
-    wanted = Retention.of(rules) if rules else None if clear else run.retention
+    wanted = retention_of(rules) if rules else None if clear else run.retention
     if (rules or clear) and confirmed(f"under this policy {effect}", yes=yes or not drops, dry_run=dry_run):
         run.retry(lambda newest: newest.set_retention(**rules))
     verb = "would have" if dry_run else "has"

@@ -85,7 +85,7 @@ class ArchiveRoot(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Context:
+class CommitContext:
     """What a checkpoint inherits from the commits before it, unless its own commit changes that."""
 
     environment: Environment | None = None

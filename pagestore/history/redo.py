@@ -16,7 +16,7 @@ from pagestore.errors import ReplayError
 from pagestore.history import journal, outbox
 from pagestore.history.decisions import Decisions
 from pagestore.history.log import Entry, Log
-from pagestore.history.manifest import Context, Manifest
+from pagestore.history.manifest import CommitContext, Manifest
 from pagestore.history.segments import Chain, Position, Segment, in_steps
 from pagestore.history.timeline import Timeline
 from pagestore.history.view import View
@@ -34,7 +34,7 @@ class Redo:
     events: int  # how many the job has behind it
     decisions: int  # likewise
     effects: int  # of this step
-    context: Context
+    context: CommitContext
     open_events: int  # The events from here up to `events` are in the tail, and the job may yet repeat them.
     open_effects: int  # likewise
     is_tail_expected: bool | None = None  # what was assumed of the job in setting the process, until its first commit
@@ -67,7 +67,7 @@ class Redo:
         effects = sum(entry.size for entry in in_steps(timeline.effects.log, reader, step, step + 1))
         decisions = end_of_step(timeline.decisions, reader, step).size
         context = timeline.context if step == timeline.step else context
-        redo = cls(step, step, time, events, decisions, effects, Context.read(reader, context), events, effects)
+        redo = cls(step, step, time, events, decisions, effects, CommitContext.read(reader, context), events, effects)
         if not with_tail:
             return redo
         effects_before = timeline.tails.effects_before if newest == timeline.checkpoints.newest else 0
@@ -161,20 +161,20 @@ class Repetition:
         newest = chain.log.newest
         return f"it has a new {kind} at step {self._step}" if newest and newest.step > self._step else None
 
-    def archive_fault(self, context: Context) -> str | None:
+    def archive_fault(self, context: CommitContext) -> str | None:
         """Why the archives that this commit has changed cannot be taken for those that the step changed before."""
         view, before = self._view, self.redo.context.archives
         if self._step == view.timeline.step or context.archives == before:
             return None
         entries = in_steps(view.timeline.contexts, view.reader, self._step, self._step + 1)
-        recorded = [Context.read(view.reader, entry.id).archives for entry in entries]
+        recorded = [CommitContext.read(view.reader, entry.id).archives for entry in entries]
         for name in before.keys() | context.archives.keys():
             root = context.archives.get(name)
             if root != before.get(name) and not any(root == archives.get(name) for archives in recorded):
                 return f"its archive {name!r} at step {self._step} differs"
         return None
 
-    def reached(self, view: View, time: float | None, context: Context) -> Redo:
+    def reached(self, view: View, time: float | None, context: CommitContext) -> Redo:
         """How far the job has got once this commit has landed, and given `view`."""
         decisions = end_of_step(view.timeline.decisions, view.reader, self._step).size
         events = self.events if self.has_events_to_come else view.timeline.journal.end.size

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from itertools import accumulate, takewhile
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 import numpy as np

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pagestore.errors import EnvironmentMismatchError, NotFoundError
 from pagestore.history.environment import Environment, require_environment
 from pagestore.history.log import Entry
-from pagestore.history.manifest import Context, Manifest
+from pagestore.history.manifest import CommitContext, Manifest
 from pagestore.history.timeline import (
     AMBIGUOUS,
     DISCONTINUITY,
@@ -60,8 +60,8 @@ class StoredCheckpoint:
         return self.read(lambda reader: Manifest.read(reader, self.entry.id))
 
     @cached_property
-    def context(self) -> Context:
-        return self.read(lambda reader: Context.read(reader, self.manifest.context))
+    def context(self) -> CommitContext:
+        return self.read(lambda reader: CommitContext.read(reader, self.manifest.context))
 
     @cached_property
     def state_hash(self) -> str:

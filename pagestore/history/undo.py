@@ -24,7 +24,9 @@ from pagestore.support.names import MAX_NAME_BYTES
 from pagestore.support.records import Record, pack, unpack
 
 
-class Change(Record):
+class Undoable(Record):
+    """One change to a run, with all that is needed to reverse it."""
+
     action: str  # "prune", "rewind", "correction", "deletion" or "overwrite"
     revision: int  # of the run's head before the change
     before: bytes  # the run's timeline
@@ -43,9 +45,9 @@ def undoable(backend: Backend, run: Head, action: str, after: Timeline | None) -
     with suppress(DamagedHeadError):
         delivered = backend.head(OUTBOX + name).value
     left_effects = 0 if after is None else after.effects.kept_end
-    change = Change(action, run.revision, run.value, run.roots, _fingerprint(after), delivered, left_effects)
+    change = Undoable(action, run.revision, run.value, run.roots, _fingerprint(after), delivered, left_effects)
 
-    def add(known: list[Change]) -> list[Change]:
+    def add(known: list[Undoable]) -> list[Undoable]:
         if backend.head(run.name).revision != run.revision:
             raise conflict(run.name)
         return [*[earlier for earlier in known if earlier.revision < run.revision][-1:], change]
@@ -65,7 +67,7 @@ def undoable(backend: Backend, run: Head, action: str, after: Timeline | None) -
 def undo(backend: Backend, name: str) -> str:
     """Bring back what the run's last change took, and return the name that it then has."""
 
-    def attempt() -> tuple[View, Change, int]:
+    def attempt() -> tuple[View, Undoable, int]:
         """The run that came back, the change, and the position from which that run has to deliver effects."""
         kept, run = backend.head(UNDO + name), View(backend, backend.head(RUN + name))
         change = _last_landed(kept, run)
@@ -97,7 +99,7 @@ def undo(backend: Backend, name: str) -> str:
     return restored.name
 
 
-def last_change(backend: Backend, name: str) -> Change | None:
+def last_change(backend: Backend, name: str) -> Undoable | None:
     """The change that `undo` would reverse."""
     return _last_landed(backend.head(UNDO + name), View(backend, backend.head(RUN + name)))
 
@@ -123,15 +125,15 @@ def forget_changes(backend: Backend) -> None:
             retrying(partial(swap, backend, head, None))
 
 
-def _changes(kept: Head) -> list[Change]:
-    return [] if kept.value is None else unpack(kept.value, list[Change])
+def _changes(kept: Head) -> list[Undoable]:
+    return [] if kept.value is None else unpack(kept.value, list[Undoable])
 
 
-def _before(change: Change, kept: Head, backend: Backend) -> View:
+def _before(change: Undoable, kept: Head, backend: Backend) -> View:
     return View(backend, kept, Timeline.from_bytes(change.before))
 
 
-def _last_landed(kept: Head, run: View) -> Change | None:
+def _last_landed(kept: Head, run: View) -> Undoable | None:
     """A change that has another before it was never confirmed, so its process may have been killed too early."""
     changes = [change for change in _changes(kept) if change.revision < run.head.revision]
     is_in_doubt = len(changes) > 1 and run.head.value != changes[-1].before
@@ -147,7 +149,7 @@ def _keeps_all_of(run: View, before: View) -> bool:
     return all(now.holds(run.reader, entry) for entry in old.checkpoints.entries(before.reader))
 
 
-def _restore_acknowledgements(run: View, change: Change, own_effects: int) -> None:
+def _restore_acknowledgements(run: View, change: Undoable, own_effects: int) -> None:
     """The effects before `own_effects` are for the run that went on to deliver."""
     head, done = read_acknowledged(run.backend, run.name, run.timeline)
     wanted = done.joined(Acknowledged(done.uid, own_effects))
@@ -160,7 +162,7 @@ def _restore_acknowledgements(run: View, change: Change, own_effects: int) -> No
 
 
 def _edit(
-    backend: Backend, name: str, edit: Callable[[list[Change]], Sequence[Change]], adopt: Head | None = None
+    backend: Backend, name: str, edit: Callable[[list[Undoable]], Sequence[Undoable]], adopt: Head | None = None
 ) -> None:
     def attempt() -> None:
         try:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import TypeVar
 
 from pagestore.errors import MissingPageError, NotFoundError
-from pagestore.history.manifest import Context
+from pagestore.history.manifest import CommitContext
 from pagestore.history.timeline import Timeline
 from pagestore.pages.backend import Backend, Head
 from pagestore.pages.reader import PageReader
@@ -41,8 +41,8 @@ class View:
         return PageReader(self.backend.source(self.head), self._recent)
 
     @cached_property
-    def context(self) -> Context:
-        return Context.read(self.reader, self.timeline.context) if self.timeline.context else Context()
+    def context(self) -> CommitContext:
+        return CommitContext.read(self.reader, self.timeline.context) if self.timeline.context else CommitContext()
 
     def read(self, action: Callable[["View"], Result]) -> Result:
         """Run `action` on this view or, if a page is gone, on a later view of the same history.

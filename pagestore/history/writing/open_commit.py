@@ -11,7 +11,7 @@ from pagestore.history import decisions, journal, outbox
 from pagestore.history.archives import EnginePages, PageRoot, keep_all_below
 from pagestore.history.environment import require_environment
 from pagestore.history.log import Entry
-from pagestore.history.manifest import ArchiveRoot, Context, Manifest
+from pagestore.history.manifest import ArchiveRoot, CommitContext, Manifest
 from pagestore.history.pruning import plan_prune, pruned
 from pagestore.history.redo import Redo, Repetition, require_as_expected, require_not_applied_twice
 from pagestore.history.stored_checkpoint import StoredCheckpoint
@@ -30,7 +30,7 @@ from pagestore.history.timeline import (
 from pagestore.history.undo import undoable
 from pagestore.history.view import View
 from pagestore.history.writing.author import Author, Snapshot
-from pagestore.history.writing.placing import Evidence, Place, Saved, with_changes
+from pagestore.history.writing.placing import Evidence, Placement, Saved, with_changes
 from pagestore.history.writing.resume_notes import ResumeNotes
 from pagestore.pages.backend import Transaction
 from pagestore.pages.page import PageId, parse_id
@@ -91,7 +91,7 @@ class OpenCommit:
         self._context = self._first_context = self._repetition.redo.context if self._repetition else view.context
         self._migrated_from = [self._context.environment] if migrating else []
         if migrating or before.step is None:
-            self._context = Context(author.environment, self._context.archives)
+            self._context = CommitContext(author.environment, self._context.archives)
         elif author.environment is not None:
             require_environment(self._context.environment, author.environment, f"run {view.name!r}")
         self._view = view
@@ -172,14 +172,14 @@ class OpenCommit:
                 replaces = old.page if old and old.is_value and old == self._view.context.archives.get(name) else None
                 root = ArchiveRoot(self._writer.write(draft, replaces), is_value=True)
                 self._secure()
-        self._context = Context(self._context.environment, self._context.archives | {name: root})
+        self._context = CommitContext(self._context.environment, self._context.archives | {name: root})
 
     def release(self, name: str) -> None:
         with self._writing():
             archives = dict(self._context.archives)
         if archives.pop(name, None) is None and not self._repetition:
             raise NotFoundError(f"run {self._view.name!r} has no archive {name!r}")
-        self._context = Context(self._context.environment, archives)
+        self._context = CommitContext(self._context.environment, archives)
 
     def emit(self, effect: Any) -> str:
         copy = private_copy(effect, trust=self._trust, name=outbox.KIND)
@@ -260,7 +260,7 @@ class OpenCommit:
         if self._saved or self._repeated:
             self._ask_participants()
         view, timeline, repetition = self._view, self._timeline, self._repetition
-        place = Place(view, self._writer, self.step, self.time, repetition)
+        place = Placement(view, self._writer, self.step, self.time, repetition)
         head_context, context = place.contexts(self._first_context, self._context, has_checkpoint=bool(self._saved))
         before = view.timeline
         has_records = (timeline.journal, timeline.decisions, timeline.effects) != (

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from pagestore.history.environment import Environment
 from pagestore.history.log import Entry
-from pagestore.history.manifest import Context, Manifest
+from pagestore.history.manifest import CommitContext, Manifest
 from pagestore.history.redo import Repetition, end_of_step, split_after
 from pagestore.history.timeline import AMBIGUOUS, OBSERVED, UNCOMPARABLE, Timeline, Witness, flags_of
 from pagestore.history.view import View
@@ -40,7 +40,7 @@ class Evidence(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """Where a commit goes in the run that `view` shows."""
 
     view: View
@@ -55,7 +55,9 @@ class Place:
             self.step != self.view.timeline.step or self.repetition.has_events_to_come
         )
 
-    def contexts(self, found: Context, left: Context, *, has_checkpoint: bool) -> tuple[Context, Context]:
+    def contexts(
+        self, found: CommitContext, left: CommitContext, *, has_checkpoint: bool
+    ) -> tuple[CommitContext, CommitContext]:
         """The run's context after the commit, and the one at its step. The commit has changed `found` into `left`."""
         newest = self.view.context
         if self.repetition is None:
@@ -68,8 +70,8 @@ class Place:
     def enter(
         self,
         timeline: Timeline,
-        run_context: Context,
-        context: Context,
+        run_context: CommitContext,
+        context: CommitContext,
         saved: Saved | None,
         corrected: Entry | None,
         migrated_from: list[Environment | None],
@@ -125,11 +127,11 @@ class Place:
             timeline.contexts = timeline.contexts.appended(replace(change, note=checkpoint.id), write)
 
 
-def with_changes(context: Context, before: Context, after: Context) -> Context:
+def with_changes(context: CommitContext, before: CommitContext, after: CommitContext) -> CommitContext:
     """The context, with whatever was changed between `before` and `after`."""
     kept = {
         name: root for name, root in context.archives.items() if name in after.archives or name not in before.archives
     }
     changed = {name: root for name, root in after.archives.items() if root != before.archives.get(name)}
     environment = context.environment if after.environment == before.environment else after.environment
-    return Context(environment, kept | changed)
+    return CommitContext(environment, kept | changed)
