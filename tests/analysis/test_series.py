@@ -13,9 +13,10 @@ import polars as pl
 import pytest
 from click.testing import CliRunner
 
-import pagestore
 from pagestore import NotFoundError, UsageError
+from pagestore.checkpoint import as_stored
 from pagestore.cli import main
+from pagestore.history.series import values_at
 from pagestore.pages.reader import PageReader
 from pagestore.values.path_text import parse_path, path_text
 from pagestore.values.paths import show_path
@@ -66,20 +67,15 @@ def test_time_and_memory_follow_the_result(local_store, monkeypatch):
     assert held < 2**20
 
 
-def test_steps_that_are_pruned_during_a_series_are_left_out(local_store, monkeypatch):
+def test_steps_that_are_pruned_during_a_series_are_left_out(local_store):
     run = local_store.run("r")
     for step in range(6):
         run.save({"u": np.random.default_rng(step).random(9000)}, step)
-    reader, listed = local_store.run("r"), pagestore.Run.checkpoints
-
-    def list_and_prune(*given):
-        found = listed(*given)
-        run.prune(keep_every=2)
-        local_store.gc(compact=True)
-        return found
-
-    monkeypatch.setattr(reader, "checkpoints", lambda *given: list_and_prune(reader, *given))
-    assert reader.series(("u", 0)) == {step: np.random.default_rng(step).random() for step in (0, 2, 4, 5)}
+    listed = list(map(as_stored, local_store.run("r").checkpoints()))
+    run.prune(keep_every=2)
+    local_store.gc(compact=True)
+    found = values_at(listed, ("u", 0), allow_pickle=False)
+    assert found == {step: np.random.default_rng(step).random() for step in (0, 2, 4, 5)}
 
 
 @pytest.fixture
