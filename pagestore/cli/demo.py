@@ -3,6 +3,8 @@
 import os
 import pickle
 import shlex
+import shutil
+import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +18,7 @@ import zstandard
 
 from pagestore import Run, state_hash
 from pagestore.cli import wildfire
-from pagestore.cli.options import json_option, open_store, shared_option, store_argument
+from pagestore.cli.options import json_option, open_store, shared_option, store_argument, store_words
 from pagestore.cli.output import FAILED, emit_json, fail, progress_bars, say, table
 from pagestore.history.undo import forget_change
 from pagestore.pages.backend import Progress
@@ -31,7 +33,7 @@ _RETENTION = {"keep_last": 10, "keep_every": 10}
 
 @dataclass
 class Cost:
-    """Of all the checkpoints that this run of the demo saved."""
+    """The time and the space that one way of saving took, for all the steps of this call."""
 
     seconds: float = 0.0
     stored_bytes: int = 0
@@ -94,7 +96,7 @@ def demo(location: str, steps: int, side: int | None, as_json: bool) -> None:
     tell(f"Forked {gale.name!r} at step {middle}: in a gale, {plural(other['burnt_cells'], 'cell')} burn out.")
 
     released = sum(len(branch.prune(dry_run=False, **_RETENTION).released) for branch in (run, gale))
-    for branch in (run, gale):  # `store.gc` would end the undo of the user's own runs too.
+    for branch in (run, gale):  # `store.gc` would give up the undo of every run, the user's own too.
         forget_change(backend_of(store), branch.name)
     with progress_bars() as progress:
         collected = backend_of(store).collect(dry_run=False, compact=False, progress=progress)
@@ -105,10 +107,17 @@ def demo(location: str, steps: int, side: int | None, as_json: bool) -> None:
         emit_json(facts | {"costs": costs, "released": released, "gc": collected, "verified": checked.ok})
     if not checked.ok:
         fail("the store is damaged; run `pagestore verify` to see how", FAILED)
-    where = shlex.quote(location)
     tell(f"Verified {plural(checked.pages, 'page')}.", "", "Next, run the demo again to resume it, or try:")
-    tell(f"  pagestore show {where} {_RUN}", f"  pagestore diff {where} {_RUN} {gale.name}")
-    tell(f"  pagestore report {where} report.html")
+    for verb, *arguments in ("show", _RUN), ("diff", _RUN, gale.name), ("report", "report.html"):
+        tell("  " + shlex.join([*_own_command(), verb, *store_words(location), *arguments]))
+
+
+def _own_command() -> list[str]:
+    """How the user's shell can start this program. In a virtual environment that is not active, `pagestore` fails."""
+    script, on_the_path = Path(sys.argv[0]), shutil.which("pagestore")
+    if script.name != "pagestore":
+        return [sys.executable, "-m", "pagestore"]
+    return ["pagestore" if on_the_path and script.samefile(on_the_path) else sys.argv[0]]
 
 
 def _race(run: Run, state: wildfire.State, first: int, steps: int, new: bool, progress: Progress) -> dict[str, Cost]:

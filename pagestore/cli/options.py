@@ -47,8 +47,15 @@ def store_argument(verb: Verb) -> Verb:
     return click.argument("location", metavar="STORE")(single_host_option(verb))
 
 
+def store_words(location: str) -> list[str]:
+    """The arguments that name this verb's store again, for a command that it suggests."""
+    is_single_host = click.get_current_context().meta.get(_SINGLE_HOST)
+    place = f"./{location}" if location.startswith("-") else location
+    return [place, "--single-host"] if is_single_host else [place]
+
+
 def open_store(location: str, *, write: bool = False, create: bool = False) -> Store:
-    """Read-only unless told otherwise. It is closed when the verb ends."""
+    """Open a store, read-only unless told otherwise. It is closed when the verb ends."""
     context = click.get_current_context()
     single_host = context.meta.get(_SINGLE_HOST, False)
     store = pagestore.open(
@@ -77,7 +84,7 @@ def range_options(verb: Verb) -> Verb:
 def step_range(
     start: int | None, through: int | None, last: int | None, everything: bool
 ) -> tuple[int | None, int | None, int | None]:
-    """The start, the stop, and how many of the newest."""
+    """From `range_options`: the first step, the step to stop before, and how many of the newest entries to list."""
     if everything and last:
         raise UsageError("give --all or --last, not both")
     if start is not None and through is not None and start > through:

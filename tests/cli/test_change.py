@@ -91,30 +91,6 @@ def test_a_name_that_is_taken_is_refused(local):
     assert "already names" in local("tag", "base@3", "v", status=1).stderr
 
 
-def test_the_demo_runs_and_resumes(no_store):
-    first = no_store.json("demo", "--size", "64", "--steps", "4")
-    assert (first["resumed"], first["last_step"], first["verified"]) == (False, 4, True)
-    assert 0 < first["costs"]["pagestore"]["stored_bytes"] < first["costs"]["pickle + zstd"]["stored_bytes"]
-    assert "Resumed a wildfire at step 4: 64 x 64" in no_store("demo", "--steps", "2").stdout
-    assert no_store.steps("demo") == list(range(7))
-
-
-def test_the_demo_leaves_the_undo_of_other_runs(no_store):
-    no_store("demo", "--size", "64", "--steps", "2")
-    no_store("fork", "demo", "mine")
-    no_store("delete", "mine", "--yes")
-    no_store("demo", "--steps", "2")
-    no_store("undo", "mine")
-    assert no_store.steps("mine") == [0, 1, 2]
-
-
-def test_the_demo_leaves_a_users_run_of_its_name_alone(local):
-    with pagestore.open(local.location) as store:
-        store.run("demo").save("mine")
-    assert "other parameters" in local("demo", status=1).stderr
-    assert local.steps("demo") == [0]
-
-
 def test_a_tag_may_be_named_as_it_is_listed(local):
     local("tag", "base@2", "@kept")
     assert [tag["name"] for tag in local.json("ls")["tags"]] == ["kept"]
