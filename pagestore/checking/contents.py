@@ -18,30 +18,36 @@ from pagestore.values.nodes import SCALAR_TYPES
 from pagestore.values.paths import Path
 
 _MOST_VALUES = 300_000
-_NOT_STATE = {*FAMILIES, "logging", "threading", "concurrent", "asyncio"}  # The first are compared as they are saved.
+_DEEPEST = 64  # Each value has its whole path, so a long chain of objects would take quadratic time and memory.
+# Packages whose objects are not opened. Those in `FAMILIES` have converters, and are compared as they are saved.
+_NOT_STATE = {*FAMILIES, "logging", "threading", "concurrent", "asyncio"}
 _CACHE = re.compile(r"cache|memo(?!r)", re.IGNORECASE)
 
 
 @dataclass
 class LiveContents:
+    """A flat description of a live state, by path, that can be sent to another process and compared there."""
+
     values: dict[Path, str] = field(default_factory=dict)  # each number, text, array and length, as short text
     hooked: dict[Path, str] = field(default_factory=dict)  # the class of each object that saves itself its own way
-    sets: list[Path] = field(default_factory=list)  # those of several items
+    sets: list[Path] = field(default_factory=list)  # the sets of several items, whose order may matter
 
     @classmethod
     def of(cls, state: Any) -> Self:
+        """Walk the state level by level. Whatever lies beyond the limits is still compared in its saved form."""
         found, seen = cls(), set()
         waiting: deque[tuple[Path, Any]] = deque([((), state)])
         while waiting and len(found.values) < _MOST_VALUES:
             path, value = waiting.popleft()
             if (text := _as_text(value)) is not None:
                 found.values[path] = text
-            elif id(value) not in seen:
+            elif id(value) not in seen and len(path) < _DEEPEST:
                 seen.add(id(value))
                 waiting += (((*path, key), part) for key, part in found._parts(path, value))
         return found
 
     def hook_above(self, path: Path) -> str | None:
+        """The class of the nearest object on this path that saves itself in its own way, if there is one."""
         return next((self.hooked[path[:n]] for n in range(len(path), -1, -1) if path[:n] in self.hooked), None)
 
     def _parts(self, path: Path, value: Any) -> list[tuple[Any, Any]]:

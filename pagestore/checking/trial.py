@@ -37,15 +37,17 @@ _LAUNCH = (
 
 @dataclass
 class TrialOutcome:
+    """What a trial's process reports back."""
+
     contents: dict[int, LiveContents] = field(default_factory=dict)  # by step
     changed_globals: list[str] = field(default_factory=list)
     failure: tuple[int, str] | None = None  # the step that raised, and what
-    details: str = ""
+    details: str = ""  # its traceback
 
 
 @dataclass
 class ModelUnderTrial:
-    """What a trial's process needs of this one."""
+    """What a trial's process needs from the one that called `check`."""
 
     init: Callable[[], Any]
     step: Callable[[Any], Any]
@@ -56,6 +58,8 @@ class ModelUnderTrial:
 
 
 class Trials:
+    """Starts the trials of one model. They exchange files, and share a store, in `folder`."""
+
     def __init__(self, folder: Path, model: ModelUnderTrial) -> None:
         self.folder = folder
         for name, value in list(vars(sys.modules["__main__"]).items()):
@@ -75,6 +79,7 @@ class Trials:
         return self.folder / "store"
 
     def run(self, name: str, hash_seed: int, resume_at: int | None = None) -> TrialOutcome:
+        """Run the model in a new process as the run `name`: from the start, or from the straight run's `resume_at`."""
         arguments = [self.folder / "path", self.folder, name, *([] if resume_at is None else [resume_at])]
         ended = subprocess.run(
             [sys.executable, "-c", _LAUNCH, *map(str, arguments)],
@@ -90,6 +95,7 @@ class Trials:
 
 
 def main(folder: str, name: str, resume_at: str | None = None) -> None:
+    """The program of a trial's process. It saves every step, and leaves its outcome in the file `name`."""
     model: ModelUnderTrial = pickle.loads(Path(folder, "model").read_bytes())
     for attribute, value in model.script.items():
         setattr(sys.modules["__main__"], attribute, value)
@@ -103,9 +109,8 @@ def main(folder: str, name: str, resume_at: str | None = None) -> None:
             run = store.run(STRAIGHT)
             if resume_at is not None:
                 run = run.fork(name, step)
-                open_run_of(run).rewrite(
-                    lambda timeline, _: replace(timeline, provenance=None)
-                )  # A fork would get other streams.
+                # A fork would get other random streams, so it is made to look like the straight run itself.
+                open_run_of(run).rewrite(lambda timeline, _: replace(timeline, provenance=None))
             state, _ = run.resume(model.init, allow_pickle=True)
             outcome.contents[step] = LiveContents.of(state)
             while step < model.steps:
@@ -122,7 +127,7 @@ def main(folder: str, name: str, resume_at: str | None = None) -> None:
 
 
 def _travels(value: Any) -> bool:
-    """A script's other functions may use what cannot be pickled, such as an open store."""
+    """Whether it can be sent to a trial. A script may have functions that use what cannot, such as an open store."""
     try:
         cloudpickle.dumps(value)
     except Exception:
@@ -131,6 +136,7 @@ def _travels(value: Any) -> bool:
 
 
 def _globals_of(model: ModelUnderTrial) -> dict[str, Any]:
+    """A snapshot of the data in the model's modules and closures, by name, to see later which has changed."""
     functions = [model.init, model.step, *model.script.values()]
     functions += [each for cls in model.script.values() if isinstance(cls, type) for each in vars(cls).values()]
     namespaces = [*map(vars, own_modules()), *(f.__globals__ for f in functions if isinstance(f, FunctionType))]

@@ -19,12 +19,20 @@ _STRAIGHT_SEED = 1
 
 @dataclass(frozen=True)
 class CheckReport:
-    """Whether a model resumed exactly. It is true if so, and prints as an explanation if not."""
+    """What `check` found. It is true if the model resumed exactly, and prints as an explanation.
+
+    Attributes:
+        ok: Whether every resumed run equalled the straight one. If so, the other attributes are empty.
+        step: The first step at which one differed.
+        differences: Up to ten differences at that step. In each, `before` is the straight run's value.
+        cause: The likely cause, and what to do about it.
+        resumed_at: The step from which that run had been resumed.
+    """
 
     ok: bool
-    step: int | None = None  # the first that differs
-    differences: Sequence[Difference] = ()  # at that step; `before` is the straight run's
-    cause: str = ""  # the likely one
+    step: int | None = None
+    differences: Sequence[Difference] = ()
+    cause: str = ""
     resumed_at: int | None = None
 
     def __bool__(self) -> bool:
@@ -47,6 +55,9 @@ def check(init: Callable[[], Any], step: Callable[[Any], Any], steps: int = 5) -
         init: Returns the first state.
         step: `step(state)` returns the next state, or changes it in place and returns None.
         steps: How far to run. Give enough for every part of the model to act.
+
+    Returns:
+        A `CheckReport`, which is true if the model resumed exactly, and otherwise says where and why it did not.
 
     Raises:
         UsageError: The model fails, or cannot be saved, even when it runs straight.
@@ -71,6 +82,7 @@ def check(init: Callable[[], Any], step: Callable[[Any], Any], steps: int = 5) -
 def _compared(
     trials: Trials, straight: TrialOutcome, hash_seed: int, resume_at: int
 ) -> tuple[CheckReport, TrialOutcome]:
+    """Run one resumed trial, and compare each of its steps with the straight run's."""
     name = f"resumed-{hash_seed}"
     resumed = trials.run(name, hash_seed, resume_at)
     lost = _lost_in_the_save(straight, resumed, resume_at)
@@ -106,6 +118,7 @@ def _lost_in_the_save(straight: TrialOutcome, resumed: TrialOutcome, step: int) 
 
 
 def _cause(trials: Trials, straight: TrialOutcome, resumed: TrialOutcome, report: CheckReport) -> str:
+    """The likeliest cause of a difference. It may run one more trial, to see whether the hash seed matters."""
     resume_at = report.resumed_at or 0
     sets = ", ".join(map(show_path, straight.contents[resume_at].sets[:3]))
     if lost := _lost_in_the_save(straight, resumed, resume_at):
