@@ -16,6 +16,7 @@ SUITES = [
     "calls",
     "driver",
     "scale",
+    "features",
     "commands",
     "s3",
     "folder",
