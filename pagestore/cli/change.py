@@ -47,11 +47,10 @@ def fork(
     """
     store = open_store(location, write=True)
     found = find_point(store, point)
-    source = (
-        found.require_run()
-        if found.run
-        else Run(store, OpenRun(open_store_of(store), as_stored(found.checkpoint(time)).view, None))
-    )
+    if found.run:
+        source = found.require_run()
+    else:  # A tag's head holds a history as a run's does, so a handle on it can be forked.
+        source = Run(store, OpenRun(open_store_of(store), as_stored(found.checkpoint(time)).view, None))
     origin = source.fork(name, found.step, time=time, reseed=reseed, exist_ok=exist_ok).origin
     assert origin is not None
     finish({"run": name, "origin": origin}, f"Forked {name!r} from {origin.run!r} at step {origin.step}.", as_json)

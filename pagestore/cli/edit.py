@@ -26,7 +26,7 @@ from pagestore.values.stand_ins import stand_ins
 
 
 def _import_modules(context: click.Context, _option: click.Parameter, names: tuple[str, ...]) -> None:
-    """Any type that these modules do not define gets a stand-in until the verb ends."""
+    """Import the modules that --module names. Any type that they do not define gets a stand-in until the verb ends."""
     context.find_root().with_resource(stand_ins())
     if names:
         sys.path.append(os.getcwd())

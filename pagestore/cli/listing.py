@@ -20,6 +20,7 @@ _ID_DIGITS = 12
 
 
 def facts_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What `--json` prints of a checkpoint."""
     names = "step", "time", "created", "id", "journal_position", "pickled", "discontinuity"
     meta = meta_of(checkpoint)
     facts = {name: getattr(checkpoint, name) for name in names}
@@ -63,8 +64,8 @@ def ls(location: str, as_json: bool) -> None:
         )
     if not as_json:
         say(footprint_line(store))
-    for fault in faults:
-        raise fault
+    if faults:  # A damaged head fails the verb, but only after all the sound ones have been listed.
+        raise faults[0]
 
 
 @click.command()

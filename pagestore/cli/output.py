@@ -104,6 +104,7 @@ def confirmed(what_goes: str, *, yes: bool, dry_run: bool) -> bool:
 
 
 def fail(message: object, status: int = FAILED) -> NoReturn:
+    """End the verb with this message on standard error, and this exit status."""
     say(f"pagestore: {message}", err=True)
     raise click.exceptions.Exit(status)
 
@@ -133,6 +134,7 @@ def failures_reported() -> Iterator[None]:
 
 
 def finish(facts: dict[str, Any], sentence: str, as_json: bool) -> None:
+    """End a verb with its facts as JSON, or else with one sentence."""
     if as_json:
         emit_json(facts)
     else:
@@ -140,6 +142,7 @@ def finish(facts: dict[str, Any], sentence: str, as_json: bool) -> None:
 
 
 def say_if_cut(shown: int, last: int | None, total: int) -> None:
+    """Say so if a listing has stopped at its `last` entries, out of the run's `total`."""
     if shown == last and total > shown:
         say(f"(the newest {shown:,}; the run has {total:,}, and --all lists them)", err=True)
 

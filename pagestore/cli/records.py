@@ -13,7 +13,7 @@ from pagestore.values.path_text import parse_key
 
 
 def _print(items: list[inspection.Item], key: str, value: str, as_json: bool) -> None:
-    """`key` and `value` are what those are called for this kind of item. Events go by their position."""
+    """Print items under the titles `key` and `value`. An event has no key, so its position stands there."""
     keys = [item.position if item.key is None else item.key for item in items]
     pairs = zip(keys, items, strict=True)
     if as_json:

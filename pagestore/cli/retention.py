@@ -37,7 +37,7 @@ def _read_size(_context: click.Context, _option: click.Parameter, text: str | No
 
 
 def _read_age(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
-    """A wrong guess at the unit would release nearly everything."""
+    """An age in seconds. One with no clear unit is refused, since a wrong guess would release nearly everything."""
     if text is None or text == "0":
         return None if text is None else 0
     if (match := _AMOUNT.fullmatch(text)) and match[2] == "M":
@@ -70,6 +70,7 @@ def _rule_options(verb: Verb) -> Verb:
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
+    """The rules among the options that the user has set."""
     rules = {rule: value for rule, value in options.items() if value is not None and value is not False}
     if rules.keys() == {"drop_journal"}:
         raise _say_what_to_keep()

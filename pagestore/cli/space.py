@@ -20,6 +20,7 @@ def footprint_facts(store: Store) -> dict[str, Any]:
 
 
 def footprint_line(store: Store) -> str:
+    """The same as `footprint_facts`, as a sentence."""
     seen = glance(backend_of(store))
     parts = [f"{size(seen.reusable_bytes)} is free for new pages"] * bool(seen.reusable_bytes)
     if seen.garbage_bytes is not None:

@@ -1,4 +1,4 @@
-"""Checkpoints of Mesa models, with their results as plain columns that any reader can load."""
+"""Checkpoints of Mesa models, with their results as plain columns that any reader can load. See docs/mesa.md."""
 
 import mesa
 

@@ -23,14 +23,23 @@ def attach(
     policy: CheckpointPolicy | None = None,
     allow_pickle: bool = False,
 ) -> Any:
-    """The model to go on with: the run's newest if it has one, or else `model`, which may be a function that makes it.
+    """Return the model to go on with, which from now on saves itself to `run` as it steps.
 
-    It saves after every step, or as `every_steps` and `every_seconds` say, and when `model.running` turns false.
-    To heed signals too, pass a `policy` inside its `with` block. The first save fails unless a later load could
-    succeed: the store must trust "mesa", and a model with lambdas needs `allow_pickle=True`.
+    For a new run that is `model`, saved at once. Otherwise it is the run's newest model, with the process-wide
+    generators and class attributes as they were. It also saves when `model.running` turns false. The first save fails
+    unless a later load could succeed, so the store must trust "mesa".
+
+    Args:
+        model: A `mesa.Model`, or a function that makes one. The function is not called if the run exists.
+        every_steps: Save at the multiples of this step.
+        every_seconds: Save this often. With neither of the two, it saves after every step.
+        policy: A `CheckpointPolicy` inside its `with` block, in place of those two, so that signals count too.
+        allow_pickle: Save and load lambdas, closures and local classes, and trust every package.
 
     Raises:
-        EnvironmentMismatchError: The run was started with a model of other parameters.
+        EnvironmentMismatchError: The run was started with a model of other parameters, or another version of Mesa.
+        UnsupportedValueError: The model holds something that cannot be saved, or that the store does not trust.
+        UsageError: `model` is no Mesa model, is attached already, or is of another class than the run's.
     """
     if policy is None:
         every_steps = 1 if every_steps is None and every_seconds is None else every_steps

@@ -54,10 +54,21 @@ def save(
     allow_pickle: bool = True,
     background: Any = False,
 ) -> Checkpoint | PendingSave:
-    """Commit a checkpoint of the model, at `model.steps` unless `step` is given. Call it between steps.
+    """Commit a checkpoint of a Mesa model to `run`. Call it between steps.
 
-    Only lambdas, closures and local classes are pickled. With `allow_pickle=False` those are an error, and so is any
-    code that the store's `trust=` does not cover. `meta` and `background` are as for `run.save`.
+    Args:
+        step: By default `model.steps`.
+        meta: Any value to keep beside the model.
+        allow_pickle: Store lambdas, closures and local classes by value. If it is False those are an error, and so is
+            any code that the store's `trust=` does not cover.
+        background: Return as soon as the model may change again, and store it on another thread.
+
+    Returns:
+        The `Checkpoint` or, with `background`, a `PendingSave`.
+
+    Raises:
+        UnsupportedValueError: A part of the model cannot be saved. The message has its path.
+        UsageError: `model` is no Mesa model, or the run is already past that step.
     """
     require_model(model)
     with state_of(model) as parts:
@@ -70,11 +81,17 @@ def save(
 
 
 def load(run: Run, step: int | None = None, *, allow_pickle: bool = False) -> Any:
-    """The newest model, or the one at `step`. It needs "mesa" in the store's `trust=`, or else `allow_pickle=True`.
+    """Return a new model from a checkpoint of `run`. It is attached to nothing.
+
+    Args:
+        step: By default the newest checkpoint's.
+        allow_pickle: Load pickled code, and trust every package. Without it the store's `trust=` must have "mesa".
 
     Raises:
+        NotFoundError: There is no checkpoint at that step.
         EnvironmentMismatchError: It was saved under another version of Mesa, or another environment.
         UnsupportedValueError: A class is not defined, or a package is not trusted.
+        UsageError: The checkpoint is not of a Mesa model.
     """
     checkpoint, opened = as_stored(run.checkpoint(step)), open_run_of(run)
     part_at_a_load(opened.view, opened.author.keeper)
@@ -93,6 +110,7 @@ def resume(run: Run, allow_pickle: bool) -> Any:
 
 
 def _model_in(run: Run, checkpoint: StoredCheckpoint, load_state: Callable[[], Any]) -> Any:
+    """Check the versions, which can be read whatever they are, and only then load the model."""
     what = f"step {checkpoint.step} of run {run.name!r}"
     if run.declared_environment is not None:
         checkpoint.check_environment(run.declared_environment)

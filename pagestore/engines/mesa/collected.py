@@ -1,7 +1,8 @@
 """Keeps a DataCollector's agent records as columns, each step's encoded once, and turns them back into rows.
 
-Records that have moved out leave a mark in the collector: a tuple that says which columns hold NumPy scalars. Those
-that are not plain stay where they are, and so do those that something else may hold.
+In the saved collector, a step's list of rows is replaced by a tuple that says which of its columns held NumPy scalars.
+The list stays as it is if its rows are not plain, or if some other object refers to it too, which its count of
+references shows.
 """
 
 from operator import itemgetter
@@ -16,16 +17,17 @@ from pagestore.values.write.placeholders import Sealed
 
 # For each attribute that holds records, its name in the state. The second has a dict by class at each step.
 _RECORDS = {"_agent_records": "agents", "_agenttype_records": "agent_types"}
+# The count of references to a list that only one dict holds, as `move_out` takes it.
 _ONLY_ITS_OWNER = max(map(getrefcount, {0: []}.values()))
 
 
 class _Records(NamedTuple):
-    """One step's records. They are immutable, so while a list holds these very rows, its columns are still these."""
+    """One step's records as columns. Rows are immutable, so the columns hold while the list has these very rows."""
 
     rows: list[Any]
     names: list[str]
     columns: Sealed
-    mark: tuple[bool, ...]
+    numpy_scalars: tuple[bool, ...]  # for each column
 
 
 _converted: WeakKeyDictionary[Any, dict[tuple[Any, ...], _Records]] = WeakKeyDictionary()
@@ -40,9 +42,8 @@ def move_out(collector: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         counts = list(map(getrefcount, records.values()))
         for (key, rows), references in zip(records.items(), counts, strict=True):
             remaining[key], is_owned = rows, owned and references <= _ONLY_ITS_OWNER
-            if (
-                type(name := name_of_key(key)) not in (str, int, float) or name in plain
-            ):  # Newer Mesa keeps them by time.
+            # The key is a step, a class's name or, in newer Mesa, a time.
+            if type(name := name_of_key(key)) not in (str, int, float) or name in plain:
                 continue
             if levels > 1 and type(rows) is dict:
                 plain[name], remaining[key] = move(rows, (*path, key), levels - 1, is_owned)
@@ -50,7 +51,7 @@ def move_out(collector: Any) -> tuple[dict[str, Any], dict[str, Any]]:
                 reporters = collector.agenttype_reporters.get(key, ()) if path else collector.agent_reporters
                 if found := _as_columns(rows, ["Step", "AgentID", *reporters], known.get((*path, key))):
                     current[*path, key], plain[name] = found, found.columns
-                    remaining[key] = found.mark if is_owned else rows
+                    remaining[key] = found.numpy_scalars if is_owned else rows
         return plain, remaining if owned else records
 
     attributes, replaced = vars(collector), {}
@@ -69,13 +70,14 @@ def move_out(collector: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def move_back(collector: Any, plain: dict[str, Any]) -> None:
+    """Give a loaded collector its rows again, from the plain data that `move_out` returned."""
     for attribute, name in _RECORDS.items():
         if name in plain:
             _restore(vars(collector)[attribute], plain[name])
 
 
-def rows_of(columns: dict[str, Any], mark: tuple[bool, ...]) -> list[tuple[Any, ...]]:
-    return list(zip(*map(from_vector, columns.values(), mark), strict=True))
+def rows_of(columns: dict[str, Any], numpy_scalars: tuple[bool, ...]) -> list[tuple[Any, ...]]:
+    return list(zip(*map(from_vector, columns.values(), numpy_scalars), strict=True))
 
 
 def _restore(remaining: dict[Any, Any], plain: dict[Any, Any]) -> None:
@@ -93,6 +95,7 @@ def _plain_lists(lists: Any) -> dict[str, list[Any]]:
 
 
 def _as_columns(rows: list[Any], names: list[Any], known: _Records | None) -> _Records | None:
+    """None unless the rows are tuples of plain, immutable values. `known` is what the last save made of them."""
     if known and known.names == names and len(rows) == len(known.rows) and same_objects(known.rows, rows):
         return known
     if types_in(rows) != {tuple} or set(map(len, rows)) != {len(set(names))} or not is_plain(names, immutable=True):
@@ -100,11 +103,12 @@ def _as_columns(rows: list[Any], names: list[Any], known: _Records | None) -> _R
     columns = [list(map(itemgetter(index), rows)) for index in range(len(rows[0]))]
     if len(columns) != len(names) or not all(is_plain(column, immutable=True) for column in columns):
         return None
-    vectors, mark = zip(*map(to_vector, columns), strict=True)
-    return _Records(rows[:], names, Sealed(dict(zip(names, vectors, strict=True))), mark)
+    vectors, numpy_scalars = zip(*map(to_vector, columns), strict=True)
+    return _Records(rows[:], names, Sealed(dict(zip(names, vectors, strict=True))), numpy_scalars)
 
 
 def name_of_key(key: Any) -> Any:
+    """The key under which the plain data has these records: a step or a time, or the name of a class of agents."""
     if isinstance(key, float) and key.is_integer():
         return int(key)
     return key.__name__ if isinstance(key, type) else key

@@ -60,7 +60,7 @@ def is_only_attributes(cls: type) -> bool:
 
 
 def has_own_state(cls: type) -> bool:
-    """Whether its author chose what is saved. Mesa's own methods only work around pickle, and are passed over."""
+    """Whether the class's author chose what is saved. Mesa's own hooks only work around pickle, and do not count."""
     return _overrides(cls, "__getstate__", "__setstate__")
 
 
@@ -89,12 +89,15 @@ def layers_of(model: Any) -> dict[str, dict[str, Any]]:
 
 
 def is_cell_class(cls: type) -> bool:
-    """Each grid makes a class of its own to hold its layers, so each loaded grid needs a new one."""
+    """Whether a grid made this class for its cells. It holds the grid's layers, so a loaded grid needs a new one."""
     return cls.__name__ == "GridCell" and "_mesa_properties" in vars(cls)
 
 
 def class_attributes(cls: type) -> tuple[dict[str, Any], dict[str, tuple[Any, str | None]]]:
-    """What has been set on a cell class. For the closures that newer Mesa makes for a layer, it gives the array."""
+    """What has been set on a cell class: its plain attributes, and the array and docstring of each layer's accessor.
+
+    Newer Mesa reaches a layer through closures, which cannot be saved, and are made again from those two.
+    """
     attributes = {name: value for name, value in vars(cls).items() if name not in _MADE_WITH_A_CLASS}
     accessors = {}
     for name, value in attributes.copy().items():
@@ -118,7 +121,7 @@ def new_cell_class(base: type, slotted: bool) -> type:
 
 
 def next_agent_id(model: Any) -> int | None:
-    """None where the model itself counts, as it does in newer Mesa."""
+    """The id that the model's next agent gets, or None if the model keeps that count itself, as in newer Mesa."""
     counter = getattr(mesa.Agent, "_ids", {}).get(model)
     return None if counter is None else _peek(counter)
 
@@ -140,7 +143,15 @@ def _peek(counter: "count[int]") -> int:
 
 
 def reseed(model: Any, seed: int) -> None:
-    """Seed `model.random` and `model.rng` in place, so that the spaces and agents that share them follow."""
+    """Seed `model.random` and `model.rng` in place, so that the spaces and agents that share them follow.
+
+    Args:
+        model: A `mesa.Model`.
+        seed: An integer of 0 or more.
+
+    Raises:
+        UsageError: Either is something else.
+    """
     require_model(model)
     if isinstance(seed, bool) or not isinstance(seed, Integral) or seed < 0:
         raise UsageError(f"a seed is an integer of 0 or more, not {seed!r}")
@@ -191,6 +202,8 @@ class _EventHook(StepHook):
 
 
 class _ClockHook(_EventHook):
+    """For the method that advances the model's clock. It goes from event to event, so that no step is missed."""
+
     def __call__(self, until: float) -> None:
         while (time := self._next_event_time()) is not None and self._model.time <= time < until:
             super().__call__(time)

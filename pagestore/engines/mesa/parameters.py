@@ -25,12 +25,13 @@ _MOST_ITEMS = 100
 
 
 def record_parameters(run: Run, given: Any, model: Any) -> None:
-    """After the run's first save. `model` is what `given` is, or has made."""
+    """Store what can be seen of a new run's parameters. `given` is the model or its factory, and `model` the model."""
     with run.commit(run.step) as commit:
         commit.retain(_ARCHIVE, _plain(_shown_by(model) | _passed_by(given)))
 
 
 def require_same_parameters(run: Run, given: Any, allow_pickle: bool) -> None:
+    """Raise `EnvironmentMismatchError` if a parameter that shows both now and in the run's record has changed."""
     now = _plain(_shown_by(given) if isinstance(given, mesa.Model) else _passed_by(given))
     was = archived(run, _ARCHIVE) if now else {}
     if was is None:  # The run was begun by `save`, or by a release that kept no such record.
@@ -74,12 +75,16 @@ def _shown_by(model: Any) -> dict[str, Any]:
 
 
 def _given_seed(rng: Any) -> Any:
-    """Some versions of Mesa make up a `_seed`. NumPy draws 128 bits where none is given, so a short one was given."""
+    """The seed that the user gave, if any. `model._seed` cannot tell, since some versions of Mesa make one up.
+
+    NumPy draws 128 bits of entropy where no seed is given, so a shorter one came from the user.
+    """
     entropy = getattr(rng.bit_generator.seed_seq, "entropy", None) if isinstance(rng, np.random.Generator) else None
     return entropy if isinstance(entropy, int | np.integer) and int(entropy) < 2**64 else _UNKNOWN
 
 
 def _passed_by(factory: Any) -> dict[str, Any]:
+    """The values that a `partial` holds, or that a lambda's bytecode reads, by a description of each."""
     if isinstance(factory, partial):
         return {f"argument {key}": value for key, value in (*enumerate(factory.args), *factory.keywords.items())}
     if not isinstance(factory, FunctionType) or factory.__name__ != "<lambda>":

@@ -39,7 +39,7 @@ def is_plain(values: list[Any], *, immutable: bool = False, depth: int = 0) -> b
 
 
 def to_vector(values: list[Any]) -> tuple[Any, bool]:
-    """Numbers of one type as an array, and anything else as it is; and whether they were NumPy's own scalars."""
+    """Numbers of one type as an array, or other values as they are, and whether they were NumPy scalars."""
     types = types_in(values)
     cls = types.pop() if len(types) == 1 else object
     if cls in _DTYPES or cls in _NUMPY_SCALARS:
@@ -55,6 +55,7 @@ def from_vector(vector: Any, numpy_scalars: bool) -> list[Any]:
 
 
 def model_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Those of a model's attributes that are plain, with members of enums by name."""
     found = {name: _readable([value]) for name, value in attributes.items()}
     return {name: values[0] for name, values in found.items() if values}
 
@@ -71,7 +72,7 @@ def agent_columns(agents_by_type: dict[type, Any]) -> dict[str, dict[str, Any]]:
 
 
 def checksums(tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """By these a load tells which columns `update` or `edit` has changed."""
+    """A checksum of each column, by which a load tells which of them `update` or `edit` has changed."""
     return {title: {name: _checksum(column) for name, column in table.items()} for title, table in tables.items()}
 
 
@@ -113,7 +114,8 @@ def _by_title(agents_by_type: dict[type, Any]) -> dict[str, tuple[type, Any]]:
 
 
 def _names_in(rows: list[dict[str, Any]]) -> list[str]:
-    # The union is quicker, but only the slow way gives an order that is the same at each save.
+    """The names of the attributes that any of these agents has."""
+    # Mostly the first agent has them all. A set shows that quickly, but its order would vary from save to save.
     same = not rows or len(set().union(*rows)) == len(rows[0])
     return list(rows[0] if rows and same else dict.fromkeys(flatten(rows)))
 

@@ -57,7 +57,7 @@ add_handler(_HOOK)  # A loaded model gets the original method, and is attached t
 
 @contextmanager
 def state_of(model: Any) -> Iterator[dict[str, Any]]:
-    """The state to save, within the `with` block."""
+    """Gives the state to save. Save it inside the `with` block, where Mesa's classes get their special treatment."""
     adapter, results = _Adapter(model), {}
     for name, value in vars(model).items():
         is_collector = isinstance(value, mesa.DataCollector) and internals.is_only_attributes(type(value))
@@ -81,6 +81,8 @@ def state_of(model: Any) -> Iterator[dict[str, Any]]:
 
 
 def model_of(load_state: Callable[[], Any]) -> Any:
+    """Call `load_state`, and make a working model of the state that it returns."""
+
     @cache
     def cell_class(name: str) -> type | None:
         base = find_or_import(name.partition(" of ")[2]) if name.startswith(_CELL_CLASS) else None
@@ -114,9 +116,10 @@ def model_of(load_state: Callable[[], Any]) -> Any:
 
 
 def keep_orphans_alive(model: Any, held: list[Any]) -> None:
-    """Without the targets of weak references that only the saving script kept alive, events would silently not run.
+    """Of `held`, the targets of the model's weak references, make the model hold those that it does not reach.
 
-    A removed agent is not among them: it was on its way out.
+    Only the script that saved the model kept those alive, and without them their events would silently not run. Agents
+    are left out, since one that the model does not hold has been removed.
     """
     is_named = [type(value) is FunctionType and names.name_of(value) is not None for value in held]
     sought = {

@@ -23,7 +23,7 @@ _WHICH_GROUP = (
 
 _group_comms: dict[frozenset[int], Any] = {}  # those of this process's groups, by their ranks in the world
 _have_parted = False  # whether the ranks of the world have shown that they run loops of their own
-_unanswered: list[object] = []  # MPI may still write to these buffers
+_unanswered: list[object] = []  # votes that timed out, kept alive since MPI may still write to their buffers
 
 
 class Vote(NamedTuple):
@@ -38,6 +38,7 @@ class Vote(NamedTuple):
 
 
 def note_group(comm: Any) -> None:
+    """Remember the communicator of a new `Group`, so that a policy with no `comm=` agrees over the same ranks."""
     lockstep.ranks = 0
     if hasattr(comm, "Get_group"):
         from mpi4py import MPI
@@ -60,9 +61,10 @@ def _widest_group() -> tuple[Any, bool]:
 
 
 class Agreement:
-    """Nobody has said that the ranks of the world take their steps together, so there it is `presumed` with care.
+    """The votes by which the `CheckpointPolicy` of each rank comes to the same answer as the others.
 
-    Nor is it sure that a loop belongs to the widest of several groups. In both cases no rank waits for ever.
+    With no `Group` and no `comm=`, it `is_presumed` that all ranks of the world take their steps together. With several
+    groups, the widest is taken. Either guess may be wrong, so then no rank waits longer than `PATIENCE_SECONDS`.
     """
 
     def __init__(self, comm: Any, *, is_presumed: bool, is_one_of_several: bool) -> None:
@@ -92,7 +94,7 @@ class Agreement:
         )
 
     def vote(self, step: int, save: bool, stop_signal: int) -> Vote | None:
-        """None if another rank has ended its loop, and so each decides for itself from now on."""
+        """The wishes of all ranks at this step. None if another rank has ended its loop, and each now decides alone."""
         result = self._greatest(Vote(step, ~step, save, stop_signal, goes_on=1))
         if result is None or (result.has_left and not self._is_presumed):
             when = "some have left the loop, so" if result else f"after {PATIENCE_SECONDS:g} seconds"
@@ -109,6 +111,7 @@ class Agreement:
         return result
 
     def leave(self) -> None:
+        """Tell the ranks that may still be in their loops that this one has ended."""
         if self._is_presumed:
             self._greatest(Vote(has_left=1))
 
@@ -118,6 +121,7 @@ class Agreement:
         return result.stop_signal if result else stop_signal
 
     def _greatest(self, vote: Vote) -> Vote | None:
+        """Each field's greatest value among the ranks, or None if some rank did not vote in time."""
         from mpi4py import MPI
 
         global _have_parted

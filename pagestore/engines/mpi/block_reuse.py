@@ -13,7 +13,7 @@ from pagestore.trees.drafts import Array
 
 
 def blocks_for(wanted: BlockLayout, first: StateOutline) -> dict[Route, Block]:
-    """They share with each other what the saved ones did, and nothing more."""
+    """A block for each route in `wanted`. They share with each other what the saved ones did, and nothing more."""
     given = first.layout()
     usable = {route: first.blocks[route] for route, piece in wanted.pieces.items() if given.pieces.get(route) == piece}
     arrays = _arrays_for(wanted, usable, given.links)
@@ -35,7 +35,7 @@ def blocks_for(wanted: BlockLayout, first: StateOutline) -> dict[Route, Block]:
 
 
 def bunches_for(wanted: BlockLayout, blocks: Mapping[Route, Block], first: StateOutline) -> dict[Route, Any]:
-    """The collections of those blocks, for the arrays of which a rank may have several."""
+    """The lists, tuples and dicts that hold those blocks. One from `init` is used if it has just those blocks."""
     contents: dict[Route, dict[Any, Block]] = defaultdict(dict)
     for route in wanted.pieces:
         contents[route[:-1]][route[-1]] = blocks[route]
@@ -50,7 +50,11 @@ def bunches_for(wanted: BlockLayout, blocks: Mapping[Route, Block], first: State
 
 
 def _arrays_for(wanted: BlockLayout, usable: Mapping[Route, Block], given_links: list[Link]) -> dict[Route, Array]:
-    """Arrays of `init` that share memory would overwrite each other, so both are used only if the saved ones did."""
+    """An array for each route: that of `init`'s block if it is usable, and otherwise a new one.
+
+    Two arrays of `init` that share memory would overwrite each other, so both are used only if the saved ones shared
+    memory too.
+    """
     overlapping = {frozenset(link[:2]) for link in wanted.links if link[2] == "some cells"}
     rivals: dict[Route, set[Route]] = defaultdict(set)
     for one, other, how in given_links:
@@ -68,7 +72,7 @@ def _arrays_for(wanted: BlockLayout, usable: Mapping[Route, Block], given_links:
 
 
 def _joined(layout: BlockLayout, by: set[str]) -> Iterable[list[Route]]:
-    """All the routes, in sets that such links join. Small sets come first, since they have the least choice."""
+    """Group the routes that links of the kinds in `by` join. Small groups come first, as they have the least choice."""
     sets = {route: [route] for route in layout.pieces}
     for one, other, how in layout.links:
         mine, theirs = layout.pieces[one], layout.pieces[other]

@@ -16,20 +16,23 @@ from pagestore.values.read.grids import bounds_of
 from pagestore.values.tiling import flaw_in
 
 Route: TypeAlias = tuple[Any, ...]
-"""The way to a part of what a rank saves. The first step names the whole, and the others are keys, or `INSIDE`."""
+"""A path into what a rank saves. Its first step names the whole, such as "state". The others are keys, or `INSIDE`."""
 INSIDE = ...  # the step from an object to the state that it is stored as
 
 
 class Block:
-    """The part of a global array that this rank holds.
+    """The part of a global array that this rank holds. Put it in the state that a `Group` saves and resumes.
+
+    The blocks at one place in the ranks' states must cover the global array exactly once. The three arguments are
+    attributes too, and may be set between saves.
 
     Args:
         array: The cells, as a NumPy array. It may be empty, or a view that leaves out ghost cells. It is not copied.
-        start: The index of its first cell in the global array.
+        start: The index of its first cell in the global array, with an integer for each axis.
         shape: The shape of the global array.
 
     Raises:
-        UsageError: The array does not lie inside the global one.
+        UsageError: The array is not a plain NumPy array of fixed-size cells, or does not lie inside the global one.
     """
 
     __slots__ = ("array", "shape", "start")
@@ -54,7 +57,7 @@ class BlockBounds(NamedTuple):
 
     @classmethod
     def of(cls, block: Block) -> "BlockBounds":
-        """Its attributes can be set, so they are checked at each use."""
+        """A block's attributes can be set at any time, so this checks them at each use, and raises `UsageError`."""
         array, start, shape = block.array, _integers(block.start, "start"), _integers(block.shape, "shape")
         if type(array) not in (np.ndarray, np.memmap):
             raise UsageError(f"a Block holds a plain NumPy array, and not a {type(array).__name__}")
@@ -72,14 +75,19 @@ Link: TypeAlias = tuple[Route, Route, Literal["block", "cells", "some cells"]]
 
 
 class BlockLayout(NamedTuple):
-    """Where one rank's state has blocks."""
+    """Where one rank's state has blocks.
+
+    A bunch is a list, tuple or dict that holds only blocks. They may be this rank's several parts of one array.
+    """
 
     pieces: dict[Route, BlockBounds]
-    bunches: dict[Route, str]  # the types of the collections that hold only blocks, which may make up one array
+    bunches: dict[Route, str]  # the name of each bunch's type
     links: list[Link]
 
 
 class PlacedBlock(NamedTuple):
+    """One block of a global array: which rank holds it, where in its state, and where in the array."""
+
     rank: int
     route: Route
     piece: BlockBounds
@@ -114,7 +122,7 @@ def global_arrays(layouts: Sequence[BlockLayout]) -> dict[Route, list[PlacedBloc
 
 
 def links_among(blocks: Mapping[Route, Block]) -> list[Link]:
-    """Every such pair. Only blocks whose ranges of memory meet are compared."""
+    """A link for each pair of blocks that share memory. Only blocks whose ranges of addresses meet are compared."""
     spans = sorted((*_span_of(block.array), number, route) for number, (route, block) in enumerate(blocks.items()))
     links: list[Link] = []
     for at, (_, end, _, route) in enumerate(spans):
@@ -154,6 +162,7 @@ def _on_patches(route: Route) -> str:
 
 
 def _flaw(members: list[PlacedBlock]) -> str | None:
+    """Why these blocks do not make up one array, or None if they do."""
     first = members[0]
     for other in members:
         for name in "shape", "dtype":

@@ -14,8 +14,10 @@ ArrayAt: TypeAlias = Callable[[Route], StoredArray | None]
 
 
 class Division(NamedTuple):
+    """Which rank holds which block of each global array."""
+
     arrays: dict[Route, list[PlacedBlock]]
-    bunches: dict[Route, list[str]]  # for an array that is a collection of blocks, the type of that on each rank
+    bunches: dict[Route, list[str]]  # for an array that the ranks hold as bunches, the type of each rank's
     links: list[list[Link]]  # for each rank
 
     @classmethod
@@ -25,6 +27,7 @@ class Division(NamedTuple):
         return cls(arrays, bunches, [layout.links for layout in layouts])
 
     def layouts(self) -> list[BlockLayout]:
+        """The layout that each rank has under this division."""
         layouts = [
             BlockLayout({}, {route: types[rank] for route, types in self.bunches.items()}, links)
             for rank, links in enumerate(self.links)
@@ -35,7 +38,7 @@ class Division(NamedTuple):
         return layouts
 
     def noted_in(self, notes: GroupNotes) -> GroupNotes:
-        """For a save. The whole division is kept only if `init` would not give it again."""
+        """The notes for a save, with this division in them. It is kept whole only if `init` would not give it again."""
         digests = self._digests()
         first = digests if notes.first_arrays is None else notes.first_arrays
         links = list(dict.fromkeys(link for links in self.links for link in links))
@@ -50,11 +53,15 @@ class Division(NamedTuple):
         )
 
     def noted_as_first(self, notes: GroupNotes) -> GroupNotes:
-        """For a resume whose `init` gave this division."""
+        """The notes for a resumed job, whose `init` gave this division."""
         return replace(notes, first_arrays=self._digests())
 
     def to_resume(self, notes: GroupNotes, array_at: ArrayAt) -> "Division":
-        """The saved division if this one is what `init` always gave. Otherwise the user has chosen this one."""
+        """The division to resume with, where `self` is the one that `init` has just given.
+
+        If `init` gives what it always gave, any difference from the saved division came about during the run, as by
+        load balancing, and the saved one holds. If `init` gives something new, the user has chosen that.
+        """
         first = notes.first_arrays or {}
         if notes.arrays is None or notes.ranks != len(self.links) or not self._is_like(first):
             return self._sharing_as_saved(notes, array_at)
@@ -87,6 +94,7 @@ class Division(NamedTuple):
         return not (is_as_saved or self._is_like(notes.first_arrays or {}))
 
     def _sharing_as_saved(self, notes: GroupNotes, array_at: ArrayAt) -> "Division":
+        """This division, but with the arrays sharing blocks and memory as they did when they were saved."""
         aliases = aliases_in(notes, self.arrays, array_at)
         arrays = {route: members for route, members in self.arrays.items() if route not in aliases}
         links = [link for link in notes.links if _may_be_linked(link, arrays, array_at)]
@@ -108,7 +116,7 @@ class Division(NamedTuple):
 
 
 def aliases_in(notes: GroupNotes, arrays: Collection[Route], array_at: ArrayAt) -> dict[Route, Route]:
-    """The other places that are to get one of these arrays' collections of blocks, and which each is to get."""
+    """The further places in the state that held the very bunch of one of these arrays, each with that array's route."""
     return {
         route: other
         for route, other in notes.aliases

@@ -35,22 +35,27 @@ from pagestore.values.trust import Trust
 
 
 class _ToRead(NamedTuple):
+    """Rank 0's order to one rank of a job that resumes."""
+
     head: Head
     plan: ReadPlan
     is_reseeded: bool
-    differ_by_rank: set[str]
-    fork_seeds: dict[str, int] | None  # in a plain fork
+    differ_by_rank: set[str]  # the process-wide generators that the ranks have set up differently
+    fork_seeds: dict[str, int] | None  # in a fork that was not reseeded
 
 
 class Group:
-    """The ranks of an MPI job, as the one writer of a run.
+    """The ranks of an MPI job, as the one writer of a run. See docs/clusters.md.
 
     Make one on every rank. Each call is collective: all ranks make it, and all return or all raise the same error.
 
     Args:
         run: This rank's handle on the run. All ranks open the same store, and the same name in it.
-        comm: An mpi4py communicator, by default `MPI.COMM_WORLD`. A `CheckpointPolicy` in this process then agrees
-            over it too.
+        comm: An mpi4py communicator, by default `MPI.COMM_WORLD`. A `CheckpointPolicy` in this process then agrees over
+            it too.
+
+    Attributes:
+        run: The handle that was given. Make any other change to the run through rank 0's.
     """
 
     def __init__(self, run: Run, comm: Any = None) -> None:
@@ -77,7 +82,8 @@ class Group:
         the state is loaded, as are this rank's process-wide random generators and class attributes.
 
         Args:
-            params: Stored with a new run, and compared with those of one that exists. Rank 0's count.
+            init: `init()` returns this rank's first state, with a `Block` for its part of each global array.
+            params: Stored with a new run, and compared with those of one that exists. Only rank 0's are used.
             allow_pickle: Store and load lambdas, closures and local classes by value.
 
         Raises:
@@ -85,14 +91,14 @@ class Group:
                 has values that belong to the ranks of a job of another size.
         """
         run, memory, trust = self.run, self._memory, Trust(self.run.store.trust)
-        self._open.author.succession.is_on = False  # It knows of one stream for a run, and each rank has its own.
+        self._open.author.succession.is_on = False  # That follows one stream a run, and ranks have one each.
         state: Any = None
         first: FirstState
         params_draft: PageDraft | None = None  # on rank 0
 
         def build(_: None) -> RankStart:
             nonlocal state, first
-            first = FirstState(run, init, allow_pickle)
+            first = FirstState(self._open, init, allow_pickle)
             state, memory.streams_after_init, memory.set_by_init = first.state, first.streams, first.moved
             return first.start()
 
@@ -145,9 +151,10 @@ class Group:
         alike, and otherwise for each rank, as it then is at all later saves.
 
         Args:
+            state: This rank's state, with a `Block` for its part of each global array.
             step: By default the newest step plus one. All ranks give the same, and the same `time`.
             time: The simulated time, which never decreases.
-            meta: Any value to keep beside the state. Rank 0's counts.
+            meta: Any value to keep beside the state. Only rank 0's is used.
             allow_pickle: Store lambdas, closures and local classes by value.
 
         Raises:
@@ -168,7 +175,7 @@ class Group:
 
         def describe(_: None) -> Any:
             at, when = None if step is None else checked_step(step), None if time is None else checked_time(time)
-            shares.append(RankSave(run, self._ranks.rank, self._memory, state, allow_pickle))
+            shares.append(RankSave(self._open, self._ranks.rank, self._memory, state, allow_pickle))
             return run.name, at, when, shares[0].outline.summary(shares[0].trust)
 
         def lead(ask: Ask) -> Head:
@@ -176,7 +183,7 @@ class Group:
             for what, given in ("the run", names), ("the step", steps), ("the time", times):
                 _require_same(what, given)
             look_closer(summaries, ask)
-            assembly = LeaderSave(run, self._memory, shares[0], list(summaries), meta)
+            assembly = LeaderSave(self._open, self._memory, shares[0], list(summaries), meta)
 
             def build(commit: OpenCommit) -> None:
                 commit.require_free_step()
@@ -232,6 +239,8 @@ class Group:
         return checkpoint.step
 
     def _read(self, order: _ToRead, first: StateOutline, trust: Trust) -> Any:
+        """On every rank: load this rank's state, and set its generators and class attributes."""
+
         def restore(source: FormSource) -> tuple[Any, Surroundings]:
             restorer = Restorer(source, order.plan, self._ranks.rank, trust)
             state, kept = restorer.load(first)

@@ -29,25 +29,27 @@ class SavedArray(NamedTuple):
 
 
 class GroupNotes(msgspec.Struct, frozen=True):
-    """A text stands for the route of which it is the `repr`, and bytes are short digests.
+    """What a job that resumes a checkpoint has to know of the job that saved it.
 
-    The first `init` is that of the first job that had this number of ranks and chose this division of the arrays.
+    Routes that are text are the `repr` of a route, and bytes are short digests. The "first `init`" is that of the first
+    job that had this number of ranks and chose this division of the arrays.
     """
 
     ranks: int
-    own: list[str] = []  # what is stored by rank
-    first_values: dict[str, bytes] = {}  # of what the first `init` gave on rank 0
-    first_arrays: dict[str, bytes] | None = None  # of how that divided each array; None until the first save
-    copied: dict[str, bytes] = {}  # of what a single rank had made and all then got, for as long as it stays the same
-    copied_at: int = 0  # the step at which they got it
-    links: list[Link] = []  # that any rank has between whole arrays
-    aliases: list[tuple[Route, Route]] = []  # another place that holds a collection of blocks, and its own place
+    own: list[str] = []  # the routes of the values that are stored by rank
+    first_values: dict[str, bytes] = {}  # a digest of each value that the first `init` gave on rank 0
+    first_arrays: dict[str, bytes] | None = None  # of how it divided each array; None until the first save
+    # A digest of each value that a job of one rank saved and that all these ranks then loaded, until it changes.
+    copied: dict[str, bytes] = {}
+    copied_at: int = 0  # the step at which they loaded those
+    links: list[Link] = []  # those that any rank has between whole arrays
+    aliases: list[tuple[Route, Route]] = []  # a further place that holds a bunch, and the bunch's own place
     arrays: list[SavedArray] | None = None  # None if they are divided as by the first `init`
-    links_by_rank: list[list[Link]] = []  # with `arrays`
+    links_by_rank: list[list[Link]] = []  # kept only with `arrays`
 
 
 def read_notes(view: View, checkpoint: PageId) -> GroupNotes | None:
-    """None if no group saved it."""
+    """The notes that a group kept with this checkpoint, or None if no group saved it."""
     if not (page := Manifest.read(view.reader, checkpoint).surroundings):
         return None
     if not (stored := at_route(StoredRoot(view.reader, page, Trust(view.trust)), ("", "by_rank", NOTES))):
@@ -59,7 +61,7 @@ def read_notes(view: View, checkpoint: PageId) -> GroupNotes | None:
 
 
 def at_route(root: StoredRoot, route: Route, otherwise: Any = None) -> Any:
-    """The node of the lazy tree there."""
+    """The node of the lazy tree at this route, or `otherwise` if there is none."""
     node = resolve(root.peek())
     for step in route[1:]:
         try:
@@ -74,5 +76,5 @@ def has_route(root: StoredRoot, route: Route) -> bool:
 
 
 def short_digest(value: object) -> bytes:
-    """Of a value whose `repr` is the same in every process."""
+    """Eight bytes that stand for a value whose `repr` is the same in every process."""
     return blake3(repr(value).encode()).digest(8)

@@ -42,7 +42,11 @@ def unequal(summaries: Sequence[RankSummary], arrays: Collection[Route]) -> set[
 
 
 def whole_of(route: Route, outline: StateOutline, holders: Collection[Route]) -> Route:
-    """A list goes by rank whatever its length, so that paths into it stay the same. So does an object's state."""
+    """The part to store by rank when the part at `route` differs. `holders` are the routes that lead to blocks.
+
+    A list goes by rank as a whole, whatever its length, so that paths into it stay the same as it grows. An object goes
+    by rank if its state does.
+    """
     for above in (route[:length] for length in range(1, len(route))):
         if outline.parts[above].handler in (LIST, TUPLE) and above[-1] is not INSIDE and above not in holders:
             return above
@@ -52,9 +56,10 @@ def whole_of(route: Route, outline: StateOutline, holders: Collection[Route]) ->
 def differing(
     outline: StateOutline, summaries: Sequence[RankSummary], arrays: Collection[Route], earlier: Collection[str]
 ) -> list[Route]:
-    """The parts that each rank stores for itself. None is inside another, or shares an object with what is not.
+    """The parts that each rank stores for itself. None is inside another, or shares an object with a part that is not.
 
-    Those whose `repr` is in `earlier` were by rank at the last save. If the ranks agree on one now, that is by chance.
+    `earlier` has the `repr` of those that were stored by rank at the last save. They stay so, since it is only by
+    chance if the ranks agree on one now. Raises `UsageError` if a part that differs holds a block.
     """
     first, holders = summaries[0].signatures, holders_of(arrays)
     whole = partial(whole_of, outline=outline, holders=holders)
@@ -150,14 +155,14 @@ def _how_it_differs(holder: Route, summaries: Sequence[RankSummary]) -> str:
 
 
 def _on_its_own(page: PageBuilder, node: nodes.Node) -> Sealed:
-    """On a page of its own, so that the pages which every rank reads do not grow with their number."""
+    """Put the node on a page of its own, so that the pages which every rank reads do not grow with the job."""
     sealed = Sealed(None)
     sealed.draft = page.finish(node)
     return sealed
 
 
 def holders_of(replaced: Collection[Route], ties: Collection[Tie] = ()) -> set[Route]:
-    """These parts, and all that lead to them."""
+    """These routes, and all the routes that lead to them, also through the aliases among `ties`."""
     changed: set[Route] = set()
     while replaced:
         changed.update(route[:length] for route in replaced for length in range(1, len(route) + 1))
@@ -166,4 +171,5 @@ def holders_of(replaced: Collection[Route], ties: Collection[Tie] = ()) -> set[R
 
 
 def is_within(route: Route, others: Collection[Route]) -> bool:
+    """Whether the route is one of the others, or leads into one."""
     return any(route[:length] in others for length in range(1, len(route) + 1))

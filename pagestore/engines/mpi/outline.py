@@ -25,7 +25,8 @@ from pagestore.values.write.capture import capture
 
 STREAMS, CLASSES = "the process-wide random generators", "the class attributes"  # what a rank saves beside its state
 
-# A value that holds no block is opened only if it is small, which is how the parts that users name tend to be.
+# A value that holds no block is opened only if it is small. Small dicts and objects are mostly the state's skeleton,
+# whose parts users name in paths, and large ones are its data.
 _MOST_PARTS, _MOST_KEYS, _MOST_ITEMS = 2048, 128, 16
 _SHORT_TEXT = 64
 _SAMPLE_ITEMS, _SAMPLE_CELLS = 8, 1024
@@ -40,14 +41,14 @@ class Tie(NamedTuple):
 
 
 class SampleSignature(NamedTuple):
-    """The signature of a long value, at first. Most that differ between ranks need no closer look than this."""
+    """The first signature of a long value, from a few of its items. Only if the ranks agree on it is all compared."""
 
     length: int
     digest: bytes
 
 
 class OpenedSignature(NamedTuple):
-    """The signature of a value whose parts have their own."""
+    """The signature of a value that was opened into parts, each of which has a signature of its own."""
 
     kind: str
     name: str
@@ -57,21 +58,29 @@ class OpenedSignature(NamedTuple):
 class RankSummary(NamedTuple):
     """What rank 0 is told of an outline."""
 
-    signatures: dict[Route, Any]  # equal on two ranks if the part is, apart from its own parts' signatures
+    signatures: dict[Route, Any]  # of every part
     ties: list[Tie]
     layout: BlockLayout
 
 
 @dataclass
 class OutlinePart:
+    """One value in an outline."""
+
     value: Any
     handler: Handler
     keys: list[Any] | None = None  # if it has been opened
-    same_as: Route | None = None
+    same_as: Route | None = None  # if an earlier part is this very object
     arrays: list[Array] = field(default_factory=list)  # all that it holds, if it has not been opened
 
 
 class StateOutline:
+    """One rank's state as a tree of parts, by their routes.
+
+    A value is opened into its items or attributes if it is small, or if it leads to a block. Each part has a signature,
+    which is a short value that equals another rank's if their parts are equal.
+    """
+
     def __init__(self, state: Any, beside: dict[str, Any], allow_pickle: bool) -> None:
         """`beside` has the other values that the rank saves, by name. They are compared whole."""
         self.parts: dict[Route, OutlinePart] = {}
@@ -80,8 +89,8 @@ class StateOutline:
         self._table = Classifier(allow_pickle)
         self._ties: set[Tie] = set()
         self._owners: dict[int, Route] = {}  # by its id, where each mutable object was met
-        self._held: list[object] = []  # so that those ids stay their own
-        self._closed: deque[Route] = deque()
+        self._held: list[object] = []  # those objects, kept alive so that no other takes one of their ids
+        self._closed: deque[Route] = deque()  # parts that were too large to open, and may still hide a block
         try:
             with FULL_TRUST.applied():
                 self._add(("state",), state, _MOST_PARTS)
@@ -111,11 +120,14 @@ class StateOutline:
         return RankSummary(signatures, list(self._ties), self.layout())
 
     def digests(self, routes: list[Route], trust: Trust) -> dict[Route, bytes]:
-        """Of all that is in each of these parts. Raises as a save would, with the path, if one cannot be saved."""
+        """A digest of all that is in each of these parts. If one cannot be saved it raises as a save would."""
         return {route: self._digest(self.parts[route].value, route, trust) for route in routes}
 
     def _add(self, route: Route, value: Any, room: int) -> None:
-        """`room` is how many parts it may be opened into. It follows from the parts above, so ranks agree on it."""
+        """Add a part, and open it if it is small. `room` is the most parts that it may be opened into.
+
+        That number follows from the parts above it alone, so all ranks open the same parts.
+        """
         handler = self._table.of(value)
         part = self.parts[route] = OutlinePart(value, handler)
         if handler is BLOCK:
@@ -149,7 +161,11 @@ class StateOutline:
                 self._add((*route, key), value, room // len(items))
 
     def _leads_to_a_block(self, route: Route) -> bool:
-        """If not, it notes all that the part holds. It goes no further than the objects that other parts hold."""
+        """Whether there is a block anywhere inside a part that has not been opened.
+
+        If there is none, it notes the part as the owner of the objects inside. It stops at the objects that other parts
+        own, and ties the part to those.
+        """
         part = self.parts[route]
         met: dict[int, Any] = {id(part.value): part.value}
         others: set[Route] = set()
@@ -189,7 +205,7 @@ class StateOutline:
             return []
 
     def _tie_arrays(self) -> None:
-        """Views of one array are stored as such, which they cannot be if that is a block's."""
+        """Tie the parts that hold views of one array. Raise for a view of a block, which could not be restored."""
         blocks: dict[int, list[Route]] = {}
         for route, block in self.blocks.items():
             blocks.setdefault(id(_base_of(block.array)), []).append(route)
@@ -216,7 +232,7 @@ class StateOutline:
         if type(value) is int:
             return value if value.bit_length() < 64 else hex(value)
         if (sample := _sample_of(value)) is not None:
-            with suppress(UnsupportedValueError):  # Its path is right only in the whole value.
+            with suppress(UnsupportedValueError):  # The digest of the whole value raises with the right path.
                 return SampleSignature(len(value), self._digest(sample, route, trust))
         return self._digest(value, route, trust)
 

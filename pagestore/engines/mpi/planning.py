@@ -9,7 +9,7 @@ from pagestore.engines.mpi.blocks import BlockBounds, BlockLayout, PlacedBlock, 
 from pagestore.engines.mpi.divisions import Division, aliases_in
 from pagestore.engines.mpi.group_notes import GroupNotes, at_route, has_route, read_notes
 from pagestore.engines.mpi.outline import CLASSES, STREAMS
-from pagestore.engines.mpi.resizing import HOW_TO_DIVIDE
+from pagestore.engines.mpi.resizing import HOW_TO_DIVIDE, ON_ANY_NUMBER
 from pagestore.engines.mpi.saving import RankPages
 from pagestore.engines.mpi.starting import RankStart, streams_by_rank
 from pagestore.errors import EnvironmentMismatchError
@@ -32,7 +32,7 @@ _MOST_PATHS_SHOWN = 5
 
 
 class TileRead(NamedTuple):
-    """Stored cells that go into one of a rank's blocks, from `start` in that."""
+    """A box of stored cells to copy into the block at `route`. `start` is where the box begins in that block."""
 
     route: Route
     start: tuple[int, ...]
@@ -49,15 +49,22 @@ class ReadPlan(NamedTuple):
     state: PageId
     surroundings: PageId
     is_joint: bool  # whether the state is to be taken from the surroundings, with which it shares objects
-    arrays: dict[Route, Route]  # each place that holds one, and the place under which `layout` has it
+    arrays: dict[Route, Route]  # each place that holds a global array, and that array's route in `layout`
     layout: BlockLayout  # of the blocks that it is to get
     tile_lists: list[PageId]  # pages that name every rank's tiles, and that it is not to read
     reads: list[TileRead]
     own: PageId | None  # the root of its own values
-    excerpts: list[bytes]
+    excerpts: list[bytes]  # where the backend keeps the pages to read, so that the rank needs no index
 
 
 class ReadPlanner:
+    """Plans one resume. Making one raises `EnvironmentMismatchError` if the checkpoint does not fit the job.
+
+    Attributes:
+        saved: The notes of the job that saved the checkpoint.
+        asked: The division that this job's `init` gave.
+    """
+
     def __init__(self, view: View, checkpoint: PageId, starts: Sequence[RankStart], has_own_streams: bool) -> None:
         """Without `has_own_streams`, the ranks do not need the process-wide generators that the checkpoint keeps."""
         self._view, self._ranks, self._manifest = view, len(starts), Manifest.read(view.reader, checkpoint)
@@ -84,7 +91,7 @@ class ReadPlanner:
             self._columns += _columns_of(kept)
 
     def require_none_stored(self, routes: Sequence[Route]) -> None:
-        """`routes` lead to what `init` makes for a rank of this job, so another job's values would be wrong there."""
+        """Raise if the checkpoint has a value at any of these routes, where `init` makes one for just this job."""
         if not (stored := [route for route in routes if route[0] != STATE or has_route(self._root, route)]):
             return
         what, ranks = ", ".join(map(show_route, stored[:_MOST_PATHS_SHOWN])), _count(self.saved.ranks)
@@ -162,7 +169,7 @@ class ReadPlanner:
             )
 
     def _require_same_count(self) -> bool:
-        """Returns whether the state has any values by rank."""
+        """Raise if the state has values for another number of ranks. Returns whether it has any values by rank."""
         columns = [
             each for each in _columns_of(self._root) if isinstance(each, StateColumn) and each.cls.name == BY_RANK.name
         ]
@@ -179,11 +186,13 @@ class ReadPlanner:
         )
 
     def _linked(self, roots: Sequence[PageId], left_out: Sequence[PageId]) -> list[PageId]:
+        """The pages that these roots lead to, without going through those that are left out."""
         walk = Walk(self._view.reader.source)
         walk.linked.update(left_out)
         return [page_id for page_id, _ in walk.visit(filter(None, roots))]
 
     def _pages_of(self, reads: Sequence[TileRead]) -> list[PageId]:
+        """The pages that hold the cells of these reads, and the tree's nodes on the way to them."""
         pages: list[PageId] = []
 
         def read_nodes(page_ids: Sequence[PageId]) -> list[Page]:
@@ -201,7 +210,7 @@ class ReadPlanner:
 
 _ADVICE = {
     "state": "give it one value for all with run.update({path: value}), or delete it with run.update(delete=[path]). "
-    "To run on any number, keep such data in Blocks, and what follows from the rank out of the state",
+    + ON_ANY_NUMBER,
     STREAMS: "go on in run.fork(name, reseed=1), which has new streams for any number",
     CLASSES: "leave out those that differ with pagestore.register(cls, omit=[name]) when you start a run",
 }
@@ -212,6 +221,7 @@ def _count(ranks: int) -> str:
 
 
 def _overlaps(grid: Grid, members: Sequence[PlacedBlock]) -> Iterator[tuple[PlacedBlock, list[TileRead]]]:
+    """Each block, with a read from each stored tile that it overlaps."""
     tiles = grid.tiles if isinstance(grid, Tiles) else [((0,) * len(grid.shape), grid)]
     starts = np.array([start for start, _ in tiles], np.int64).reshape(len(tiles), len(grid.shape))
     stops = starts + np.array([cells.shape for _, cells in tiles], np.int64).reshape(starts.shape)
@@ -238,7 +248,7 @@ def _ranks_of(by_rank: Boxed) -> int:
 
 
 def _columns_of(root: StoredRoot) -> Iterator[Column]:
-    """All but those that the ranks wrote for themselves."""
+    """All the columns under a root, apart from those that the ranks wrote for themselves."""
     waiting = [root.column, *(table.rows for table in root.tables)]
     while waiting:
         yield (column := waiting.pop())

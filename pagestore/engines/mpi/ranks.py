@@ -25,7 +25,10 @@ class _Message(NamedTuple):
 
 
 def wait_for(request: Any, patience: float | None = None) -> bool:
-    """False if `patience` seconds were not enough. MPI's own waits spin, on cores that the working rank may need."""
+    """Wait for an MPI request, and return False if `patience` seconds were not enough.
+
+    It sleeps between polls. MPI's own waits spin, on cores that a rank which is still working may need.
+    """
     began, polls = time.monotonic(), 0
     while not request.Test():
         waited, polls = time.monotonic() - began, polls + 1
@@ -37,6 +40,8 @@ def wait_for(request: Any, patience: float | None = None) -> bool:
 
 
 class Ranks:
+    """One rank's end of a communicator, over which rank 0 has all ranks do tasks."""
+
     def __init__(self, comm: Any) -> None:
         self.comm = comm
         self.rank: int = comm.Get_rank()

@@ -15,10 +15,8 @@ from pagestore.engines.mpi.outline import OpenedSignature, RankSummary, StateOut
 from pagestore.errors import EnvironmentMismatchError
 from pagestore.values.handlers import LIST, TUPLE
 
-HOW_TO_DIVIDE = (
-    "take it out with run.update(delete=[path]), and give each rank its own after resume. To run on any number, keep "
-    "such data in Blocks, and what follows from the rank out of the state"
-)
+ON_ANY_NUMBER = "To run on any number, keep such data in Blocks, and what follows from the rank out of the state"
+HOW_TO_DIVIDE = f"take it out with run.update(delete=[path]), and give each rank its own after resume. {ON_ANY_NUMBER}"
 
 
 def value_digests(summary: RankSummary) -> dict[str, bytes]:
@@ -35,7 +33,11 @@ def value_digests(summary: RankSummary) -> dict[str, bytes]:
 def made_for_a_rank(
     first: StateOutline, summaries: Sequence[RankSummary], arrays: Collection[Route], saved: GroupNotes
 ) -> list[Route]:
-    """What `init` gives otherwise than it first did or, on another number of ranks, otherwise on some rank."""
+    """The routes of the values that `init` makes for this job's ranks in particular.
+
+    Those are the values that differ from what the first `init` gave and, if the number of ranks has changed, the values
+    that differ among the ranks.
+    """
     now, holders = value_digests(summaries[0]), holders_of(arrays)
     changed = {name for name, mark in now.items() if saved.first_values.get(name, mark) != mark}
     found = {route for route in first.parts if repr(route) in changed}
@@ -49,13 +51,19 @@ def made_for_a_rank(
 
 
 def with_copies(notes: GroupNotes, loaded: RankSummary, step: int) -> GroupNotes:
-    """After all ranks have loaded what a single one saved. What is still as `init` gives it is right for any rank."""
+    """Note the values that all ranks have just loaded from a job of one rank, which may have been that rank's own.
+
+    A value that is still as `init` gives it is right for any rank, and is not noted.
+    """
     copied = {name: mark for name, mark in value_digests(loaded).items() if notes.first_values.get(name) != mark}
     return replace(notes, copied=copied, copied_at=step)
 
 
 def still_copied(notes: GroupNotes, summary: RankSummary, own: Collection[Route]) -> dict[str, bytes]:
-    """A copy that changes alike on all ranks is the whole job's. Raises if one turns out to be a rank's own."""
+    """The noted copies that have not changed yet. One that has changed alike on all ranks is the whole job's.
+
+    Raises `EnvironmentMismatchError` if one now differs by rank, since every rank then has all of the old rank's data.
+    """
     if not notes.copied:
         return {}
     for route in summary.signatures:

@@ -32,6 +32,8 @@ _NO_TILES = Page(pack(nodes.Tiled("|u1", [0], pack([]), [])))
 
 
 class Restorer:
+    """Carries out one rank's `ReadPlan`."""
+
     def __init__(self, source: FormSource, plan: ReadPlan, rank: int, trust: Trust) -> None:
         self.rank = rank
         self._reader = _WithoutTiles(source, plan.tile_lists)
@@ -51,14 +53,17 @@ class Restorer:
         fill(parts)  # First, since an object's hooks may look at its blocks.
         arrays = blocks | bunches_for(plan.layout, blocks, first)
         arrays = {place: arrays[route] for place, route in plan.arrays.items()}
-        unread: dict[Route, Any] = {("", "by_rank", NOTES): None}  # They are for rank 0, and may tell of every rank.
+        unread: dict[Route, Any] = {("", "by_rank", NOTES): None}  # Only rank 0 needs them, and they may be long.
         if plan.is_joint:
             kept = self._load(plan.surroundings, unread | {("", *route): each for route, each in arrays.items()})
             return kept.pop(STATE), kept
         return self._load(plan.state, arrays), self._load(plan.surroundings, unread) if plan.surroundings else {}
 
     def surroundings(self, stored: dict[str, Any], is_reseeded: bool, differ_by_rank: set[str]) -> Surroundings:
-        """`differ_by_rank` names the generators that the ranks have set up differently."""
+        """This rank's generators and class attributes, out of the stored surroundings of all ranks.
+
+        `differ_by_rank` names the generators that the ranks have set up differently.
+        """
         own = stored.pop("by_rank", {})
         kept, streams = Surroundings.of(stored | (own.get("classes") or {})), own.get("generators") or {}
         if not is_reseeded:
@@ -71,7 +76,10 @@ class Restorer:
         return replace(kept, generators=new)
 
     def own_value(self, node: nodes.Gathered) -> Any:
-        """All are loaded at once, since they may share objects. None if they are of another number of ranks."""
+        """This rank's item of a value that is stored by rank, or None if another number of ranks stored it.
+
+        All of a rank's own values are loaded at once, since they may share objects.
+        """
         if self._plan.own and self._own is None:
             self._own = StoredRoot(self._reader, self._plan.own, self._trust, node.count).load_all()
         return self._own and self._own[node.index]
@@ -87,6 +95,8 @@ class Restorer:
 
 
 class _WithoutTiles(PageReader):
+    """Gives an empty page in place of each list of tiles, which grows with the job and which a rank does not need."""
+
     def __init__(self, source: FormSource, tile_lists: list[PageId]) -> None:
         super().__init__(source)
         self._tile_lists = frozenset(tile_lists)

@@ -16,10 +16,9 @@ from pagestore.engines.mpi.resizing import still_copied
 from pagestore.errors import DamageError, UnsupportedValueError
 from pagestore.history.writing.author import Snapshot
 from pagestore.history.writing.open_commit import OpenCommit
+from pagestore.history.writing.open_run import OpenRun
 from pagestore.pages.backend import Contribution, Transaction
 from pagestore.pages.page import PageId
-from pagestore.run import Run, open_run_of, view_of
-from pagestore.store import backend_of, open_store_of
 from pagestore.surroundings import generators
 from pagestore.surroundings.attributes import ABSENT
 from pagestore.surroundings.generators import State
@@ -34,7 +33,7 @@ from pagestore.values.write.memo import Memo
 
 
 class RankPages(NamedTuple):
-    """The pages that one rank has in a checkpoint, which its next ones are deltas on."""
+    """The pages that one rank has in a checkpoint. Its next pages are stored as deltas on these."""
 
     trees: dict[tuple[Route, BlockBounds], PageId]  # of its blocks
     own: PageId | None = None  # the root of its values that differ from other ranks'
@@ -58,6 +57,8 @@ class RankMemory:
 
 
 class _Order(NamedTuple):
+    """Rank 0's order to one rank, to write its pages into the commit."""
+
     invitation: bytes
     before: RankPages
     has_receipt: bool
@@ -72,27 +73,27 @@ class _Written(NamedTuple):
 class RankSave:
     """One rank's side of one save."""
 
-    def __init__(self, run: Run, rank: int, memory: RankMemory, state: Any, allow_pickle: bool) -> None:
-        open_store_of(run.store).require_writable()
+    def __init__(self, run: OpenRun, rank: int, memory: RankMemory, state: Any, allow_pickle: bool) -> None:
+        run.store.require_writable()
         self.trust, self.allow_pickle = Trust(run.store.trust), allow_pickle
-        open_run_of(run).author.keeper.watch.add_those_shared_with(state)
-        kept = open_run_of(run).author.keeper.capture(ABSENT, self.trust, allow_pickle)
+        run.author.keeper.watch.add_those_shared_with(state)
+        kept = run.author.keeper.capture(ABSENT, self.trust, allow_pickle)
         classes = dict(kept.value) if kept else {}
         # The keeper takes a stream for unused if the run has brought it back to where it stood before `init`.
         now = generators.read_all()
         used = classes.pop("generators", {}) | {name: now[name] for name in memory.set_by_init}
-        # What only `init` drew is set-up, since a resumed job calls that again.
+        # A stream that only `init` has drawn from is not kept, since a resumed job calls `init` again.
         streams = {name: stream for name, stream in used.items() if stream != memory.streams_after_init.get(name)}
         classes = {name: part for name, part in classes.items() if part}
         self.outline = StateOutline(state, {STREAMS: streams, CLASSES: classes}, allow_pickle)
         self._run, self._memory, self._key = run, memory, f"{run.name}\0{rank}"
 
     def write(self, order: _Order) -> _Written:
-        """It may be asked again, with a new invitation, if maintenance has got in the way of the commit."""
-        memory, cache = self._memory, open_store_of(self._run.store).cache
+        """Store this rank's blocks and own values. If maintenance gets in the commit's way, it is called again."""
+        memory, cache = self._memory, self._run.store.cache
         self.close()
         earlier, memory.contribution = memory.contribution if order.has_receipt else None, None
-        contribution = memory.contribution = backend_of(self._run.store).contribute(order.invitation, earlier)
+        contribution = memory.contribution = self._run.store.backend.contribute(order.invitation, earlier)
         writer = DraftWriter(cast(Transaction, contribution), cache.check_out(self._key))
         trees = {}
         for route, block in self.outline.blocks.items():
@@ -110,7 +111,7 @@ class RankSave:
         return self.outline.digests(routes, self.trust)
 
     def capture(self, values: list[Any], key: str, about: object = None) -> Capture:
-        cache = open_store_of(self._run.store).cache
+        cache = self._run.store.cache
         memo = Memo(cache.take((Memo, key)))
         captured = capture(values, trust=self.trust, allow_pickle=self.allow_pickle, memo=memo, about=about)
         cache.put((Memo, key), memo, memo.nbytes)
@@ -131,7 +132,9 @@ class RankSave:
 class LeaderSave:
     """Rank 0's side of one save. It sees where the ranks' values are stored, and never the values."""
 
-    def __init__(self, run: Run, memory: RankMemory, share: RankSave, summaries: list[RankSummary], meta: Any) -> None:
+    def __init__(
+        self, run: OpenRun, memory: RankMemory, share: RankSave, summaries: list[RankSummary], meta: Any
+    ) -> None:
         self._run, self._memory, self._share = run, memory, share
         self._ranks, self._ties = len(summaries), summaries[0].ties
         self._is_joint = any((CLASSES,) in tie[:2] for summary in summaries for tie in summary.ties)
@@ -142,14 +145,15 @@ class LeaderSave:
         copied = still_copied(notes, summaries[0], self._own)
         aliases = sorted((tie[:2] for tie in self._ties if tie.is_alias and tie.other in self._arrays), key=repr)
         self._notes = division.noted_in(msgspec.structs.replace(notes, own=own, copied=copied, aliases=aliases))
-        self._meta = open_run_of(run).author.capture_meta(meta)
+        self._meta = run.author.capture_meta(meta)
         self._stored: list[RankPages] = []
 
     def build(self, commit: OpenCommit, ask: Ask) -> None:
-        memory, transaction, newest = self._memory, commit.transaction, view_of(self._run).timeline.checkpoints.newest
+        """Invite every rank to write its pages, and save the one state that links to them all."""
+        memory, transaction, newest = self._memory, commit.transaction, self._run.view.timeline.checkpoints.newest
         is_known = newest is not None and newest.id == memory.checkpoint
         before = memory.stored if is_known else [RankPages({})] * self._ranks
-        # A receipt is good only if its commit lands.
+        # A receipt is good only if its commit lands, so none is remembered until `landed`.
         memory.stored = [stored._replace(receipt=None) for stored in memory.stored]
         orders = [
             _Order(
@@ -164,12 +168,13 @@ class LeaderSave:
         commit.save_snapshot(self._snapshot(any(each.is_pickled for each in written)))
 
     def landed(self, checkpoint: PageId) -> None:
+        """Remember the new checkpoint, for the next save to build on."""
         self._memory.checkpoint, self._memory.stored = checkpoint, self._stored
         self._memory.notes = self._notes
 
     def _earlier_notes(self) -> GroupNotes:
-        """A group that has not resumed goes on from the newest checkpoint's, if as many ranks saved that."""
-        notes, view = self._memory.notes, view_of(self._run)
+        """The notes of this group's last call. Before that, the newest checkpoint's, if as many ranks saved it."""
+        notes, view = self._memory.notes, self._run.view
         if notes is None and (newest := view.timeline.checkpoints.newest):
             with suppress(DamageError, UnsupportedValueError):  # A new state does not depend on an old one.
                 notes = view.read(lambda at: read_notes(at, newest.id))
@@ -188,7 +193,7 @@ class LeaderSave:
         return Snapshot(captured, self._surroundings(replaced, state), self._meta)
 
     def _surroundings(self, replaced: dict[Route, Any], state: Any) -> Kept:
-        """In the form that `Surroundings.of` reads."""
+        """The generators and class attributes of all ranks, and the notes, in the form that `Surroundings.of` reads."""
         share = self._share
         streams, classes = (share.outline.parts[name,].value for name in (STREAMS, CLASSES))
         names = {"generators": (STREAMS,), "classes": (CLASSES,)}

@@ -7,7 +7,7 @@ from pagestore.engines.mpi.blocks import BlockLayout
 from pagestore.engines.mpi.outline import StateOutline
 from pagestore.errors import UsageError
 from pagestore.history.writing.launching import first_state
-from pagestore.run import Run, open_run_of
+from pagestore.history.writing.open_run import OpenRun
 from pagestore.surroundings import generators
 from pagestore.surroundings.generators import State
 from pagestore.surroundings.keeper import is_plain
@@ -22,7 +22,17 @@ class RankStart(NamedTuple):
 
 
 class FirstState:
-    def __init__(self, run: Run, init: Callable[[], Any], allow_pickle: bool) -> None:
+    """Calls `init` on this rank.
+
+    Attributes:
+        state: What it returned.
+        outline: The outline of that state, and of the plain class attributes that `init` set.
+        streams: Where it left the process-wide generators.
+        moved: The names of the generators that it seeded or drew from.
+        fork_seeds: A seed for each generator, from this process's stream before `init`, for `reseed_for_a_fork`.
+    """
+
+    def __init__(self, run: OpenRun, init: Callable[[], Any], allow_pickle: bool) -> None:
         if not callable(init):
             raise UsageError("resume takes a function that builds this rank's first state")
         self._run_name = run.name
@@ -36,10 +46,10 @@ class FirstState:
                 self.fork_seeds[name] = generators.derived_seed(generators.checksum(self._streams_before[name]), fork)
             return init()
 
-        self.state = first_state(open_run_of(run), noting_streams)
+        self.state = first_state(run, noting_streams)
         self.streams = generators.read_all()
         self.moved = [name for name, stream in self.streams.items() if stream != self._streams_before.get(name)]
-        (watch := open_run_of(run).author.keeper.watch).look()
+        (watch := run.author.keeper.watch).look()
         settings = {".".join(place): value for place, value in watch.values().items() if is_plain(value)}
         self.outline = StateOutline(self.state, settings, allow_pickle)
 
@@ -48,10 +58,11 @@ class FirstState:
         return RankStart(self._run_name, self.outline.layout(), checksums)
 
     def reseed_for_a_fork(self, seeds: dict[str, int]) -> dict[str, State]:
-        """Replace the streams that `init` has set, since they are those that the parent began with. Returns all.
+        """In a fork, reseed the generators that `init` has set, since the parent began with those very streams.
 
-        A plain run's fork does not call `init`, and has its process's own streams. `seeds` stand for rank 0's. So ranks
-        that `init` seeded alike still draw alike, and others do not.
+        The fork of a run without MPI does not call `init`, and so has its process's own streams. Here `seeds`, which
+        are rank 0's `fork_seeds`, stand for those. Ranks that `init` seeded alike still draw alike, and others do not.
+        It returns the states of all the generators.
         """
         for name in self.moved:
             seed = generators.derived_seed(seeds.get(name, self._run_name), generators.checksum(self.streams[name]))
