@@ -217,7 +217,7 @@ def test_jobs_that_resume_the_parent_and_load_their_forks_share_no_stream(local_
 def test_a_second_run_does_not_silently_wind_back_the_first(local_store):
     main, summary = used_run(local_store), local_store.run("summary")
     summary.resume(dict)
-    for run in summary, main:
+    for run in summary, main, main:
         draws()
         run.save({})
     for run in main, summary:
