@@ -251,6 +251,7 @@ def _cells(usual: float | None, large: float | None) -> list[str]:
 
 
 def run(scale: float, *only: str) -> None:
+    xarray.backends.list_engines()  # It imports every engine, which the first timed call would otherwise do.
     for name in only or CASES:
         case = CASES[name]
         count = max(round(case.usual * scale), 1)
