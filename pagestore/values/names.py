@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import MethodType, ModuleType
 from typing import Any
@@ -25,6 +25,7 @@ class MissingCodeError(UnsupportedValueError):
     """A load needs code that is not there, or that it may not use."""
 
 
+@lru_cache(maxsize=4096)
 def package_of(module: str) -> str:
     """The top-level package.
 

@@ -230,8 +230,10 @@ def _fields(
 
 def _separately(encoder: "Encoder", items: list[Any], place: ColumnPlace) -> Node:
     """Give each value of a dict a node of its own. Near the root they are unrelated, and users load one at a time."""
-    typed = number_types(items)
-    if nodes.SCALAR_TYPES.issuperset(typed[0]) or encoder.classifier.number(items, typed)[0] == [SCALAR]:
+    types, _ = typed = number_types(items)
+    are_scalars = nodes.SCALAR_TYPES.issuperset(types)
+    # A placeholder for long text is a scalar too, which only its handler tells.
+    if are_scalars or (dict not in types and encoder.classifier.number(items, typed)[0] == [SCALAR]):
         return encoder.column(items, place)
     rows = []
     for index, item in enumerate(items):

@@ -104,7 +104,7 @@ def rows_of(rows: list[Node]) -> Node:
 
 def _text_size(values: list[Any], types: list[type]) -> int:
     """How many characters and bytes there are in all, or -1 if one value is long."""
-    if len(values) >= FEW and len(types) == 1:
+    if len(values) >= 4 * FEW and len(types) == 1:
         sizes = lengths(values)
         return int(sizes.sum()) if sizes.max() <= LONG_BYTES else -1
     size = len if len(types) == 1 else length_hint
