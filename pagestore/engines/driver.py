@@ -6,7 +6,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
-from pagestore.checkpoint import Checkpoint
+from pagestore.checkpoint import Checkpoint, as_stored
 from pagestore.engines.awaiting import Waiter, driven
 from pagestore.engines.checked_states import (
     checked_state,
@@ -29,6 +29,7 @@ from pagestore.history.journal import Reducer
 from pagestore.history.lookup import last_step_by
 from pagestore.history.outbox import Effect
 from pagestore.history.params import read_params
+from pagestore.history.timeline import SURROUNDED
 from pagestore.history.writing import succession
 from pagestore.history.writing.launching import require_same_setting
 from pagestore.run import Run, open_run_of, view_of
@@ -155,12 +156,11 @@ class Driver:
                 require_same_setting(open_run_of(run), params)
                 await recording.deliver()
                 if until is not None and not callable(until) and until < run.step:
+                    # The program's next run must find the generators where this one left them.
+                    if as_stored(run.checkpoint()).has_flag(SURROUNDED):
+                        await self._resumed(run, waiter)
                     return await self._loaded(run, nearest_checkpoint(run, until), until, waiter)
-                own_streams, trails = generators.read_all(), succession.trails()
-                state, streams = await self._recovered(run, waiter)
-                kept = open_run_of(run).author.keeper.streams
-                kept.set_out(Course(run.name, view_of(run).timeline.parts_at, {}), run.step, own_streams, trails)
-                open_run_of(run).author.succession.resume(view_of(run), kept, streams, own_streams, trails)
+                state, streams = await self._resumed(run, waiter)
             history = ParamsHistory.of(run).continued(_step_in(run, None) + 1, read_params(view_of(run)))
             return await recording.advance(state, done, repeat(Calling()), history, streams)
 
@@ -259,6 +259,15 @@ class Driver:
         with left_as_they_are():
             keeper = Keeper(watching=False)
             return (await checked_state(self._simulation, run, base, step, waiter, keeper, strict=strict))[0]
+
+    async def _resumed(self, run: Run, waiter: Waiter) -> tuple[Any, dict[str, State]]:
+        """Like `_recovered`, and it gives the run its place among the runs of this process, as `Run.resume` does."""
+        author, own_streams, trails = open_run_of(run).author, generators.read_all(), succession.trails()
+        state, streams = await self._recovered(run, waiter)
+        course = Course(run.name, view_of(run).timeline.parts_at, {})
+        author.keeper.streams.set_out(course, _step_in(run, None), own_streams, trails)
+        author.succession.resume(view_of(run), author.keeper.streams, streams, own_streams, trails)
+        return state, streams
 
     async def _recovered(self, run: Run, waiter: Waiter, source: Run | None = None) -> tuple[Any, dict[str, State]]:
         """The run's newest state and its generators, with the process set for the next step.
