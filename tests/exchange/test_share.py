@@ -33,7 +33,13 @@ def small(tmp_path):
 def rewritten(file, change):
     """The file with its forms changed, under a correct checksum."""
     with PackedFile(file) as packed:
-        description, forms = packed.description, {page_id: packed.form(page_id) for page_id in packed._places}
+        description, forms = packed.description, {}
+    with file.open("rb") as stream:  # as the manual lays it out
+        _, description_bytes, count = struct.unpack("<16sIQ", stream.read(28))
+        stream.read(description_bytes)
+        for _ in range(count):
+            page_id, length = struct.unpack("<32sI", stream.read(36))
+            forms[page_id] = stream.read(length)
     change(forms)
     with file.open("wb") as stream:
         write_packed(stream, description, len(forms), forms.items())

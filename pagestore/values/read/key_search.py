@@ -15,7 +15,7 @@ _MAX_NEEDLES = 100  # With more, decoding every page is quicker.
 
 
 def likely_first(keys: Any, wanted: Sequence[Any], found: Container[Any] = ()) -> Iterator[int]:
-    """The number of every page of a `Pages` column, starting with those whose bytes hold a wanted key.
+    """The number of every page of a `PagedColumn`, starting with those whose bytes hold a wanted key.
 
     The search for a key ends when the caller adds it to `found`.
     """
