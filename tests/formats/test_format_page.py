@@ -11,7 +11,7 @@ import pytest
 import zstandard
 from blake3 import blake3
 
-from tests.formats.predicted import from_lanes
+from tests.formats.reader.predicted import from_lanes
 
 FOLDER = Path(__file__).parent / "format_1"
 unpack = msgspec.msgpack.decode

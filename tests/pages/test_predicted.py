@@ -21,7 +21,7 @@ from pagestore.pages.page import Page, page_id
 from pagestore.pages.reader import PageReader
 from pagestore.pages.recent import RecentPages
 from pagestore.pages.smallest import smallest_form
-from tests.formats.predicted import from_predicted
+from tests.formats.reader.predicted import from_predicted
 
 COUNT = 701
 

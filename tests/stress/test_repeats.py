@@ -40,6 +40,12 @@ def test_a_state_may_repeat_itself(subject, course):
     assert subject.counts["two-base forms" if course.array == "queue" else "patch forms"]
 
 
+@pytest.mark.parametrize(("backend", "array"), [("lmdb", "tide"), ("memory", "town")])
+def test_predicted_fields_and_object_graphs_may_repeat_themselves(subject, array):
+    repeat_itself(subject, "a", Course("best so far", array), Random(0), saves=8)
+    assert subject.counts["predicted forms" if array == "tide" else "dictionary forms"]
+
+
 @pytest.mark.parametrize(
     ("backend", "outer", "inner", "seed"),
     [

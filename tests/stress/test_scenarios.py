@@ -11,6 +11,7 @@ from tools.stress.kills import run_kills
 from tools.stress.machine import run_machine
 from tools.stress.outages import run_outages
 from tools.stress.pages import run_pages
+from tools.stress.programme import Item, run_programme
 from tools.stress.sites import fake_site
 from tools.stress.solver import run_solver
 
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("small_stores")
 def test_the_store_agrees_with_a_plain_model(new_site, count):
     counts = run_machine(new_site, 1, count)
     assert counts["examples"] == count
-    assert counts["collections"] and counts["patch forms"]
+    assert counts["collections"] and counts["patch forms"] and counts["predicted forms"]
 
 
 @pytest.mark.parametrize(("backend", "count"), [("lmdb", 21), ("folder", 7), ("minio", 7)])
@@ -52,7 +53,7 @@ def test_a_solver_under_a_standing_policy_keeps_its_steps_through_kills(new_site
     assert counts["kills"] > 2
 
 
-@pytest.mark.parametrize(("backend", "count"), [("lmdb", 6), ("fake-s3", 2)])
+@pytest.mark.parametrize(("backend", "count"), [("lmdb", 6), ("fake-s3", 2), ("folder", 1)])
 def test_damage_is_named_and_never_spreads(new_site, count):
     counts = run_pages(new_site, 0, count)
     assert counts["harms"] == 3 * count
@@ -77,3 +78,9 @@ def test_decoders_answer_or_refuse():
 def test_the_command_prints_its_counts_and_refuses_an_unfit_backend():
     assert "1 refused commits" in CliRunner().invoke(main, ["disk", "--count", "1"]).output
     assert CliRunner().invoke(main, ["kills", "--backend", "memory"]).exit_code == 2
+
+
+def test_the_programme_goes_on_after_a_failure():
+    failed, passed = run_programme([Item("kills", "memory", 1), Item("disk", "lmdb", 10)], seed=0, scale=0.1, jobs=1)
+    assert not failed.passed and "kills runs on" in failed.text
+    assert passed.passed and "1 refused commits" in passed.text

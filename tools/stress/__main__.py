@@ -1,4 +1,4 @@
-"""Runs one scenario and prints what it counted. A fault ends it with a traceback and a status of 1."""
+"""Runs one scenario, or all of them, and prints what it counted. A fault ends it with a traceback and a status of 1."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from tools.stress.machine import run_machine
 from tools.stress.outages import run_outages
 from tools.stress.overlaps import run_overlaps
 from tools.stress.pages import run_pages
+from tools.stress.programme import FULL, run_programme
 from tools.stress.repeats import run_repeats
 from tools.stress.sites import BACKENDS, NewSite, low_limits, sites
 from tools.stress.solver import run_solver
@@ -44,7 +45,9 @@ SCENARIOS = {
         run_crowd, ("lmdb", "folder", "mounts", "minio"), 30, "seconds of writers, readers, copiers and collectors"
     ),
     "threads": Scenario(run_threads, ("lmdb", "folder", "fake-s3", "minio"), 30, "seconds of the same, as threads"),
-    "pages": Scenario(run_pages, ("lmdb", "memory", "fake-s3"), None, "pages or packs, deleted and corrupted"),
+    "pages": Scenario(
+        run_pages, ("lmdb", "memory", "folder", "fake-s3", "minio"), None, "pages or packs, deleted and corrupted"
+    ),
     "disk": Scenario(run_disk, ("lmdb",), 50, "stores that reach a limit on file size"),
     "tmpfs": Scenario(run_tmpfs, ("lmdb",), 50, "stores that fill a small filesystem, which it mounts"),
     "outages": Scenario(run_outages, ("fake-s3",), None, "S3 errors, one at each request"),
@@ -54,7 +57,7 @@ _LISTING = "\n".join(f"{name:8} {it.count or 'all'} {it.about}" for name, it in 
 
 
 @click.command(epilog=f"\b\nThe scenarios, each with its default count:\n{_LISTING}")
-@click.argument("name", metavar="SCENARIO", type=click.Choice(list(SCENARIOS)))
+@click.argument("name", metavar="SCENARIO", type=click.Choice([*SCENARIOS, "all"]))
 @click.option(
     "--backend",
     type=click.Choice(BACKENDS),
@@ -63,8 +66,19 @@ _LISTING = "\n".join(f"{name:8} {it.count or 'all'} {it.about}" for name, it in 
 @click.option("--seed", default=0, show_default=True)
 @click.option("--count", "--seconds", "count", type=click.IntRange(1), help="How much of the scenario to run.")
 @click.option("--real-limits", is_flag=True, help="Keep the real sizes of pages, nodes and packs, with larger states.")
-def main(name: str, backend: str | None, seed: int, count: int | None, real_limits: bool) -> None:
-    """Put a throwaway store under faults."""
+@click.option("--scale", default=1.0, help="With `all`: multiply every count by this.")
+@click.option("--jobs", default=2, show_default=True, help="With `all`: how many runs at a time.")
+def main(
+    name: str, backend: str | None, seed: int, count: int | None, real_limits: bool, scale: float, jobs: int
+) -> None:
+    """Put a throwaway store under faults. `all` is the full programme, on every backend or on the one given."""
+    if name == "all":
+        failures, items = 0, [item for item in FULL if backend in (None, item.backend)]
+        for outcome in run_programme(items, seed, scale, jobs):
+            click.echo(outcome.text)
+            failures += not outcome.passed
+        click.echo(f"{len(items) - failures} of {len(items)} runs passed")
+        raise SystemExit(bool(failures))
     scenario = SCENARIOS[name]
     if backend not in (None, *scenario.backends):
         raise click.UsageError(f"{name} runs on {', '.join(sorted(set(scenario.backends)))}")

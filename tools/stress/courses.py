@@ -1,7 +1,7 @@
 """States whose parts repeat each other at different ages, so that a save meets pages that are stored already.
 
-Every array follows from a tick alone. Runs that reach one tick by different strides therefore hold the same pages, as
-deltas on different bases.
+Every array, and every town, follows from a tick alone. Runs that reach one tick by different strides therefore hold the
+same pages, as deltas on different bases.
 """
 
 from collections.abc import Callable
@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from pagestore.trees import arrays
+from tools.stress.graphs import town_at
 
 Parts = dict[str, Any]
-ArrayAt = Callable[[int], np.ndarray]
+ArrayAt = Callable[[int], Any]  # an array, or a town
 
 _TICKS_PER_PAGE = 13
 _PERIOD = 24 * _TICKS_PER_PAGE  # Above 256, so that the longest skip back is reached before the states come round.
@@ -38,6 +39,14 @@ def _queue(tick: int) -> np.ndarray:
     page = arrays.PAGE_BYTES // 8
     shift = page // _TICKS_PER_PAGE
     return noise(6, shift * _PERIOD).take(np.arange(page * 15 // 4) + tick % _PERIOD * shift, mode="wrap")
+
+
+def tide(time: int) -> np.ndarray:
+    """Every number changes, smoothly in time and in space. Its first row has special values, and tells the time."""
+    place = np.arange(max(arrays.PAGE_BYTES // 8 * 5 // 4 // 60, 70) * 60).reshape(-1, 60) / 900
+    tide = (place - 2) / (1 + (place - time % 50 / 100) ** 2) + noise(5, place.size).reshape(place.shape) * 1e-7
+    tide[0, :5] = time, np.nan, -np.inf, -0.0, 5e-324
+    return tide
 
 
 def _time_levels(at: ArrayAt, step: int) -> Parts:
@@ -72,7 +81,7 @@ def _alone(at: ArrayAt, step: int) -> Parts:
     return {"now": at(step)}
 
 
-_ARRAYS = {"field": _field, "queue": _queue}
+_ARRAYS = {"field": _field, "queue": _queue, "tide": tide, "town": town_at}
 _PATTERNS = {
     "time levels": _time_levels,
     "last frames": _last_frames,

@@ -20,7 +20,9 @@ import pagestore
 from pagestore.engines.mpi import Block, Group
 from pagestore.run import view_of
 from tools.stress.children import PATIENCE_SECONDS, Report, children
-from tools.stress.sites import NewSite, Site, low_limits, require_sound
+from tools.stress.graphs import town_at
+from tools.stress.sites import NewSite, Site, form_kinds, low_limits, require_sound
+from tools.stress.states import fingerprint
 
 _SHAPE, _CHANGES, _CYCLE = (60, 400), 40, 7
 
@@ -32,24 +34,36 @@ def _field(step: int) -> np.ndarray[Any, Any]:
     return field
 
 
-def _job(location: str) -> None:
+def _state(step: int, rows: slice) -> dict[str, Any]:
+    """What the rank that has these rows holds. Every rank has the same town."""
+    place = np.arange(_SHAPE[0] * _SHAPE[1]).reshape(_SHAPE) / 9000
+    swell = 1 / (2 + (place - step % 100 / 100) ** 2)  # Smooth, so that `compression="small"` predicts it.
+    arrays = {"u": _field(step), "swell": swell}
+    blocks = {name: Block(array[rows].copy(), (rows.start, 0), _SHAPE) for name, array in arrays.items()}
+    return {"step": step, "town": town_at(step), **blocks}
+
+
+def _fingerprint(state: dict[str, Any]) -> str:
+    return fingerprint({name: value.array if isinstance(value, Block) else value for name, value in state.items()})
+
+
+def _job(location: str, compression: str) -> None:
     from mpi4py import MPI
 
     comm = MPI.COMM_WORLD
     mine = slice(*(_SHAPE[0] * rank // comm.size for rank in (comm.rank, comm.rank + 1)))
-    with low_limits(), pagestore.open(location) as store:
+    with low_limits(), pagestore.open(location, compression=compression) as store:
         group = Group(store.run("field"), comm)
         if comm.rank == 0 and group.run.step is None:
             group.run.set_retention(keep_last=3)
-        state, step = group.resume(lambda: {"step": 0, "u": Block(_field(0)[mine], (mine.start, 0), _SHAPE)})
-        assert state["step"] == step and np.array_equal(state["u"].array, _field(step)[mine]), "resumed wrongly"
+        state, step = group.resume(lambda: _state(0, mine))
+        assert _fingerprint(state) == _fingerprint(_state(step, mine)), "resumed wrongly"
         processes = comm.gather(os.getpid())
         while True:
             if comm.rank == 0:
                 print(step, *processes, flush=True)  # type: ignore[misc]
-            state["step"] = step = step + 1
-            state["u"].array[...] = _field(step)[mine]
-            group.save(state, step)
+            step += 1
+            group.save(_state(step, mine), step)
 
 
 def _collect(report: Report, site: Site) -> None:
@@ -63,7 +77,8 @@ def _collect(report: Report, site: Site) -> None:
 def _run_and_kill(site: Site, random: Random) -> int:
     """Return the last step that the job acknowledged."""
     command = ["mpiexec", "-n", str(random.randint(2, 3)), sys.executable, "-m", "mpi4py", "-m", __name__]
-    with subprocess.Popen([*command, site.location], stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as job:
+    command += [site.location, random.choice(["small", "fast"])]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as job:
         try:
             assert job.stdout is not None
             lines = [job.stdout.readline() for _ in range(random.randint(2, 6))]
@@ -93,9 +108,10 @@ def run_groups(new_site: NewSite, seed: int, count: int) -> Counter[str]:
             run = store.run("field")
             assert run.step in (acknowledged, acknowledged + 1), f"step {acknowledged} was saved, not {run.step}"
             for checkpoint in run.checkpoints():
-                state = checkpoint.load()
-                assert state["step"] == checkpoint.step and np.array_equal(state["u"], _field(checkpoint.step))
+                expected = _fingerprint(_state(checkpoint.step, slice(0, None)))
+                assert fingerprint(checkpoint.load()) == expected, f"step {checkpoint.step} is wrong"
             require_sound(store)
+            counts["predicted forms"] += form_kinds(store)["predicted forms"]
             counts.update(kills=1, collections=len(collector.heard), kills_inside_a_commit=view_of(run).head.pending)
             counts["saves"] = acknowledged
     with site.open() as store:
@@ -104,4 +120,4 @@ def run_groups(new_site: NewSite, seed: int, count: int) -> Counter[str]:
 
 
 if __name__ == "__main__":
-    _job(sys.argv[1])
+    _job(*sys.argv[1:])

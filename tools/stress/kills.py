@@ -16,6 +16,7 @@ from tools.stress.steps import Itinerary, check_steps, commit_step, itinerary, p
 _RUNS = {"a": 0.4, "b": 0.04, "c": 0.0}  # with the share of commits that a prune follows
 _UNDER_A_POLICY = "c"
 _ROUNDS_PER_VERIFY = 10
+_ROUNDS_PER_WHOLE_COMPACTION = 8
 
 
 def _write(report: Report, site: Site, name: str, seed: int, places: Itinerary) -> None:
@@ -78,7 +79,11 @@ def _kill(site: Site, chance: random.Random, count: int, parties: list[list[Gues
             # A local store is compacted only when no other process has it open.
             compactor = start(_collect, site, True)
             compactor.listen()
-            time.sleep(chance.uniform(0, window / 2))
+            if counts["rounds"] % _ROUNDS_PER_WHOLE_COMPACTION == 0:
+                began = time.monotonic()
+                compactor.listen()
+                compaction_seconds = time.monotonic() - began
+            time.sleep(chance.uniform(0, compaction_seconds))  # So the kills fall in every phase, the last ones too.
             compactor.kill()
             counts.update(kills=1, rounds=1, compactions_cut_short=len(compactor.heard) == 1)
         with site.open(create=False) as store:
@@ -89,9 +94,10 @@ def _kill(site: Site, chance: random.Random, count: int, parties: list[list[Gues
                 assert steps[name] in (acknowledged, following), f"{name} is at {steps[name]}, not {acknowledged}"
                 counts.update(acknowledged=len(writer.heard) - 1, landed_unacknowledged=steps[name] == following)
             counts["copies in"] += sum(len(copier.heard) - 1 for copier in copiers)
+            checked = None if site.has_packs else set[str]()
             for name in store.runs():
                 require_ranked(store, f"run/{name}")
-                check_steps(store.run(name))
+                check_steps(store.run(name), checked)
             if counts["rounds"] % _ROUNDS_PER_VERIFY == 0:
                 require_sound(store)
     with site.open(create=False) as store:

@@ -85,7 +85,7 @@ class Machine(RuleBasedStateMachine):
     @rule(chance=chances)
     def overlap(self, chance: random.Random) -> None:
         self.turns["overlap"] += 1
-        overlaps.overlap(self.subject, chance)
+        overlaps.overlap(self.subject, chance, array=chance.choice(overlaps.OTHER_ARRAYS))
 
     @precondition(lambda self: self.turns["damage_a_copy"] < _MOST_TURNS)
     @rule(chance=chances)

@@ -1,12 +1,11 @@
 """A run as a plain list of commits, and the checks that a real run agrees with it."""
 
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from pagestore import Checkpoint, NotFoundError, ReplayError, Run
-from tools.stress.states import Event, State, apply, fingerprint
+from tools.stress.states import Event, State, apply, fingerprint, unpickled
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Model:
         return self.commits[-1].position if self.commits else 0
 
     def state(self) -> State:
-        return pickle.loads(self.commits[-1].pickled_state)
+        return unpickled(self.commits[-1].pickled_state)
 
     def journal(self) -> list[tuple[int, int, Event]]:
         return [

@@ -20,6 +20,10 @@ from tools.stress.states import following
 from tools.stress.subject import Subject
 
 _RESIDENTS = ("first", "second")
+_KINDS = [kind for kind in KINDS if kind.array in ("field", "queue")]
+
+OTHER_ARRAYS = (None, None, "tide", None, "town")
+"""What an overlap may have in place of a field or a queue, which have the deepest chains and so are used most."""
 
 
 class _Job(NamedTuple):
@@ -31,9 +35,10 @@ class _Job(NamedTuple):
 class _Meeting:
     """Two runs that have reached one tick by different roads, and jobs whose states cross those roads."""
 
-    def __init__(self, subject: Subject, chance: Random, stack: ExitStack) -> None:
+    def __init__(self, subject: Subject, chance: Random, stack: ExitStack, array: str | None) -> None:
         self._subject, self._chance, self._stack = subject, chance, stack
-        self._kind = chance.choice([chance.choice(KINDS), Course("alone", "field"), *[Course("alone", "queue")] * 3])
+        self._kind = chance.choice([chance.choice(_KINDS), Course("alone", "field"), *[Course("alone", "queue")] * 3])
+        self._kind = self._kind._replace(array=array or self._kind.array)
         self._tick = chance.randrange(50, 70)
         self._guests_tick = self._tick + chance.choice([0, 70, 70])  # Mostly where the store has no pages yet.
         # No stride divides another, or one road would be part of the other.
@@ -115,13 +120,13 @@ PAIRS = [(outer, inner) for outer in JOBS for inner in JOBS[:-1] if not (outer i
 PAIRS += [("compact", "save"), ("compact", "copy in"), ("copy in", "copy in")] * 4
 
 
-def overlap(subject: Subject, chance: Random, pair: tuple[str, str] | None = None) -> None:
+def overlap(subject: Subject, chance: Random, pair: tuple[str, str] | None = None, array: str | None = None) -> None:
     """Run jobs from start to end in the middle of another, at moments that its progress reports fix."""
     outer_kind, inner_kind = pair or chance.choice(PAIRS)
     before = set(subject.models)
     with ExitStack() as stack:
         stack.enter_context(commits_in_one_batch(chance.random() < 0.7))
-        meeting = _Meeting(subject, chance, stack)
+        meeting = _Meeting(subject, chance, stack, array)
         outer = meeting.job(outer_kind, arriving=chance.random() < 0.2)
         waiting = [
             meeting.job(inner_kind, arriving=chance.random() < (0.1 if outer.collects else 0.8))
@@ -156,7 +161,8 @@ def run_overlaps(new_site: NewSite, seed: int, count: int) -> Counter[str]:
     for number in range(count):
         with closing(Subject(new_site(), counts, dict)) as subject:
             try:
-                overlap(subject, Random(f"{seed}-{number}"), pairs[number % len(pairs)])
+                array = OTHER_ARRAYS[(number + number // len(pairs)) % len(OTHER_ARRAYS)]
+                overlap(subject, Random(f"{seed}-{number}"), pairs[number % len(pairs)], array)
                 subject.finish()
             except Exception as error:
                 error.add_note(f"in round {number}")

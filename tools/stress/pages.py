@@ -1,9 +1,10 @@
-"""Deletes and corrupts each page of a small store in turn, and each pack of a small bucket."""
+"""Deletes and corrupts each page of a small store in turn, and each pack of a small bucket or shared folder."""
 
 import random
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from pagestore import CorruptPageError, DamageError, MissingPageError, PagestoreError, Store
@@ -12,7 +13,7 @@ from tests import damage
 from tools.stress import specimen
 from tools.stress.harms import PACK_HARMS, corrupt_header
 from tools.stress.model import require_equal
-from tools.stress.sites import NewSite, Site, require_sound
+from tools.stress.sites import NewSite, require_sound
 from tools.stress.states import apply, fingerprint, first_state
 
 _HARMS = {
@@ -80,14 +81,15 @@ def run_pages(new_site: NewSite, seed: int, count: int | None) -> Counter[str]:
     with site.open() as store:
         specimen.fill(store)
         expected = specimen.read_all(store)
-        victims = sorted(site.bucket.packs() if site.bucket else damage.stored_pages(store))
+        contents = site.contents() if site.has_packs else {}
+        packs = [key for key in contents if key.startswith("packs/")]
+        victims = sorted(packs or damage.stored_pages(store))
+        try_harm = partial(_harm_pack, new_site, contents) if packs else partial(_harm_page, store)
         counts["in the store"] = len(victims)
         for victim in random.Random(seed).sample(victims, min(count or len(victims), len(victims))):
-            for harm in PACK_HARMS if site.bucket else _HARMS:
+            for harm in PACK_HARMS if packs else _HARMS:
                 try:
-                    counts["failed reads"] += (_harm_pack if site.bucket else _harm_page)(
-                        site, store, expected, victim, harm
-                    )
+                    counts["failed reads"] += try_harm(expected, victim, harm)
                 except Exception as error:
                     error.add_note(f"after {harm.__name__} on {victim}")
                     raise
@@ -96,14 +98,13 @@ def run_pages(new_site: NewSite, seed: int, count: int | None) -> Counter[str]:
     return counts
 
 
-def _harm_page(site: Site, store: Store, expected: dict[str, Any], page_id: str, harm: Any) -> int:
+def _harm_page(store: Store, expected: dict[str, Any], page_id: str, harm: Any) -> int:
     with _restored_afterwards(store):
         harm(store, page_id)
         return _check_harmed(store, expected, _HARMS[harm], page_id)
 
 
-def _harm_pack(site: Site, store: Store, expected: dict[str, Any], key: str, harm: Any) -> int:
-    harmed = site.copied()
-    harm(harmed.bucket.objects, key)
-    with harmed.open() as other:
+def _harm_pack(new_site: NewSite, contents: dict[str, bytes], expected: dict[str, Any], key: str, harm: Any) -> int:
+    harm(harmed := dict(contents), key)
+    with new_site().filled(harmed).open() as other:
         return _check_harmed(other, expected, DamageError, None)

@@ -1,5 +1,6 @@
 """Throwaway stores on each backend, and the low limits that make a small store behave like a large one."""
 
+import os
 import secrets
 import subprocess
 import tempfile
@@ -8,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -85,11 +87,31 @@ class Site:
             return pagestore.open(secrets.choice(self.mounts), **options)
         return pagestore.open(self.location, shared=self.shared or None, **options)
 
+    def contents(self) -> dict[str, bytes]:
+        """Each object of a bucket or file of a shared folder, by its key within the store."""
+        if self.shared:
+            root = Path(self.location, SHARED)
+            return {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+        keys = {key: key.removeprefix(self._prefix) for key in self._objects("")}
+        if self.bucket:
+            return {within: self.bucket.objects[key] for key, within in keys.items()}
+        return {within: _s3().get_object(Bucket=servers.BUCKET, Key=key)["Body"].read() for key, within in keys.items()}
+
+    def filled(self, contents: dict[str, bytes]) -> "Site":
+        """This new site, once it has been given the `contents` of another."""
+        for key, body in contents.items():
+            if self.shared:
+                (path := Path(self.location, SHARED, key)).parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(body)
+            elif self.bucket:
+                self.bucket.objects[self._prefix + key] = body
+            else:
+                _s3().put_object(Bucket=servers.BUCKET, Key=self._prefix + key, Body=body)
+        return self
+
     def copied(self) -> "Site":
         """Another bucket in memory with the same objects."""
-        copy = fake_site()
-        copy.bucket.objects.update(self.bucket.objects)
-        return copy
+        return fake_site().filled(self.contents())
 
     def require_nothing_left(self, store: pagestore.Store) -> None:
         """Delete every run and tag, collect, and look at what the backend still holds."""
@@ -114,19 +136,31 @@ class Site:
                 total += path.stat().st_blocks * 512
         return total
 
+    @property
+    def _prefix(self) -> str:
+        return f"{self.location.rpartition('/')[2]}/"
+
     def _objects(self, folder: str) -> dict[str, int]:
         if self.shared:
             return {path.name: path.stat().st_size for path in Path(self.location, SHARED, folder).iterdir()}
-        prefix = f"{self.location.rpartition('/')[2]}/{folder}"
+        prefix = self._prefix + folder
         if self.bucket:
             return {key: len(body) for key, body in self.bucket.objects.items() if key.startswith(prefix)}
-        replies = (
-            servers.s3_client(None).get_paginator("list_objects_v2").paginate(Bucket=servers.BUCKET, Prefix=prefix)
-        )
+        replies = _s3().get_paginator("list_objects_v2").paginate(Bucket=servers.BUCKET, Prefix=prefix)
         return {item["Key"]: item["Size"] for reply in replies for item in reply.get("Contents", ())}
 
 
 NewSite = Callable[[], Site]
+
+
+def _s3() -> Any:
+    return _client_of(os.environ["AWS_ENDPOINT_URL"], os.getpid())
+
+
+@cache
+def _client_of(endpoint: str, process: int) -> Any:
+    """A client is slow to make, and its connections must not be shared with a child."""
+    return servers.s3_client(endpoint)
 
 
 def fake_site() -> Site:

@@ -15,7 +15,7 @@ import psutil
 
 from tools.stress.children import PATIENCE_SECONDS, Child, Report, children
 from tools.stress.model import require_equal
-from tools.stress.sites import NewSite, Site, require_sound
+from tools.stress.sites import NewSite, Site, form_kinds, require_sound
 from tools.stress.states import fingerprint
 from tools.stress.waves import advance, first_wave
 
@@ -28,10 +28,10 @@ _MEMORY_SLACK = 4 << 20
 _S3_CACHE_MIB = 64  # the least that is allowed
 
 
-def _solve(report: Report, site: Site, seed: int, last_step: int) -> None:
+def _solve(report: Report, site: Site, seed: int, last_step: int, compression: str) -> None:
     os.environ["PAGESTORE_S3_CACHE_MIB"] = str(_S3_CACHE_MIB)
     process = psutil.Process()
-    with site.open(compression=["small", "fast"][seed % 2]) as store:
+    with site.open(compression=compression) as store:
         run = store.run("solver")
         if run.step is None:
             run.set_retention(keep_last=_KEEP_LAST, thin=_THIN)
@@ -139,7 +139,7 @@ def run_solver(new_site: NewSite, seed: int, count: int) -> Counter[str]:
     step, growths, most_memory = 0, [], 0
     for end in _lives(chance, count):
         with children() as start:
-            child = start(_solve, site, seed, count)
+            child = start(_solve, site, seed, count, ["small", "fast"][(seed + counts["kills"]) % 2])
             child.listen()
             require_equal("the step that the solver resumed at", child.heard[0][0], step)
             while (step := child.heard[-1][0]) < end:
@@ -150,6 +150,8 @@ def run_solver(new_site: NewSite, seed: int, count: int) -> Counter[str]:
             child.kill()
         kept = _check_kept(site, reference, child.heard[-1][0])
         disk.sample(step := kept[-1])
+        with site.open(readonly=True) as store:
+            counts["predicted forms"] += form_kinds(store)["predicted forms"]
         counts.update(kills=1, kept_steps_checked=len(kept), landed_unacknowledged=step - child.heard[-1][0])
         most_memory = max(most_memory, *(size or 0 for _, size in child.heard))
         if len(child.heard) >= _LONG_LIFE:

@@ -1,13 +1,13 @@
 """Commits whose whole content follows from their step and their course, so that any process can check any run."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import lru_cache, reduce
 from random import Random
 
 from pagestore import Checkpoint, NotFoundError, Run
 from tools.stress.courses import Course
 from tools.stress.model import require_equal
-from tools.stress.states import apply, fingerprint, following, state_at
+from tools.stress.states import Event, apply, fingerprint, following, state_at
 
 Itinerary = Callable[[int], tuple[Course, int]]  # from a step to its course, and how far along that it is
 
@@ -70,19 +70,31 @@ def undo_prune(run: Run, released: list[int]) -> bool:
 
 def check_step(checkpoint: Checkpoint) -> None:
     step = checkpoint.step
-    expected = reduce(apply, checkpoint.meta["events"], state_at(step))
-    require_equal(f"the state of {checkpoint}", fingerprint(checkpoint.load()), fingerprint(expected))
+    expected = _expected(step, tuple(checkpoint.meta["events"]))
+    require_equal(f"the state of {checkpoint}", fingerprint(checkpoint.load()), expected)
     require_equal(f"the archive of {checkpoint}", checkpoint.archives["cold"].load(), _cold(step))
     decisions = checkpoint.decisions
     require_equal(f"the decisions of {checkpoint}", (len(decisions), decisions[step]), (step + 1, -step))
 
 
-def check_steps(run: Run) -> None:
-    """Every kept checkpoint is right, and the last commit is there as a whole."""
+@lru_cache(4096)
+def _expected(step: int, events: tuple[Event, ...]) -> str:
+    return fingerprint(reduce(apply, events, state_at(step)))
+
+
+def check_steps(run: Run, checked: set[str] | None = None) -> None:
+    """Every kept checkpoint is right, and the last commit is there as a whole.
+
+    `checked` collects ids, so that a checkpoint that several runs have is loaded once. That suits only a local store,
+    where all runs read the same forms.
+    """
+    checked = set() if checked is None else checked
     checkpoints = run.checkpoints()
     require_equal(f"the newest checkpoint of {run}", checkpoints[-1].step if checkpoints else None, run.step)
     for checkpoint in checkpoints:
-        check_step(checkpoint)
+        if checkpoint.id not in checked:
+            check_step(checkpoint)
+            checked.add(checkpoint.id)
     if checkpoints:
         events = [entry.event for entry in run.journal() if entry.step > checkpoints[0].step]
         require_equal(f"the journal of {run}", events, list(range(checkpoints[0].step + 1, checkpoints[-1].step + 1)))
