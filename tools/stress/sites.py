@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import subprocess
 import tempfile
 import uuid
@@ -99,6 +100,8 @@ class Site:
 
     def filled(self, contents: dict[str, bytes]) -> "Site":
         """This new site, once it has been given the `contents` of another."""
+        if self.shared:
+            shutil.rmtree(self.location, ignore_errors=True)  # An empty store may have been made there.
         for key, body in contents.items():
             if self.shared:
                 (path := Path(self.location, SHARED, key)).parent.mkdir(parents=True, exist_ok=True)
