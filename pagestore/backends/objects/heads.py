@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -43,7 +44,17 @@ class Version(NamedTuple):
 
     def as_head(self) -> Head:
         record = self.record
-        return Head(record.name, record.value, record.roots, record.revision, self, bool(record.pending))
+        return Head(
+            record.name, record.value, record.roots, record.revision, _Token(record, self), bool(record.pending)
+        )
+
+
+@dataclass(frozen=True)
+class _Token:
+    """Two are equal if their records are. In a shared folder a mere read can change the ETag, to prove it current."""
+
+    record: HeadRecord
+    version: Version = field(compare=False)
 
 
 def stamped(record: HeadRecord, epoch: int) -> HeadRecord:
@@ -125,8 +136,8 @@ class Heads:
         seen = self._seen.get(head.name)
         if seen is not None and seen.record.revision == head.revision:
             return seen
-        if isinstance(head.token, Version):
-            return head.token
+        if isinstance(head.token, _Token):
+            return head.token.version
         return self.read(head.name) if head.revision else Version(HeadRecord(head.name), None)
 
     def swap(self, old: Version, record: HeadRecord) -> tuple[Version | None, bool]:
