@@ -190,7 +190,7 @@ class Collector:
 
 
 def _as_if_deleted(version: Version) -> Version:
-    return version._replace(record=emptied(version.record)) if version.record.value is not None else version
+    return Version(emptied(version.record), version.etag) if version.record.value is not None else version
 
 
 def _pending_packs(survey: _Marking) -> set[str]:

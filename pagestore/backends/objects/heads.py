@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -36,11 +35,16 @@ _PAUSES_FOR_A_COLLECTOR = 6  # They take up to about three seconds.
 _SECONDS_BETWEEN_LOOKS = 30
 
 
-class Version(NamedTuple):
-    """A head's record as it was once stored. The ETag is None if there was no such object."""
+@dataclass(frozen=True)
+class Version:
+    """A head's record as it was once stored. The ETag is None if there was no such object.
+
+    Versions with equal records are equal. A reader of a shared folder swaps a record for itself to prove that it is
+    current, and must not take the new ETag for a sign that a collector has moved the pages that it misses.
+    """
 
     record: HeadRecord
-    etag: str | None
+    etag: str | None = field(compare=False)
 
     def as_head(self) -> Head:
         record = self.record

@@ -380,3 +380,14 @@ def test_a_load_from_a_lost_pack_raises_and_does_not_try_for_ever(tmp_path, monk
     monkeypatch.setattr(os, "rename", lambda *names, **options: swaps_left.pop() or rename(*names, **options))
     with pagestore.open(tmp_path / "s") as store, pytest.raises(pagestore.MissingPageError):
         store.run("r").load()
+
+
+def test_a_load_from_a_lost_pack_raises(shared, tmp_path):
+    shared.run("a").save(cells(1))
+    max(tmp_path.rglob("*.pack"), key=os.path.getmtime).write_bytes(b"")
+    with pytest.raises(pagestore.CorruptPageError):
+        pagestore.open(shared.location).run("a").load()
+    for pack in tmp_path.rglob("*.pack"):
+        pack.unlink()
+    with pytest.raises(pagestore.MissingPageError):
+        pagestore.open(shared.location).run("a").load()
