@@ -371,15 +371,15 @@ class Store:
         return store_html(self._backend)
 
     def _spare_pages(self, other: "Store | PackedFile | str | os.PathLike[str]", stack: ExitStack) -> FormSource:
-        from pagestore.maintenance.packed_file import PackedFile
+        from pagestore.maintenance.packed_file import PackedFile, contents_of
 
         self._open.require_writable()
         if isinstance(other, str | os.PathLike):
             where = os.path.expanduser(other)
             if os.path.isfile(where):
-                return stack.enter_context(PackedFile(where))
+                return contents_of(stack.enter_context(PackedFile(where)))
             other = stack.enter_context(open(where, readonly=True, single_host=bool(self._options["single_host"])))
-        return other._backend.source() if isinstance(other, Store) else other
+        return other._backend.source() if isinstance(other, Store) else contents_of(other)
 
     def _tagged(self, head: Head) -> Checkpoint:
         view = self._open.view_at(head)

@@ -31,6 +31,7 @@ def open_backend(
     single_host: bool = False,
     client: Any = None,
 ) -> Backend:
+    """Choose the backend for a location, and open it. The arguments are those of `pagestore.open`."""
     refuse_inside_a_busy_handler()
     if not isinstance(location, str) or location.startswith("s3://"):
         from pagestore.backends.objects.opening import open_blobs  # Here, since most programs never need it.
@@ -62,7 +63,10 @@ def open_backend(
 
 
 def refuse_remote_path(location: str, *, strictly: bool = False) -> None:
-    """`laptop:/data/x` would make a local folder. Only `strictly` is `laptop:x` refused, which may be meant as one."""
+    """Raise `UsageError` for a path such as `laptop:/data/x`, which would otherwise make a local folder.
+
+    `laptop:x` may be meant as a local name, and is refused only `strictly`.
+    """
     match = _REMOTE_PATH.match(location)
     if not match or location.startswith(("s3://", MEMORY)) or os.path.isdir(location):
         return

@@ -9,7 +9,8 @@ import click
 from pagestore import BackendError
 from pagestore.cli.options import dry_run_option, json_option, open_store, store_argument, yes_option
 from pagestore.cli.output import FAILED, confirmed, emit_json, progress_bars, say
-from pagestore.maintenance.salvage import SalvageLoss, SalvageReport
+from pagestore.maintenance.salvage import SalvageReport
+from pagestore.maintenance.salvage_plan import SalvageLoss
 from pagestore.maintenance.verify import VerifyReport
 from pagestore.support.units import plural, size
 

@@ -25,12 +25,27 @@ from pagestore.trees.writer import DraftWriter
 
 @dataclass
 class CopyReport:
-    runs: list[str] = field(default_factory=list)  # created, brought up to date, or given back pruned checkpoints
+    """What `Store.copy_to` did.
+
+    Attributes:
+        runs: The runs that were created in the target, brought up to date, or given back pruned checkpoints.
+        tags: The tags that were created there.
+        up_to_date: The runs that were left alone, since the target has them at the same point or a later one.
+        held_back: Those of `up_to_date` that lack checkpoints or events of the source, and have a standing policy in
+            the target, so that nothing was given back.
+        without_events: The runs whose old events were not given back, since they would leave a gap in the journal.
+        unreadable_tags: Damaged tags of the source, of which it is not known whether they belong to the copied runs.
+        sent_pages: How many pages were sent.
+        sent_bytes: Their stored size.
+        reused_pages: How many pages the target had already.
+    """
+
+    runs: list[str] = field(default_factory=list)
     tags: list[str] = field(default_factory=list)
-    up_to_date: list[str] = field(default_factory=list)  # runs that the target has as they are, or gone further
-    held_back: list[str] = field(default_factory=list)  # those of them whose standing policy there released some
-    without_events: list[str] = field(default_factory=list)  # runs whose old events would leave a gap in the journal
-    unreadable_tags: list[str] = field(default_factory=list)  # damaged, so it is not known whose they are
+    up_to_date: list[str] = field(default_factory=list)
+    held_back: list[str] = field(default_factory=list)
+    without_events: list[str] = field(default_factory=list)
+    unreadable_tags: list[str] = field(default_factory=list)
     sent_pages: int = 0
     sent_bytes: int = 0
     reused_pages: int = 0
@@ -133,7 +148,10 @@ class _Copier:
         return there
 
     def _send(self, view: View, replaced: View, *, older: View, newer: View) -> View:
-        """`older` and `newer` are the first two, in the order of how far they have gone."""
+        """Commit the merge of the source's `view` and the target's `replaced`, and return the target's new view.
+
+        `older` and `newer` are those same two views, in the order of how far they have gone.
+        """
         with closing(self._target.begin(replaced.head)) as transaction:
             if replaced.head.value is None and (relative := self._relative(view)):
                 transaction.adopt(relative)
@@ -158,7 +176,10 @@ class _Copier:
         return there
 
     def _relative(self, view: View) -> Head | None:
-        """Where each head has pages of its own, one that is likely to have these: a parent, a sibling or a child."""
+        """A head of the target that is likely to have many of these pages: a parent, a sibling or a child.
+
+        It is needed only where each head has its own index of pages.
+        """
         if self._target.shares_pages():
             return None
         if self._branches is None:
@@ -171,7 +192,10 @@ class _Copier:
         return next((head for head in map(self._target.head, filter(None, names)) if head.value is not None), None)
 
     def _withdraw_acknowledgements(self, there: View, run: View) -> None:
-        """Before `run` takes the place of `there`, in which the same positions may have been those of other effects."""
+        """Before `run` replaces `there`, forget the deliveries of any effects that the two do not share.
+
+        The same positions in the outbox may be those of other effects in `run`.
+        """
 
         def attempt() -> None:
             head, done = read_acknowledged(self._target, there.name, run.timeline)

@@ -51,15 +51,57 @@ def write_packed(stream: BinaryIO, description: Description, count: int, forms: 
 
 
 class PackedFile:
-    """An open packed file whose checksum and limits have been checked. It is a `FormSource`.
+    """A file that `Store.pack` wrote, opened and checked, to give to `Store.unpack` or as `verify(repair_from=)`.
 
-    `max_bytes` bounds the size of all its pages once they are decompressed.
+    Both take a path too. Open the file yourself to check it before making a store, or to use it more than once. Close
+    it afterwards, or use `with`. Its `len` is its number of pages.
+
+    Args:
+        file: The file's path.
+        max_bytes: The most that its pages may hold together, once they are decompressed. The default is 1 TiB.
+        progress: Is called with the phase, the bytes that have been read, and the file's size.
+
+    Attributes:
+        path: The file's path.
+        size: The file's size in bytes.
+
+    Raises:
+        NotFoundError: There is no such file.
+        FormatError: It is not a packed file, is cut short or altered, or is of a later release.
+        LimitError: It is larger than `max_bytes`, or than the format allows.
     """
 
     def __init__(self, file: FileName, *, max_bytes: int | None = None, progress: Progress = no_progress) -> None:
+        self._contents = PackedContents(file, max_bytes, progress)
+        self.path = self._contents.path
+        self.size = self._contents.size
+
+    def __len__(self) -> int:
+        return len(self._contents.places)
+
+    def close(self) -> None:
+        """Let go of the file. `with` calls it."""
+        self._contents.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def contents_of(packed: PackedFile) -> "PackedContents":
+    """The way behind the handle, for pagestore's own use."""
+    return packed._contents
+
+
+class PackedContents:
+    """The description and the forms in an open packed file, whose checksum and limits are checked. A `FormSource`."""
+
+    def __init__(self, file: FileName, max_bytes: int | None, progress: Progress) -> None:
         self.path = Path(file)
         self._stream = open_existing(self.path)
-        self._places: dict[PageId, tuple[int, int, int]] = {}  # offset, the header's length, the form's length
+        self.places: dict[PageId, tuple[int, int, int]] = {}  # offset, the header's length, the form's length
         self._checksum = blake3()
         try:
             with file_errors(self.path, "read"):
@@ -69,9 +111,6 @@ class PackedFile:
             self.close()
             raise
 
-    def __len__(self) -> int:
-        return len(self._places)
-
     def view(self) -> AbstractContextManager[FormView]:
         return nullcontext(self)
 
@@ -79,11 +118,11 @@ class PackedFile:
         """The kernel reads ahead."""
 
     def form(self, page_id: PageId) -> bytes | None:
-        place = self._places.get(page_id)
+        place = self.places.get(page_id)
         return None if place is None else self._read_at(place[0], place[2])
 
     def header(self, page_id: PageId) -> Header | None:
-        place = self._places.get(page_id)
+        place = self.places.get(page_id)
         return None if place is None else parse_header(page_id, self._read_at(*place[:2]), place[2])
 
     def refusal(self, problem: str) -> FormatError:
@@ -91,12 +130,6 @@ class PackedFile:
 
     def close(self) -> None:
         self._stream.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _read_at(self, offset: int, length: int) -> bytes:
         with file_errors(self.path, "read"):
@@ -130,16 +163,16 @@ class PackedFile:
                 header = parse_header(page_id, self._take(length))
             except DamageError as error:
                 raise self.refusal(f"is altered: at byte {offset:,}, a page is corrupt ({error.cause})") from None
-            if page_id in self._places:
+            if page_id in self.places:
                 raise self.refusal(f"holds the page {page_id.hex()} twice")
-            self._places[page_id] = offset, header.header_bytes, length
+            self.places[page_id] = offset, header.header_bytes, length
             content += header.body_bytes
             if content > max_bytes:
                 raise LimitError(
                     f"{str(self.path)!r} holds more than {max_bytes:,} bytes once decompressed; "
                     "if you trust it, raise --max-bytes (max_bytes=)"
                 )
-            if len(self._places) % 64 == 0:
+            if len(self.places) % 64 == 0:
                 progress("reading", offset, self.size)
         if self._stream.read(_CHECKSUM_BYTES + 1) != self._checksum.digest():
             raise self.refusal("is altered: it fails its checksum")

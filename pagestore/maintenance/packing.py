@@ -23,7 +23,7 @@ from pagestore.history.segments import Chain, Segment, in_steps
 from pagestore.history.tails import Tails
 from pagestore.history.timeline import Origin, Timeline, Witness, state_of
 from pagestore.history.view import OUTBOX, RUN, View
-from pagestore.maintenance.packed_file import Description, PackedFile, write_packed
+from pagestore.maintenance.packed_file import Description, PackedContents, PackedFile, contents_of, write_packed
 from pagestore.maintenance.transfer import transfer
 from pagestore.maintenance.verify import check_chain
 from pagestore.pages.backend import Backend, Progress, retrying, swap
@@ -41,7 +41,15 @@ from pagestore.support.user_files import FileName, new_file
 
 @dataclass(frozen=True)
 class PackReport:
-    """What a packed file holds, and under which name."""
+    """What `Store.pack` wrote, or `Store.unpack` added.
+
+    Attributes:
+        run: The run's name in the file or, after `unpack`, in the store.
+        checkpoints: How many checkpoints it has.
+        step: Its newest step.
+        pages: How many pages the file holds.
+        file_bytes: The size of the file.
+    """
 
     run: str
     checkpoints: int
@@ -66,7 +74,8 @@ def pack(known: View, file: FileName, step: int | None, *, overwrite: bool, prog
     return known.read(write)
 
 
-def unpack(backend: Backend, packed: PackedFile, name: str | None, progress: Progress) -> PackReport:
+def unpack(backend: Backend, file: PackedFile, name: str | None, progress: Progress) -> PackReport:
+    packed = contents_of(file)
     description = packed.description
     name = checked_name(description.name if name is None else name, "a run")
     taken = ConflictError(f"run {name!r} already exists, and is unchanged; choose another name with --as (name=)")
@@ -90,7 +99,7 @@ def unpack(backend: Backend, packed: PackedFile, name: str | None, progress: Pro
     if description.acknowledged is not None:
         swap(backend, backend.head(OUTBOX + name), description.acknowledged)
     retrying(lambda: part_if_unpacked_again(View(backend, backend.head(RUN + name)), description.name))
-    return PackReport(name, timeline.checkpoints.size, timeline.step, len(packed), packed.size)
+    return PackReport(name, timeline.checkpoints.size, timeline.step, len(file), file.size)
 
 
 def _alone(view: View, step: int) -> Timeline:
@@ -128,9 +137,10 @@ def _forms(reader: BulkReader, content: Mapping[PageId, Header], progress: Progr
 
 
 def _form(reader: BulkReader, page_id: PageId, content: Mapping[PageId, Header]) -> bytes:
-    """A delta on a page that is not content loses its bases, or the file would give away states that it leaves out.
+    """The form to pack for a page.
 
-    So does one that breaks the rank rule among the forms that `content` lists, as after a compaction meanwhile.
+    A delta is encoded anew if its base is not in `content`, or the file would give away states that it leaves out. So
+    is one that breaks the rank rule among the headers in `content`, as after a compaction meanwhile.
     """
     form, page = reader.checked_form(page_id)
     header = parse_header(page_id, form)
@@ -139,7 +149,7 @@ def _form(reader: BulkReader, page_id: PageId, content: Mapping[PageId, Header])
     return form if fits else encode_again(page_id, page, form)
 
 
-def _checked_timeline(packed: PackedFile, progress: Progress) -> Timeline:
+def _checked_timeline(packed: PackedContents, progress: Progress) -> Timeline:
     """Anyone can work out a checksum, so the pages are checked too, even those that the store has already."""
     timeline, reader = Timeline.from_bytes(packed.description.timeline), BulkReader(packed)
     if packed.description.acknowledged is not None:
@@ -173,7 +183,7 @@ def _check_depths(headers: Mapping[PageId, Header]) -> None:
 
 
 def _check_history(reader: PageReader, timeline: Timeline, newest: int) -> None:
-    """No id covers a head's value, so it is held against the pages that it names."""
+    """No page id covers the timeline itself, so compare it with the pages that it names."""
     before = None
     for entry in timeline.checkpoints.entries(reader):
         manifest = Manifest.read(reader, entry.id)

@@ -27,6 +27,8 @@ _READ_AHEAD = 256
 
 @dataclass
 class Branch:
+    """A run or a tag in the tree of forks, and how it grew."""
+
     listing: HeadOverview
     depth: int  # how many forks lie between it and a run that is none
     growth: list[tuple[int, int]] = field(default_factory=list)  # each step, and the bytes that it keeps by then
@@ -34,6 +36,8 @@ class Branch:
 
 @dataclass
 class Costs:
+    """The figures of the HTML report. A *part* is a value near the top of a state, named by its path."""
+
     branches: list[Branch]  # each after the run that it came from
     stored: Counter[str] = field(default_factory=Counter)  # by part, over all history
     largest: dict[str, int] = field(default_factory=dict)  # the logical size of each part, at its largest

@@ -31,7 +31,7 @@ class LogItem(NamedTuple):
 
 @dataclass(frozen=True)
 class DamageSurvey:
-    """Heads that see the same forms, and what is wrong with those."""
+    """The bad pages under a group of heads that all read the same stored forms."""
 
     heads: list[Head]
     source: PlacedSource
@@ -45,7 +45,7 @@ class DamageSurvey:
 
     @cached_property
     def causes(self) -> list[PageId]:
-        """The bad pages whose bases are sound or lead back to them. Any other counts as the fault of one of these."""
+        """The bad pages that are bad in themselves: their bases are sound, or lead back to them in a cycle."""
         bases = {page_id: self.headers[page_id].bases if page_id in self.headers else () for page_id in self.bad}
         return sorted(on_cycles(bases).union(key for key in bases if self.bad.keys().isdisjoint(bases[key])))
 
@@ -109,9 +109,10 @@ class Surveyor:
         return [heads] if self._shared and heads else [[head] for head in heads]
 
     def survey(self, heads: Sequence[Head]) -> DamageSurvey:
-        """Reads are not roots, so a page can be released, or re-encoded off its base, and collected under a pass.
+        """Find the bad pages that these heads reach.
 
-        Only one that is still reached, and still bad, from heads that were read afterwards is a fault.
+        A collector may delete a page while it is being checked, if the page was released or is no longer a base. So a
+        page is a fault only if it is still reached, and still bad, after the heads have been read again.
         """
         found = self._pass(heads, keep_headers=False)
         earlier: list[set[PageId]] = []
@@ -170,7 +171,7 @@ class Surveyor:
 
 
 def _copy_name(found: DamageSurvey, page_id: PageId, known: dict[PageId, bytes], depth: int = 0) -> bytes:
-    """Names the very forms that a read of the page would use, those of its bases included."""
+    """A name for the stored forms that a read of the page uses, with its bases. Heads that share those get one name."""
     if page_id not in known:
         try:
             parts = [found.source.place(page_id)]

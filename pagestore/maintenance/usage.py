@@ -52,28 +52,52 @@ class HeadOverview:
 
 @dataclass(frozen=True)
 class RunUsage:
+    """The space that one run or tag takes.
+
+    Attributes:
+        name: Its name.
+        is_tag: Whether it is a tag.
+        checkpoints: How many checkpoints it keeps.
+        logical_bytes: The size of its states, if each were stored whole and uncompressed.
+        stored_bytes: The stored size of all that it keeps, shared or not.
+        own_bytes: The part of that which nothing else keeps, and which deleting it would let `gc` free.
+        retention: Its standing policy, if it has one.
+    """
+
     name: str
     is_tag: bool
     checkpoints: int
-    logical_bytes: int  # of its states, as if each were stored whole and uncompressed
-    stored_bytes: int  # of all that it keeps alive
-    own_bytes: int  # of what nothing else keeps alive, which deleting it would let gc free
+    logical_bytes: int
+    stored_bytes: int
+    own_bytes: int
     retention: Retention | None
 
 
 @dataclass(frozen=True)
 class Usage:
-    """Each page and each checkpoint is counted once in the totals, however many runs hold it."""
+    """What `Store.usage` measured. The totals count each page and each checkpoint once, however many runs hold it.
+
+    Attributes:
+        checkpoints: How many checkpoints the runs and tags keep.
+        logical_bytes: The size of their states, if each were stored whole and uncompressed.
+        stored_bytes: The stored size of the pages that the runs and tags keep.
+        pages: How many pages those are.
+        runs: The figures of each run, and then of each tag.
+        disk_bytes: The real size of the store's files, or of its objects in a bucket.
+        undo_bytes: What is kept only so that a change can be undone, which `gc` frees.
+        garbage_bytes: What nothing keeps, which `gc` or a standing policy frees.
+        reusable_bytes: Space in a local store's file that is free for new pages.
+    """
 
     checkpoints: int
     logical_bytes: int
     stored_bytes: int
     pages: int
-    runs: list[RunUsage]  # and tags
-    disk_bytes: int  # the real size of the folder, or of the objects in the bucket
-    undo_bytes: int  # of what is kept only so that a change can be undone, which `gc` frees
-    garbage_bytes: int  # of what nothing keeps, which `gc` or a standing policy frees
-    reusable_bytes: int  # free for new pages inside a local store's file
+    runs: list[RunUsage]
+    disk_bytes: int
+    undo_bytes: int
+    garbage_bytes: int
+    reusable_bytes: int
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,16 @@ from pagestore.pages.reader import PageReader
 
 
 class Affected(NamedTuple):
-    """A checkpoint that cannot be loaded whole."""
+    """A checkpoint that cannot be loaded whole.
 
-    run: str  # or a tag's name
+    Attributes:
+        run: The name of its run or its tag.
+        step: Its step.
+        id: Its id, in hex.
+        is_tag: Whether `run` names a tag.
+    """
+
+    run: str
     step: int
     id: str
     is_tag: bool = False
@@ -28,24 +35,46 @@ class Affected(NamedTuple):
 
 @dataclass(frozen=True)
 class Fault:
+    """One bad page, and all that it affects.
+
+    Attributes:
+        page_id: The page's id, in hex.
+        kind: "missing" or "corrupt".
+        cause: What is wrong with it, in words.
+        checkpoints: The checkpoints of all runs and tags that need it.
+        parts: What else needs it, in words, such as a run's journal.
+    """
+
     page_id: str
-    kind: str  # "missing" or "corrupt"
+    kind: str
     cause: str
     checkpoints: list[Affected]
-    parts: list[str]  # what else it affects, such as a run's journal
+    parts: list[str]
 
 
 @dataclass(frozen=True)
 class VerifyReport:
+    """What `Store.verify` found.
+
+    Attributes:
+        pages: How many pages were checked.
+        stored_bytes: Their stored size.
+        faults: The bad pages. After a repair, those that remain.
+        problems: Faults that are in no one page, in words, such as an unreadable head or a broken chain of events.
+        quick: Whether pages were only looked for, and not hashed.
+        repaired: The ids, in hex, of the pages that were stored again from `repair_from`.
+    """
+
     pages: int
     stored_bytes: int
     faults: list[Fault]
-    problems: list[str]  # faults that are not in one page: a broken chain, an unreadable head
+    problems: list[str]
     quick: bool = False
-    repaired: list[str] = field(default_factory=list)  # pages that were stored again; `faults` are those that remain
+    repaired: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
+        """Whether there are neither faults nor problems."""
         return not (self.faults or self.problems)
 
 
@@ -64,6 +93,7 @@ def verify(
 def check(
     surveyor: Surveyor, only: str | None, *, quick: bool, record: bool, repair_from: FormSource | None = None
 ) -> VerifyReport:
+    """Verify every run and tag, or `only` one head. With `record`, note the bad pages in the store for its writers."""
     if broken := surveyor.backend.check_structure():
         return VerifyReport(0, 0, [], broken, quick)
     groups = surveyor.groups(only)
@@ -138,7 +168,10 @@ def _parts(timeline: Timeline) -> list[tuple[str, list[PageId]]]:
 def check_chain(
     reader: PageReader | None, kind: str, chain: Chain, followed: set[tuple[PageId, Position | None]]
 ) -> None:
-    """Each segment must follow the one before. `followed` has those known to, since forks share their first ones."""
+    """Raise `ReplayError` unless each segment follows the one before. With no `reader`, check only the chain's end.
+
+    `followed` collects the segments that have been checked, since forks share their first ones.
+    """
     if (newest := chain.log.newest) and (newest.start + newest.size, newest.id) != chain.end:
         raise ReplayError(f"its {kind}s do not end where its head says")
     if reader is None:

@@ -64,6 +64,7 @@ UNDO = "undo/"
 
 
 def retrying(attempt: Callable[[], Result], before_again: Callable[[], None] = lambda: None) -> Result:
+    """Call `attempt` until it does not raise `RetryError`, up to a limit, with `before_again` between the calls."""
     for _ in range(_ATTEMPTS - 1):
         try:
             return attempt()
@@ -102,16 +103,30 @@ def unused_revision() -> int:
 
 @dataclass(frozen=True)
 class GcReport:
-    """What a collection found and did or, in a dry run, would do."""
+    """What `Store.gc` found and did or, in a dry run, would do.
+
+    Attributes:
+        live_pages: How many pages are kept, delta bases included.
+        live_bytes: Their stored size.
+        deleted_pages: How many pages were deleted.
+        deleted_bytes: Their stored size.
+        reusable_bytes: Space in a local store's file that is free for new pages, but not given back.
+        returned_bytes: Space that went back to the filesystem or the bucket.
+        pending_bytes: Space that is held for commits that are under way, or whose writer was killed.
+        pending_heads: The heads, such as "run/NAME", whose next commit or deletion frees that space. A local store
+            names none.
+        reencoded_pages: How many pages `compact=True` has stored in a new form.
+        dry_run: Whether nothing was changed.
+    """
 
     live_pages: int
     live_bytes: int
     deleted_pages: int
     deleted_bytes: int
-    reusable_bytes: int = 0  # free for new pages, but still taken from the filesystem
-    returned_bytes: int = 0  # given back to the filesystem or the bucket
-    pending_bytes: int = 0  # held for writes under way
-    pending_heads: tuple[str, ...] = ()  # such as "run/NAME": those whose next commit or deletion frees them
+    reusable_bytes: int = 0
+    returned_bytes: int = 0
+    pending_bytes: int = 0
+    pending_heads: tuple[str, ...] = ()
     reencoded_pages: int = 0
     dry_run: bool = False
 
@@ -127,13 +142,17 @@ class Footprint(NamedTuple):
 
 @runtime_checkable
 class StatePageProvider(Protocol):
-    """Gives pages by id."""
+    """Reads pages by id, as `Store.pages` does. An id is given as 64 hex digits or 32 bytes.
+
+    Both methods raise `UsageError` for a malformed id, `MissingPageError` for a page that is not stored, and
+    `CorruptPageError` for one that is damaged.
+    """
 
     def get(self, page_id: str | bytes) -> bytes:
-        """The page's bytes, checked against its id. Raises `MissingPageError` or `CorruptPageError`."""
+        """The page's bytes, checked against its id. For an engine's own page they are the body that it stored."""
 
     def links(self, page_id: str | bytes) -> tuple[str, ...]:
-        """The ids of the pages that this page keeps alive."""
+        """The ids, in hex, of the pages that this page keeps alive."""
 
 
 class FormView(Protocol):
@@ -147,13 +166,18 @@ class FormView(Protocol):
 
 
 class FormSource(Protocol):
-    def view(self) -> AbstractContextManager[FormView]: ...
+    """Where stored forms are read from: a backend, an open transaction or a packed file."""
+
+    def view(self) -> AbstractContextManager[FormView]:
+        """Open a view, and close it soon: on a local store it is a read transaction."""
 
     def prefetch(self, page_ids: Sequence[PageId]) -> None:
         """A hint that these pages, and so their delta bases, are about to be read in this order."""
 
 
 class PlacedSource(FormSource, Protocol):
+    """A source that also knows where its forms are stored, which `verify` needs."""
+
     def place(self, page_id: PageId) -> bytes:
         """Equal for two heads exactly when they read the same stored form of the page."""
 
@@ -185,7 +209,10 @@ class Transaction(Protocol):
         """
 
     def reuse(self, page_ids: Iterable[PageId]) -> set[PageId]:
-        """Keep, and return, those that are stored soundly with their bases. It says nothing of their links."""
+        """Return those of the pages that are stored soundly, with all their delta bases, and keep them for this commit.
+
+        The pages that they link to are neither checked nor kept.
+        """
 
     def adopt(self, other: Head) -> None:
         """Let the commit name whatever `other` reaches. Raises `RetryError`, now or at commit, if that is gone."""
@@ -194,10 +221,11 @@ class Transaction(Protocol):
         """Pin the bases of all that was put, so that no collection can make the commit raise `RetryError`."""
 
     def invite(self, roots: Sequence[PageId], earlier: bytes | None) -> bytes:
-        """What another process passes to `Backend.contribute`, to add pages to this commit.
+        """An invitation, which another process passes to `Backend.contribute` to add pages to this commit.
 
-        It may then read and name what `roots` reach, which the head must reach too. `earlier` is its receipt from the
-        commit that stored those, if it still has that contribution, and spares it being told what it knows.
+        That process may read and name the pages that `roots` reach, all of which the head must reach too. If it still
+        has its contribution to the previous commit, `earlier` is that contribution's receipt, and the invitation then
+        leaves out what the process already knows.
         """
 
     def include(self, receipt: bytes) -> None:
@@ -232,10 +260,11 @@ class Contribution(Protocol):
 
 
 class Backend(StatePageProvider, Protocol):
-    """As a `StatePageProvider`, it gives every page that some head reaches."""
+    """All that the layers above ask of a store. As a `StatePageProvider`, it gives every page that a head reaches."""
 
     @property
-    def location(self) -> str: ...
+    def location(self) -> str:
+        """Where the store is, for people."""
 
     @property
     def address(self) -> object:
@@ -248,15 +277,22 @@ class Backend(StatePageProvider, Protocol):
         """The existing heads whose names start with `prefix`, sorted by name, less those given to `on_fault`."""
 
     def source(self, head: Head | None = None, *, cached: bool = True) -> FormSource:
-        """At least the pages that `head` reaches, or that any head does. Uncached, it trusts no local copy."""
+        """The forms of at least the pages that `head` reaches or, with None, that any head does.
+
+        Unless `cached`, all is read from the store again.
+        """
 
     def fresh_sources(self) -> Callable[[Head], PlacedSource]:
         """Makes sources that trust nothing read before this call, and give a header only if its form is there too."""
 
-    def begin(self, head: Head) -> Transaction: ...
+    def begin(self, head: Head) -> Transaction:
+        """Start a commit that replaces this version of the head. The caller must close it."""
 
     def contribute(self, invitation: bytes, earlier: Contribution | None) -> Contribution:
-        """`earlier` is the one whose receipt the invitation was made with. Raises if that came from another store."""
+        """Join a commit that another process has begun. Raises `BackendError` if that process has another store open.
+
+        `earlier` is the contribution whose receipt was given to `Transaction.invite`, if any.
+        """
 
     def excerpt(self, head: Head, page_ids: Collection[PageId]) -> bytes:
         """What lets another process read just these pages of the head, without looking through all the others."""
@@ -301,7 +337,8 @@ class Backend(StatePageProvider, Protocol):
     def garbage_bytes(self, kept: Container[PageId]) -> int:
         """What a collection would free, if `kept` has the pages that the heads keep."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Let go of the store. Later calls raise `UsageError`."""
 
 
 def swap(backend: Backend, head: Head, value: bytes | None) -> Head:

@@ -32,6 +32,7 @@ class Base(NamedTuple):
 
 
 def whole_form(page_id: PageId, page: Page, width: int = 0) -> bytes:
+    """A form of the page that needs no other page. `width` is the size of its numbers, or 0 if it has none."""
     return form_without_bases(page_id, page, width, *encode_whole(page.body, width))
 
 
@@ -41,7 +42,7 @@ def form_without_bases(page_id: PageId, page: Page, width: int, codec: int, payl
 
 
 def first_size(header: Header) -> int:
-    """The payload of the form that began a chain of predicted forms, which pass its budget on unspent."""
+    """The payload size of the form that began this chain of predicted forms. They all inherit its budget unspent."""
     return header.budget // _BUDGET_IN_WHOLE_PAGES
 
 
@@ -121,6 +122,7 @@ def encode_whole(body: Buffer, width: int) -> tuple[int, list[Buffer]]:
 def _delta_form(
     page_id: PageId, page: Page, codec: int, width: int, bases: Sequence[Base], age: int, payload: Sequence[Buffer]
 ) -> bytes | None:
+    """The form, or None if its chain would be too deep, or its payload too large for the chain's budget or the page."""
     size = sum(map(len, payload))
     rank = least_rank(codec, [base.header.rank for base in bases])
     budget = max(base.header.budget for base in bases)

@@ -9,7 +9,7 @@ from pagestore.pages.page import Buffer, PageId
 
 
 class Overlay:
-    """Over an open view. It is a `FormSource` too, for as long as that view is open."""
+    """Shows new forms in front of an open view. It is a `FormSource` too, for as long as that view is open."""
 
     def __init__(self, forms: Mapping[PageId, bytes], under: FormView) -> None:
         self._forms = forms
@@ -33,7 +33,7 @@ class Overlay:
 
 
 class OverlaidSource:
-    """Over a source, of which it opens a view for each of its own."""
+    """Shows new forms in front of a source. Each of its views opens a view of that source."""
 
     def __init__(self, forms: Mapping[PageId, bytes], under: FormSource) -> None:
         self._forms = forms

@@ -40,7 +40,7 @@ def page_id(body: Buffer, links: Sequence[PageId] = (), domain: bytes = b"") -> 
 
 
 def checked_id(page: Page) -> PageId:
-    """The id of a page that is about to be stored."""
+    """The id of a page that is about to be stored. Raises `LimitError` if the page is too large."""
     if len(page.body) > MAX_BODY_BYTES or len(page.links) > MAX_LINKS:
         raise LimitError(f"a page may have at most {MAX_BODY_BYTES >> 20} MiB and {MAX_LINKS:,} links")
     return page_id(*page)

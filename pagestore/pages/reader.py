@@ -27,7 +27,7 @@ _Stored: TypeAlias = tuple[PageId, Header, Buffer]  # a form, with its payload
 
 
 class _TooDeepError(Exception):
-    pass
+    """A chain is deeper than the rank rule allows, so it must be read by the slower way that does not recurse."""
 
 
 class PageReader:
@@ -76,7 +76,7 @@ class PageReader:
             header, body = self._rebuild_deep(view, wanted, out)
             _check(wanted, header, body)
         else:
-            if not (header.codec == PREDICTED and header.bases):  # Those were checked before they were kept.
+            if not (header.codec == PREDICTED and header.bases):  # `_rebuild_predicted` has checked those.
                 _check(wanted, header, body)
         if 0 < len(body) <= self.remembered_page_bytes:
             self._remember(wanted, body)
@@ -88,7 +88,7 @@ class PageReader:
         return parallel_map(self.read, wanted) if large else list(map(self.read, wanted))
 
     def _rebuild(self, view: FormView, wanted: PageId, out: Octets | None, depth: int) -> tuple[Header, Buffer]:
-        """The header and the body. `depth` is that of the forms that wait for it."""
+        """The page's header and its unchecked body. `depth` is how much of the rank limit the deltas above it use."""
         chain: list[_Stored] = []
         current = wanted
         while True:
@@ -130,7 +130,7 @@ class PageReader:
         return body
 
     def _base(self, view: FormView, base: PageId, depth: int) -> bytes:
-        """Neighbouring pages with two bases share one of them, all the way down their chains."""
+        """A base's body, which is remembered: neighbouring pages with two bases share one, all down their chains."""
         return self._remembered.get(base) or self._remember(base, self._rebuild(view, base, None, depth)[1])
 
     def _remember(self, key: PageId, body: Buffer) -> bytes:
@@ -216,6 +216,7 @@ def _decode_chain(chain: Sequence[_Stored], bases: Sequence[Buffer], out: Octets
 
 
 def _placed(key: PageId, body: Buffer, out: Octets | None) -> Buffer:
+    """The body, copied into `out` unless there is none or it was decoded there."""
     if out is None or array_behind(body) is out:
         return body
     if len(out) != len(body):

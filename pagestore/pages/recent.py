@@ -28,7 +28,7 @@ class RecentPages:
         return None if entry is None else entry[0]
 
     def advance(self, versions: Mapping[PageId, bytes], used: Iterable[PageId]) -> None:
-        """Keep a page's newest versions, in place of those that were `used` to decode them and all kept with those."""
+        """Keep a page's newest versions. Drop the bodies that were `used` to decode them, and any kept with those."""
         with self._lock:
             for key in used:
                 self.drop(self._entries.get(key, (b"", ()))[1])

@@ -4,17 +4,21 @@ A predicted form's bases are the versions just before it. Each may have one base
 when it has used up its rank. The next version is then predicted from its neighbours alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
+from typing import TypeAlias
 
 import numpy as np
 
 from pagestore.pages.chains import Base, encode_whole, first_size, form_without_bases, whole_form
-from pagestore.pages.codecs import PCO, PREDICTED, pco, predicted
+from pagestore.pages.codecs import CODECS, PREDICTED, predicted
 from pagestore.pages.codecs.patch import words
 from pagestore.pages.codecs.planning import choose_plan
 from pagestore.pages.form import MAX_RANK, Header, Recipe, least_rank, pack_form, parse_header
 from pagestore.pages.page import Buffer, Page, PageId, octets
+
+_Encoder: TypeAlias = Callable[[Buffer, int], tuple[int, list[Buffer]]]  # gives a codec and its payload
 
 _LEAST_BYTES = 1024
 _SAMPLE_PIECES, _PIECE_BYTES = 4, 4096
@@ -43,7 +47,7 @@ def smallest_form(page_id: PageId, page: Page, width: int, strides: tuple[int, i
     choices = []
     if bases or any(plan.orders):
         choices.append((PREDICTED, predicted.encode(numbers, past[: plan.bases], plan)))
-    # A chain has beaten the other codecs at its start, and they get no other try while it does far better than then.
+    # Prediction beat the other codecs when this chain began. They are tried again only if it is now hardly smaller.
     if len(bases) < 2 or _size(choices[0]) * _CLEAR_LEAD > first_size(bases[0].header):
         choices += _unpredicted(page.body, width, _size(choices[0]) if choices else size)
     codec, payload = min(choices, key=_size)
@@ -65,7 +69,10 @@ def encode_again(page_id: PageId, page: Page, old_form: Buffer, earlier: Sequenc
 
 def _unpredicted(body: Buffer, width: int, size_to_beat: int) -> list[tuple[int, list[Buffer]]]:
     """The codecs and payloads that store the body as it is, and of which a sample shows that they may be the best."""
-    encoders = [encode_whole, _encode_pco]
+    encoders: list[_Encoder] = [encode_whole]
+    for number, codec in CODECS.items():
+        if codec.encode and len(body) <= codec.most_bytes:
+            encoders.append(partial(_encode_with, number, codec.encode))
     if len(body) > 2 * _SAMPLE_PIECES * _PIECE_BYTES:
         apart = len(body) // _SAMPLE_PIECES // width * width
         sample = b"".join([body[at * apart :][:_PIECE_BYTES] for at in range(_SAMPLE_PIECES)])
@@ -89,8 +96,10 @@ def _encode_zstd(body: Buffer, width: int) -> tuple[int, list[Buffer]]:
     return encode_whole(body, 0)
 
 
-def _encode_pco(body: Buffer, width: int) -> tuple[int, list[Buffer]]:
-    return PCO, pco.encode(body, width)
+def _encode_with(
+    codec: int, encode: Callable[[Buffer, int], list[Buffer]], body: Buffer, width: int
+) -> tuple[int, list[Buffer]]:
+    return codec, encode(body, width)
 
 
 def _size(choice: tuple[int, list[Buffer]]) -> int:

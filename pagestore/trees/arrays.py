@@ -43,6 +43,8 @@ def array_page(draft: ArrayDraft, index: int) -> Octets:
 
 
 class ArrayWriter:
+    """Writes one array's pages against `old`, the leaves of the array that it replaces."""
+
     def __init__(self, sink: PageSink, draft: ArrayDraft, old: list[Leaf]) -> None:
         self._sink = sink
         self._draft = draft
@@ -72,7 +74,10 @@ class ArrayWriter:
         return leaves
 
     def _free_sparse_blocks(self, leaves: list[Leaf]) -> None:
-        """A kept page holds on to all of the block that it is a slice of, and of equal pages only one is kept."""
+        """Copy cached pages out of allocations that are largely unused, so that those can be freed.
+
+        A cached page keeps alive the whole allocation that it is a slice of, and of equal pages only one is cached.
+        """
         kept = self._sink.baseline.after
         blocks: dict[tuple[int, int], set[PageId]] = defaultdict(set)
         for leaf in leaves:
@@ -118,7 +123,10 @@ class ArrayWriter:
         return leaf
 
     def _write_small_page(self, index: int) -> Leaf:
-        """Earlier versions predict the next, so each has its own copy, which is never overwritten."""
+        """Write a page under `compression="small"`.
+
+        Earlier versions predict the next, so each version has its own copy, which is never overwritten.
+        """
         sink, width = self._sink, self._width
         previous = self._old[index].id if index < len(self._old) else None
         dense = DensePage(sink, previous)
@@ -152,6 +160,7 @@ class ArrayWriter:
     def _delta(
         self, new_id: PageId, page: Page, index: int, previous: PageId | None, positions: Positions | None
     ) -> bytes | None:
+        """A delta for the page, or None if none pays. `positions` are its changed words, if they are known."""
         sink = self._sink
         base_id, age = sink.base_after(previous, index)
         if base_id is not None and base_id == previous and positions is not None:

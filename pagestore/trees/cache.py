@@ -20,7 +20,11 @@ _MOST_BY_DEFAULT = 2 << 30
 
 
 class Baseline:
-    """Page bodies by id, for one save alone. What that save does not `keep` is dropped when it ends."""
+    """The page bodies that one save has borrowed from the cache.
+
+    `before` has those of the previous save, and `after` those that this save keeps for the next. The rest are dropped
+    when the save ends.
+    """
 
     def __init__(self, before: dict[PageId, Buffer], cache: "SaveCache | None" = None) -> None:
         """With no cache, it keeps nothing."""
@@ -51,7 +55,7 @@ class Baseline:
         return body
 
     def keep(self, page_id: PageId, body: Buffer) -> bool:
-        """False if it has this page already, or has no room."""
+        """Keep a body for the next save. Return False if it is kept already, or there is no room."""
         with self._lock:
             self._count(-len(self.before.pop(page_id, b"")))
             if page_id in self.after or self._cache is None or not self._cache.lend(id(self), len(body)):
@@ -93,6 +97,7 @@ class SaveCache:
         self._lock = threading.RLock()  # A signal handler may save.
 
     def check_out(self, name: str) -> Baseline:
+        """Take the run's bodies out of the cache for one save. `check_in` puts back those that the save kept."""
         self.recent.resize((self.capacity - self._used) // 2)  # The baseline may need to grow.
         return Baseline(self.take(name) or {}, self)
 

@@ -66,6 +66,8 @@ class BlobDraft:
 
 
 class ChunkDraft(NamedTuple):
+    """One page of a long collection, with the `size` and the `mark` that its `Leaf` will have."""
+
     page: PageDraft | PageId
     size: int
     mark: int

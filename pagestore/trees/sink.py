@@ -16,7 +16,10 @@ from pagestore.trees.cache import Baseline
 
 
 class PageSink:
-    """Damage to an old page never fails a save: that page is just not used, as a duplicate or as a base."""
+    """Takes the pages of one commit, and knows which old pages can serve as duplicates or as delta bases.
+
+    Damage to an old page never fails a save: that page is just not used.
+    """
 
     def __init__(self, transaction: Transaction, baseline: Baseline) -> None:
         self.transaction = transaction
@@ -74,6 +77,7 @@ class PageSink:
         return [pages[page_id] for page_id in page_ids]
 
     def base(self, page_id: PageId | None, *, cached: bool = True) -> Base | None:
+        """An old page with its body, or None if it is not trusted or cannot be read."""
         if page_id is None or page_id not in self.old:
             return None
         body = self.baseline.get(page_id) if cached else None
@@ -101,7 +105,7 @@ class PageSink:
     def delta_after(
         self, page_id: PageId, page: Page, width: int, previous: PageId | None, position: int
     ) -> bytes | None:
-        """A delta for a page that replaces `previous`, and in which anything may have moved, if one pays."""
+        """A delta for a page that replaces `previous`, or None if none pays. Its content may have moved within it."""
         base_id, age = self.base_after(previous, position)
         base = self.base(base_id)
         return base and chains.delta_form(page_id, page, width, base, age)

@@ -1,4 +1,7 @@
-"""The tree of pages that lists a long sequence's leaves. Nodes end at ids of a certain kind, so edits stay local."""
+"""The tree of pages that lists a long sequence's leaves.
+
+Where a node ends depends on its children's ids and not on their positions, so an insert changes only nearby nodes.
+"""
 
 import struct
 from bisect import bisect_left, bisect_right
@@ -17,12 +20,15 @@ _MAX_HEIGHT = 8
 
 
 class Leaf(NamedTuple):
+    """An entry of a tree: a page of the sequence or, in a higher node, a node below."""
+
     id: PageId
     size: int  # in bytes or in items
     mark: int  # a few bytes of content, by which the next save recognises this leaf after it has moved
 
 
 def build_tree(leaves: Sequence[Leaf], store: Callable[[Page], PageId]) -> PageId:
+    """Give `store` each node of the tree over these leaves, and return the root's id."""
     if len(leaves) > MAX_LEAVES:
         raise LimitError(f"one value takes more than {MAX_LEAVES:,} pages; split it into several")
     for height in range(_MAX_HEIGHT):
@@ -41,6 +47,7 @@ def build_tree(leaves: Sequence[Leaf], store: Callable[[Page], PageId]) -> PageI
 
 
 def read_leaves(root: PageId, read_many: Callable[[Sequence[PageId]], list[Page]]) -> list[Leaf]:
+    """All the leaves under a root, in order. Raises `FormatError` if it is not the root of a tree."""
     level, height = [root], None
     while True:
         # Equal stretches of a sequence share a node, which is read once.

@@ -28,6 +28,8 @@ _WORTH_A_THREAD = 24 << 10  # for the average page; on smaller ones threads just
 
 
 class _Job(NamedTuple):
+    """A new page that waits to be encoded, together with others, on several threads."""
+
     id: PageId
     page: Page
     width: int
@@ -37,6 +39,8 @@ class _Job(NamedTuple):
 
 
 class DraftWriter:
+    """Writes the drafts of one commit into its transaction. `baseline` has the previous save's page bodies."""
+
     def __init__(self, transaction: Transaction, baseline: Baseline | None = None) -> None:
         self.sink = PageSink(transaction, baseline or Baseline({}))
         self._queue: list[_Job] = []
@@ -68,7 +72,7 @@ class DraftWriter:
             return draft
         if isinstance(draft, ArrayDraft | ChunksDraft):
             return self._tree(draft, previous)
-        # The head reaches it, so it is linked to again without a look, unless `verify` has found damage.
+        # An unchanged draft is in the head already, so it is not looked at, unless `verify` has found damage.
         if draft.lasting and previous and draft.id == previous and not self.sink.transaction.damaged:
             if isinstance(draft, PageDraft):
                 self.sink.baseline.keep(previous, draft.body)
@@ -102,6 +106,7 @@ class DraftWriter:
         return build_tree(leaves, lambda node: self._page(node, 0, None, 0))
 
     def _children(self, draft: PageDraft, previous: PageId | None) -> tuple[PageId, ...]:
+        """Write the draft's children, each against the child of `previous` that has the same label."""
         if not draft.children:
             return ()
         old: dict[bytes, PageId] = {}
@@ -141,6 +146,7 @@ class DraftWriter:
         return new_id
 
     def _drain(self) -> None:
+        """Encode and store the pages that wait."""
         if not self._queue:
             return
         sink, queue = self.sink, self._queue
@@ -174,6 +180,7 @@ class DraftWriter:
         return sink.delta_after(job.id, job.page, job.width, job.previous, job.position)
 
     def _supersede(self, previous: PageId | None, new_id: PageId, page: Page) -> None:
+        """In the cache, let the new page take the place of the one that it replaces."""
         if previous is not None:
             self.sink.baseline.take(previous)
         self.sink.baseline.keep(new_id, page.body)
@@ -195,7 +202,7 @@ class _Matcher:
         self._at = 0  # where in the old sequence the next leaf starts
 
     def match(self, mark: int, size: int) -> tuple[PageId | None, PageId | None]:
-        """The old leaf with most of it, and another if that has a fair share too."""
+        """For the next new leaf: the old leaf that it overlaps most, and a second one if that has a fair share too."""
         if not self._old:
             return None, None
         following = min(bisect_right(self._ends, self._at), len(self._old) - 1)

@@ -7,7 +7,7 @@ import pytest
 import pagestore
 from pagestore.exchange import PackedFile
 from pagestore.history.log import Log
-from pagestore.maintenance.packed_file import MAGIC, write_packed
+from pagestore.maintenance.packed_file import MAGIC, contents_of, write_packed
 from pagestore.pages.chains import whole_form
 from pagestore.pages.page import Page
 from pagestore.run import open_run_of
@@ -32,7 +32,8 @@ def small(tmp_path):
 
 def rewritten(file, change):
     """The file with its forms changed, under a correct checksum."""
-    with PackedFile(file) as packed:
+    with PackedFile(file) as opened:
+        packed = contents_of(opened)
         description, forms = packed.description, {}
     with file.open("rb") as stream:  # as the manual lays it out
         _, description_bytes, count = struct.unpack("<16sIQ", stream.read(28))

@@ -24,7 +24,7 @@ from pagestore.backends.local.table import HEAD
 from pagestore.backends.objects import layout
 from pagestore.history.log import Entry, Log
 from pagestore.history.timeline import Timeline
-from pagestore.maintenance.packed_file import Description, PackedFile, write_packed
+from pagestore.maintenance.packed_file import Description, PackedFile, contents_of, write_packed
 from pagestore.pages import zstd
 from pagestore.pages.chains import whole_form
 from pagestore.pages.codecs import CODECS, PCO, PREDICTED, pco, predicted
@@ -89,7 +89,8 @@ class Decoders:
             specimen.fill(store)
         self.store.pack("main", self.file)
         self.packed = self.file.read_bytes()
-        with PackedFile(self.file) as packed:
+        with PackedFile(self.file) as opened:
+            packed = contents_of(opened)
             self.description = packed.description
             self.timeline = Timeline.from_bytes(self.description.timeline)
             self.packed_forms = {page: packed.form(page) for page, _ in Walk(packed).visit(self.timeline.roots())}

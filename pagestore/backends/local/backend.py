@@ -17,7 +17,7 @@ _KEYS_OF_A_SMALL_STORE = 5000
 
 
 class LocalBackend:
-    """Also its own `FormSource`, since all heads share one set of pages."""
+    """A store in LMDB or in memory. It is also its own `FormSource`, since all heads share one set of pages."""
 
     def __init__(self, location: str, database: Database) -> None:
         self.location = self.address = location

@@ -65,6 +65,7 @@ class _Marks:
                 self._progress("marking", count, None)
 
     def update(self, table: KeyValueTable) -> None:
+        """Inside a write, mark from the heads and leases that have appeared since `catch_up`."""
         outside, self.walk.source = self.walk.source, Overlay({}, table)
         self.walk.add(self._new_roots(table))
         self.walk.source = outside
@@ -111,7 +112,7 @@ def collect(
     compact: bool = False,
     ignoring: str | None = None,
 ) -> GcReport:
-    """The caller has the collector's turn and, to `compact`, is alone."""
+    """Delete what nothing keeps. The caller holds the collector's turn and, to `compact`, has the store alone."""
     reencoded = _reencode(database, source, progress) if compact else 0
     marks = _Marks(database, source, progress, ignoring if dry_run else None)
     marks.catch_up()
@@ -224,7 +225,7 @@ def _tidy(database: Database, marks: _Marks) -> None:
 
 
 def _drop_abandoned_leases(table: KeyValueTable, marks: _Marks) -> None:
-    """They stay listed, since this write may yet fail."""
+    """Delete the leases of dead writers. `marks` goes on listing them, since this write may yet fail."""
     for key in marks.abandoned_leases:
         table.delete(LEASE + key)
 

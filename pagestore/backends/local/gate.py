@@ -8,10 +8,10 @@ _PAUSE = 0.001
 
 
 class Gate:
-    """Visitors take no lock, so a signal handler can enter wherever it has interrupted its thread.
+    """A reader-writer lock. Each open table transaction is a *visitor*, and the thread that shuts it the *keeper*.
 
-    Ctrl-C can come between any two calls, so a visitor may never leave. It then counts only until it is dropped, and
-    never against its own thread.
+    Visitors take no lock, so a signal handler can enter wherever it has interrupted its thread. Ctrl-C can keep a
+    visitor from leaving. Such a visitor counts only until Python frees it, and never holds up its own thread.
     """
 
     def __init__(self) -> None:

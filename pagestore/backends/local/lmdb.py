@@ -36,7 +36,10 @@ _SPARE_MAP_BYTES = 16 << 20
 
 
 class LmdbDatabase:
-    """`give_up` ends one handle on it, and is told whether it may wait."""
+    """The `Database` that all of a process's handles on one store share.
+
+    It calls `give_up(self, may_wait)` when one of those handles ends.
+    """
 
     def __init__(self, folder: Folder, give_up: Callable[["LmdbDatabase", bool], None]) -> None:
         self.folder = folder
@@ -235,12 +238,15 @@ class LmdbDatabase:
         self.folder.close(DATA, LOCK)
 
     def _at_the_door(self, action: Callable[[], Result]) -> Result:
-        """The last process to close removes LMDB's semaphores, if it has any, and must not race one that opens."""
+        """Open or close the environment, in turn with other processes.
+
+        The last process to close removes LMDB's semaphores, if it has any, and must not race one that opens.
+        """
         has_turns = os.access(WRITE_TURN, os.W_OK, dir_fd=self.folder.descriptor())
         return Turn(self.folder, WRITE_TURN).around(action) if has_turns else action()
 
     def _among_readers(self, action: Callable[[], Result]) -> Result:
-        """`action` locks the table of readers for a moment."""
+        """Run an action that locks LMDB's table of readers for a moment, with the locks that make this safe."""
         if self._presence:
             self._presence.renew()
         turn = self._turn(READ_TURN)

@@ -1,4 +1,9 @@
-"""The table that LMDB and memory provide, and how pages, heads and leases lie in it."""
+"""The table that LMDB and memory provide, and how pages, heads and leases lie in it.
+
+A key's first byte says what it holds: where in a slab a page's form is (`PAGE`), a large form (`LARGE`), a head, a
+head's name (`REGISTER`), the pages that an open commit needs (`LEASE`), a note that a page is bad (`DAMAGE`), or a
+slab.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager

@@ -26,6 +26,8 @@ _BATCH_BYTES = 12 << 20
 
 
 class LocalTransaction:
+    """A `Transaction`, or when made by `invited` a `Contribution`. It is also its own `FormSource`."""
+
     def __init__(self, database: Database, head: Head) -> None:
         self._database = database
         self._head = head
@@ -50,7 +52,7 @@ class LocalTransaction:
 
     @property
     def source(self) -> Self:
-        """Not an attribute, since a cycle would keep the waiting forms until Python's collector runs."""
+        """This object. As an attribute it would be a cycle, which keeps the waiting forms in memory for longer."""
         return self
 
     @contextmanager
@@ -97,7 +99,10 @@ class LocalTransaction:
         return msgspec.msgpack.encode((self._head.name, self._head.revision, self._leases[:1] and self._leases[0]))
 
     def hand_over(self) -> bytes:
-        """Its leases count until it is closed. A collector deletes one that no longer does, so the commit can tell."""
+        """Store what waits, and return the keys of the leases that keep the pages until this object is closed.
+
+        If this process dies first, a collector deletes those leases, by which the commit can tell.
+        """
         self.secure()
         leases, self._leases = self._leases, []
         return msgspec.msgpack.encode(leases)

@@ -35,6 +35,8 @@ _OBJECTS_AT_A_GLANCE = 1000  # one request
 
 
 class ObjectBackend:
+    """A store on S3, in a shared folder or on a user's blob store. Each head has its own index of pages."""
+
     def __init__(self, blobs: BlobClient, *, create: bool, readonly: bool) -> None:
         self._blobs = blobs
         self._packs = Packs(self._blobs)
@@ -112,7 +114,7 @@ class ObjectBackend:
         return report
 
     def collect_if_due(self, head: Head, least_bytes: int, *, urgent: bool) -> None:
-        """An urgent one waits its turn too, unless the disk is full and any bytes at all would help."""
+        """Here even an urgent collection waits until commits have paid for it, unless the disk is full."""
 
         def collect() -> int:
             collector = Collector(self._heads, no_progress)
@@ -146,6 +148,7 @@ class ObjectBackend:
                 self._packs.forget()
 
     def _index(self, packs: Packs, head: Head | None) -> FollowingIndex:
+        """The index of one head or, with None, of all. It follows the heads when a collector replaces their tiers."""
         heads = self._heads
 
         def current(newest: bool) -> list[Ref]:

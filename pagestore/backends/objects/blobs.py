@@ -7,18 +7,32 @@ from pagestore.errors import BackendError
 
 
 class UnansweredError(BackendError):
-    """A `put_if` got no answer. It may have been applied, and it may yet be."""
+    """For a `BlobStore.put_if` to raise when it got no answer: the swap may have been applied, or may yet be.
+
+    pagestore then reads the record to find out, and raises `CommitUnknownError` if it cannot tell.
+    """
 
 
 class Stored(NamedTuple):
-    """One version of a record. `etag` is any text that is not empty and changes whenever `body` does."""
+    """One version of a record, as `BlobStore.get` returns it.
+
+    Attributes:
+        body: The record's bytes.
+        etag: Names this version. It is any text that is not empty and changes whenever `body` does.
+    """
 
     body: bytes
     etag: str
 
 
 class Listed(NamedTuple):
-    """A blob in a listing. A record's `etag` saves a read now and then, and may be left out."""
+    """A blob, as `BlobStore.objects` lists it.
+
+    Attributes:
+        key: Its whole key.
+        size: Its length in bytes.
+        etag: A record's current etag, which saves a read now and then. It may be left out.
+    """
 
     key: str
     size: int
@@ -26,9 +40,11 @@ class Listed(NamedTuple):
 
 
 class Swap(NamedTuple):
-    """The answer to a `put_if`: the new version's `etag`, or None if the condition failed.
+    """What `BlobStore.put_if` returns.
 
-    `resent` says that the request was sent more than once, so that what failed the condition may be its own first copy.
+    Attributes:
+        etag: That of the new version, or None if the condition failed.
+        resent: Whether the request was sent more than once, so that its own first copy may be why the condition failed.
     """
 
     etag: str | None
@@ -88,7 +104,7 @@ class LaggingBlobStore(BlobStore, Protocol):
         """The keys under `heads/` that begin with `start`, as far as they can be seen, and those of lost heads."""
 
     def enrol(self, key: str) -> int:
-        """Put a head on the roster. Return an epoch at least as high as that of each `roll_call` that leaves it out."""
+        """Put a head on the roster, and return an epoch that is at least that of any `roll_call` that misses it."""
 
     def roll_call(self, epoch: int) -> Iterable[str]:
         """The keys of all heads on the roster."""

@@ -46,6 +46,8 @@ class _Marking(NamedTuple):
 
 
 class Collector:
+    """One collection. docs/objects.md says why each step is safe."""
+
     def __init__(self, heads: Heads, progress: Progress) -> None:
         self._heads = heads
         self._blobs = heads.blobs
@@ -54,6 +56,7 @@ class Collector:
         self.cost = 0  # of the last collection, in small commits
 
     def collect(self, effort: Effort, *, dry_run: bool, ignoring: str | None = None) -> GcReport:
+        """Collect or, in a dry run, estimate. On a full disk it falls back to the least rewriting that frees space."""
         if dry_run:
             return self._collect(effort, dry_run=True, ignoring=ignoring)
         self._heads.check_writable()
@@ -154,7 +157,10 @@ class Collector:
         raise BackendError(f"gc of {self._blobs.location} was overtaken by other collectors again and again; try later")
 
     def _held(self, versions: Sequence[Version], epoch: int) -> tuple[set[str], set[str]] | None:
-        """The packs and families that the heads held when they were stamped with `epoch`, if that is still known."""
+        """The packs and families that the heads held when they were stamped with `epoch`.
+
+        None if a later stamp has overwritten that.
+        """
         if any(version.record.stamp > epoch for version in versions):
             return None
         held = [version.record.held for version in versions]
@@ -162,7 +168,7 @@ class Collector:
         return packs, {family for pack_set in held for family in pack_set.families}
 
     def _delete(self, packs: Collection[str]) -> set[str]:
-        """Return those that the server would not delete."""
+        """Delete the packs, and return those that the server refused."""
         self._progress("sweeping", 0, len(packs))
         refused = self._blobs.delete([layout.pack_key(pack) for pack in packs])
         self._progress("sweeping", len(packs) - len(refused), len(packs))
@@ -172,7 +178,7 @@ class Collector:
         return {pack for pack in packs if layout.pack_key(pack) in refused}
 
     def _estimate(self, survey: _Marking, effort: Effort) -> GcReport:
-        """What a collection would return, but for what re-encoding gains, and the size of the new index."""
+        """What a collection would report. It leaves out what re-encoding gains, and guesses the new index's size."""
         live = live_entries(survey.marked)
         doomed = wasteful_packs(live, survey.sizes, effort)
         pins = [pin for version in survey.versions for pin in version.record.pending]

@@ -1,7 +1,7 @@
 """Marks what heads reach, moves it out of wasteful packs, and swaps a smaller index into each head.
 
-Every head here was seen with the stamp that the new packs are named with, and is swapped only while it has that
-stamp. So any of them may name the new packs, and each other's.
+New packs are named with the collector's epoch. Every head here was seen with that epoch as its stamp, and is swapped
+only while it still has it. So each of these heads may name the new packs, and the packs of the others.
 """
 
 from collections import Counter, defaultdict
@@ -57,7 +57,10 @@ class Marked:
         self.mark(found, self.catalog.find)
 
     def mark(self, entries: Mapping[PageId, IndexEntry], otherwise: Callable[[PageId], IndexEntry | None]) -> None:
-        """Raises if a reached page is missing. `otherwise` is asked only so that it can say why."""
+        """Set `live` to the entries that the head reaches, and raise if a page is missing.
+
+        `otherwise` is asked about a page that `entries` lacks, so that it can raise an error that names the cause.
+        """
         self.walk = Walk(
             PackSource(self._packs, FixedIndex(lambda page_id: entries.get(page_id) or otherwise(page_id)))
         )
@@ -66,6 +69,8 @@ class Marked:
 
 
 class Compaction:
+    """Rewrites the packs and indexes of marked heads. `compacted` has the heads that took their new index."""
+
     def __init__(self, heads: Heads, packs: Packs, marked: Sequence[Marked], epoch: int, progress: Progress) -> None:
         self.reencoded_pages = 0
         self.written_bytes = 0
@@ -93,7 +98,7 @@ class Compaction:
         reader = PageReader(self._source(shared))
         to_check = list(disputed)
         for start in range(0, len(to_check), _PAGES_PER_CHECK):
-            reader.read_many(to_check[start : start + _PAGES_PER_CHECK])  # Before the other copies go.
+            reader.read_many(to_check[start : start + _PAGES_PER_CHECK])  # Raises if the copy that stays is bad.
         walk = Walk(reader.source)
         roots = [root for head in self._marked for root in head.version.record.roots]
         deltas = {page_id: header for page_id, header in walk.visit(roots) if header.bases}
@@ -103,6 +108,7 @@ class Compaction:
                 head.mark(shared, shared.get)
 
     def run(self, sizes: Mapping[str, int], effort: Effort) -> None:
+        """If it pays, repack the live forms, write new indexes and install them. `sizes` has each pack's size."""
         live = live_entries(self._marked)
         doomed = wasteful_packs(live, sizes, effort)
         if not (doomed or self.reencoded_pages or index_is_wasteful(self._marked, live, sizes)):

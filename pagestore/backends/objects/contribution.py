@@ -26,6 +26,8 @@ PACKS_FOR_A_CONTRIBUTOR = 10**7  # Each numbers its packs in a range of its own.
 
 
 class Invitation(Struct, array_like=True, frozen=True):
+    """What the committing process tells a contributor: how to name its packs, and where its old pages are."""
+
     family: str
     first_pack: int
     generation: int
@@ -37,6 +39,8 @@ class Invitation(Struct, array_like=True, frozen=True):
 
 
 class Receipt(Struct, array_like=True, frozen=True):
+    """What a contributor sends back: the entries of the pages that it has uploaded."""
+
     generation: int  # The contributor's entries stay right for as long as the head's generation is this one.
     entries: list[IndexEntry]
     written_bytes: int
@@ -59,7 +63,7 @@ class ObjectContribution:
         self.damaged = frozenset(invited.damaged)
 
     def put(self, page_id: PageId, form: bytes) -> None:
-        # An inline form travels to the process that commits, so only those that hold the others together are.
+        # An inline form travels to the committing process, so only small pages with links are kept inline.
         inline_up_to = INLINE_PAYLOAD_BYTES if parse_header(page_id, form).links else 0
         with self._lock:
             entry = store_form(self._writer, IndexEntry(page_id, form), inline_up_to)
@@ -81,7 +85,10 @@ def reached(source: FormSource, roots: Sequence[PageId]) -> list[PageId]:
 
 
 def with_bases(find: Callable[[PageId], IndexEntry | None], page_ids: Iterable[PageId]) -> list[IndexEntry]:
-    """The entries that it takes to read these pages. Whoever reads one that is left out hears what is wrong with it."""
+    """The entries of these pages and of all their delta bases.
+
+    An entry that cannot be read is left out. The error comes later, if someone reads that page.
+    """
     found: dict[PageId, IndexEntry] = {}
     waiting = list(page_ids)
     while waiting:

@@ -13,8 +13,10 @@ from pagestore.pages.page import PageId
 
 
 class DamageRecorder:
-    """Verification sees only what a head reaches. But its index may list more of a bad pack, as may that of a fork,
-    and a writer would take those pages for stored.
+    """Records damage in every head whose index lists a bad form.
+
+    `verify` sees only the pages that a head reaches. The head's index, or a fork's, may list more pages of the same bad
+    pack, and a writer would take those for stored.
     """
 
     def __init__(self, heads: Heads, packs: Packs) -> None:

@@ -1,7 +1,7 @@
-"""What a commit may name: the versions of its own head and of adopted heads, and the pin that keeps them.
+"""What an open commit relies on: its own head, the heads that it has adopted, and the pin that keeps their packs.
 
-A commit names only packs of the version that it replaces, packs that it uploaded under that version's stamp, and
-packs of another head that was seen with a stamp at least as high. docs/objects.md says why that is enough.
+A commit names only packs of the version that it replaces, packs that it uploaded under that version's stamp, and packs
+of another head that was seen with a stamp at least as high. docs/objects.md says why that is enough.
 """
 
 from msgspec.structs import replace
@@ -15,6 +15,11 @@ from pagestore.pages.backend import Head, RetryError, conflict
 
 
 class CommitDependencies:
+    """Follows those heads while collectors change them.
+
+    `version` is the one that the commit will replace, and `catalog` finds the stored pages that the commit may name.
+    """
+
     def __init__(self, heads: Heads, packs: Packs, head: Head) -> None:
         self.version = heads.version_of(head)
         self.damaged = set(self.version.record.damaged)
@@ -96,6 +101,7 @@ class CommitDependencies:
             )
 
     def committed(self) -> None:
+        """The commit has cleared its pin, so `release` has nothing to do."""
         self._family = None
 
     @property

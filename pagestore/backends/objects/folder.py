@@ -57,11 +57,14 @@ class FolderBlobs:
                 stored = self._records.get(_path(key))
             require_in_place(self._files)
             if stored and stored.body and key == FORMAT_KEY:
-                self._records.expect(_path(EPOCH_KEY))  # It was made first.
+                self._records.expect(_path(EPOCH_KEY))  # The epoch is made before the format marker.
             return stored
 
     def get_newest(self, key: str) -> Stored | None:
-        """Swapping a version for itself proves that it is current. A handle that cannot write can do no harm."""
+        """Swapping a version for itself proves that it is current.
+
+        A handle that cannot write goes without the proof, since it cannot act on what it reads either.
+        """
         stored = self.get(key)
         with self._explained(), _unless_forbidden():
             while stored and stored.body and not self._files.readonly:
@@ -93,7 +96,7 @@ class FolderBlobs:
                 staleness.wait()
 
     def put(self, key: str, body: bytes) -> None:
-        """Under another name first, so that no host ever caches the size of half a pack."""
+        """The pack is written under another name first, so that no host ever caches the size of half a pack."""
         staleness = Staleness(self._files, path := _path(key))
         with self._explained():
             require_in_place(self._files)
@@ -179,7 +182,7 @@ class FolderBlobs:
         return found
 
     def _create(self) -> None:
-        """All appears at once, by a rename that the server refuses if another process was first."""
+        """The store appears whole, by a rename that the server refuses if another process was first."""
         draft = draft_of(SHARED)
         try:
             self._files.mkdir(draft)
@@ -215,7 +218,7 @@ class FolderBlobs:
         self._files.sync(SHARED)
 
     def _is_absent(self, path: str) -> bool:
-        """`salvage` drops what a lost pack held, so a handle that can write wants the server's word."""
+        """Whether a pack is gone. `salvage` drops what a lost pack held, so a handle that can write demands proof."""
         require_in_place(self._files)
         if not self._files.readonly:
             with _unless_forbidden():

@@ -35,7 +35,7 @@ _SECONDS_TO_MISS = 3
 
 
 class FolderRecords:
-    """A read may be out of date, but is never older than what this handle has already seen."""
+    """The records of one handle. A read may be out of date, but is never older than one that came before it."""
 
     def __init__(self, files: Files) -> None:
         self._files = files
@@ -119,7 +119,11 @@ class FolderRecords:
         return swap
 
     def _rename(self, record: str, old: str | None, new: str, source: str, target: str) -> Swap:
-        """A failure proves nothing. So try again, which is harmless, until a later version than `old` is seen."""
+        """Rename `source`, which decides the swap from version `old` to `new`.
+
+        A failure proves nothing, since the call may have been sent twice. So it is tried again, which is harmless,
+        until a later version than `old` is seen.
+        """
         staleness, is_first = Staleness(self._files, record), True
         while True:
             try:
@@ -149,7 +153,10 @@ class FolderRecords:
         return Swap(None, resent=_number(current or new) > _number(new))
 
     def _is_lost(self, record: str, seems_gone: bool) -> bool:
-        """The server lets an empty directory take a name only if nothing is under it. A reader goes by what it sees."""
+        """Whether the record's directory is really gone or empty. A handle that cannot write believes what it sees.
+
+        The proof is to rename an empty directory to that name, which the server allows only if nothing is under it.
+        """
         if self._files.readonly:
             return True
         require_in_place(self._files)
@@ -179,7 +186,10 @@ class FolderRecords:
         return False
 
     def _undisputed(self, record: str, names: list[str]) -> list[str]:
-        """A listing during a swap may show two current versions. Two that stay come of merging copies of the store."""
+        """The record's listing, once only one current version is really there.
+
+        A listing during a swap may show two. Two that stay come from merging copies of the store, and are an error.
+        """
         staleness = Staleness(self._files, f"{record}/{_CURRENT}")
         while len(rivals := _versions(names, _CURRENT)) > 1:
             if sum(self._opens(f"{record}/{version}{_CURRENT}") for version in rivals) < 2:

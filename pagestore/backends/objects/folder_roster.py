@@ -22,6 +22,8 @@ _NO_ROSTER = RosterRecord(0, None, (), ())
 
 
 class Roster:
+    """The `roster` record and the doors of the store in the directory `base`."""
+
     def __init__(self, files: Files, records: FolderRecords, base: str) -> None:
         self._files = files
         self._records = records
@@ -53,7 +55,10 @@ class Roster:
                 staleness.wait()
 
     def roll_call(self, epoch: int, listed: Iterable[str]) -> tuple[str, ...]:
-        """All members. Those that are `listed` join them, in case the roster was once lost."""
+        """Open a new door with this epoch, close the old ones, and return all members.
+
+        The heads that are `listed` become members too, in case the roster was once lost.
+        """
         while not (opened := self._open_door(*self._read(), epoch)):
             pass
         for door in opened.closing:
@@ -76,6 +81,7 @@ class Roster:
         return opened if swap.etag else None
 
     def _close(self, door: str) -> None:
+        """Make members of the heads in a door, and remove it, until the server proves that it is gone."""
         staleness = Staleness(self._files, door)
         while True:
             if names := names_in(self._files, door):

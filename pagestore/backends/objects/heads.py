@@ -48,17 +48,7 @@ class Version:
 
     def as_head(self) -> Head:
         record = self.record
-        return Head(
-            record.name, record.value, record.roots, record.revision, _Token(record, self), bool(record.pending)
-        )
-
-
-@dataclass(frozen=True)
-class _Token:
-    """Two are equal if their records are. In a shared folder a mere read can change the ETag, to prove it current."""
-
-    record: HeadRecord
-    version: Version = field(compare=False)
+        return Head(record.name, record.value, record.roots, record.revision, self, bool(record.pending))
 
 
 def stamped(record: HeadRecord, epoch: int) -> HeadRecord:
@@ -76,6 +66,11 @@ def emptied(record: HeadRecord) -> HeadRecord:
 
 
 class Heads:
+    """Reads and swaps a store's records for one handle, and remembers the last version that it saw of each head.
+
+    `on_damage` is called when a head is seen to list newly damaged pages.
+    """
+
     def __init__(self, blobs: BlobClient, *, readonly: bool, on_damage: Callable[[], None]) -> None:
         self.blobs = blobs
         self.undo_commits = 0  # how many commits to undo heads this handle has tried
@@ -132,7 +127,10 @@ class Heads:
         return [version for version in self._read_keys(keys, on_fault) if version.record.name.startswith(prefix)]
 
     def roll_call(self, epoch: int) -> list[Version]:
-        """Once the epoch is raised: every head, but for those whose writers are sure to stamp them with it or more."""
+        """The heads that a collector must stamp, once it has raised the epoch.
+
+        Any head that is left out is so new that its own writer stamps it with this epoch or a later one.
+        """
         return self._read_keys(list(self.blobs.lagging.roll_call(epoch))) if self.blobs.lagging else self.read_all()
 
     def version_of(self, head: Head) -> Version:
@@ -140,8 +138,8 @@ class Heads:
         seen = self._seen.get(head.name)
         if seen is not None and seen.record.revision == head.revision:
             return seen
-        if isinstance(head.token, _Token):
-            return head.token.version
+        if isinstance(head.token, Version):
+            return head.token
         return self.read(head.name) if head.revision else Version(HeadRecord(head.name), None)
 
     def swap(self, old: Version, record: HeadRecord) -> tuple[Version | None, bool]:
@@ -166,7 +164,7 @@ class Heads:
         return self.change(version, lambda record: stamped(record, epoch))
 
     def claim(self, version: Version) -> Version:
-        """Make a head that has no commit fit to be written."""
+        """Create and stamp a head that has no commit yet, so that collectors know of it before it names any pack."""
         name = version.record.name
         if version.etag is None:
             version = self.swap(version, HeadRecord(name, stamp=self._known_epoch))[0] or self.read(name)
@@ -207,7 +205,10 @@ class Heads:
         self._swap_epoch(EpochRecord(record.epoch, layout.nonce(), name), etag)
 
     def give_way(self, version: Version) -> Version:
-        """What a busy writer does now and then, lest it beat a collector's every swap."""
+        """Pause if a collector has asked this head's writer to, and return the head stamped with the current epoch.
+
+        A busy writer does this now and then, since it could otherwise win every race against the collector's swap.
+        """
         request = self._read_epoch()[0]
         name = version.record.name
         if request.waiting_for == name and request.nonce != self._gave_way_to:
@@ -221,7 +222,10 @@ class Heads:
         return self.stamp(version, request.epoch)
 
     def look_for_deletion(self, version: Version) -> None:
-        """MinIO lets a swap succeed if the key is gone, and its reply does not tell. So look now and then."""
+        """Raise if the store has been deleted. It looks at most once in `_SECONDS_BETWEEN_LOOKS`.
+
+        MinIO lets a swap succeed on a key that is gone, and its reply does not show that.
+        """
         if self.blobs.lagging or time.monotonic() - self._looked_at < _SECONDS_BETWEEN_LOOKS:
             return
         if version.etag and self.blobs.get(layout.head_key(version.record.name)) is None:

@@ -113,6 +113,8 @@ class Pin(_Record, frozen=True):
 
 
 class HeadRecord(_Record, frozen=True):
+    """A head as it is stored. docs/objects.md explains `pending`, `stamp` and `held`."""
+
     name: str
     nonce: bytes = b""  # so that no two versions have one ETag
     revision: Count = 0
@@ -163,6 +165,7 @@ def nonce() -> bytes:
 
 
 def seal(key: str, record: _Record) -> bytes:
+    """The record's bytes, behind a checksum that covers its key too."""
     body = msgspec.msgpack.encode(record)
     return digest(key.encode() + body) + body
 

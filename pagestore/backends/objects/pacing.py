@@ -29,10 +29,10 @@ def _is_new(head: HeadRecord) -> bool:
 
 
 def _share(name: str, head: HeadRecord) -> float:
-    """How much of the usual work makes this head due, from above 0 to 1.
+    """The part of the usual work, from above 0 to 1, after which this head is due.
 
-    Of many short runs, none would ever be due by itself. So a head that no collection has seen yet draws its share by
-    lot, and together they collect as often as one long run does, with no request to count their work.
+    Of many short runs, none would ever be due by itself. So a head that no collection has seen yet gets a share that is
+    drawn from its name. Together such runs collect as often as one long run, and need no request to add up their work.
     """
     if not _is_new(head):
         return 1.0
@@ -40,13 +40,15 @@ def _share(name: str, head: HeadRecord) -> float:
 
 
 class Pacer:
+    """Decides for one handle when to collect. Writers share what the last collection cost in the `upkeep` record."""
+
     def __init__(self, blobs: BlobClient) -> None:
         self._blobs = blobs
         self._needed = -1, 0  # a stamp, and the work that it takes under that stamp to be due
         self._may_delete = False
 
     def run_if_due(self, name: str, head: HeadRecord, least_bytes: int, collect: Callable[[], int]) -> None:
-        """`collect` returns its cost."""
+        """Call `collect`, which returns its cost, if enough has been written to the head to pay for that."""
         share = _share(name, head)
         work = (head.commits_since_stamp + head.bytes_since_stamp // _BYTES_FOR_A_COMMIT) / share
         needed = self._needed[1] if self._needed[0] == head.stamp else _WORK_FOR_A_COST * _FIXED_COST

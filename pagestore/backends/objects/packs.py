@@ -48,7 +48,7 @@ class PackError(BackendError):
 
 
 class _Shelf:
-    """Reads, finished or not, of which the least recently used go first. A failed one does not count as present."""
+    """A cache of reads, finished or not. The least recently used go first, and a failed read counts as absent."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -120,7 +120,10 @@ class PackListing:
 
 
 class Packs:
-    """Packs never change, so nothing in the cache is ever stale. Only damage makes it differ from the bucket."""
+    """A handle's reads and uploads of packs, with its cache.
+
+    Packs never change, so nothing in the cache is ever stale. Only damage makes it differ from the store.
+    """
 
     def __init__(self, blobs: BlobClient) -> None:
         self.blobs = blobs
@@ -148,7 +151,10 @@ class Packs:
             return extent.pack in self._uploading or self._ranges.covering(extent) is not None
 
     def start(self, extent: PackRange, within: PackRange | None = None) -> Callable[[], memoryview]:
-        """Begin to read, by fetching all of `within` if need be. The result waits, and may raise `PackError`."""
+        """Begin to read a range, and return a function that waits for its bytes or raises `PackError`.
+
+        If the range is not cached, the request fetches all of the larger range `within`.
+        """
         if (unsent := self._uploading.get(extent.pack)) is not None:
             return lambda: memoryview(unsent)[extent.offset : extent.end]
         with self._lock:

@@ -24,6 +24,8 @@ _PLANS_KEPT = 3
 
 
 class Index(Protocol):
+    """Finds the entries of pages for a `PackSource`."""
+
     def find(self, page_id: PageId) -> IndexEntry | None:
         """Raises `PackError` if that cannot be told."""
 
@@ -57,7 +59,7 @@ class FixedIndex:
 
 
 class FollowingIndex:
-    """Some tiers for as long as their packs last, and then those that `current(newest)` gives."""
+    """An index that starts with the tiers `refs`, and asks `current(newest)` for new ones once a pack is gone."""
 
     def __init__(self, packs: Packs, refs: Iterable[Ref] | None, current: Callable[[bool], Iterable[Ref]]) -> None:
         self._packs = packs
@@ -137,7 +139,7 @@ class _FetchPlan:
                 index.expect(level)
             below = []
             for page_id in level:
-                # What is wrong with a page is for the one who reads it to hear.
+                # This only plans. A damaged page raises later, when it is read.
                 with suppress(PackError, CorruptPageError):
                     if entry := index.find(page_id):
                         self.bases[page_id] = entry.header.bases
@@ -151,6 +153,8 @@ class _FetchPlan:
 
 
 class PackSource:
+    """Reads forms from packs, through an index."""
+
     def __init__(self, packs: Packs, index: Index) -> None:
         self._packs = packs
         self._index = index
@@ -221,7 +225,7 @@ class PackSource:
             return None
 
     def _patiently(self, page_id: PageId, read: Callable[[], Result]) -> Result:
-        """A pack that cannot be read is damage only if the head still names it."""
+        """Call `read`, and again if the page has moved. A lost pack is damage only if the head still names it."""
         failed = set()
         while True:
             state = self._index.state()
@@ -233,6 +237,7 @@ class PackSource:
                 failed.add(fault.pack)
 
     def _moved(self, state: object, fault: PackError) -> bool:
+        """Reload the index after a failed read, and return whether it now differs from `state`."""
         if self._index.state() is state:
             self._index.reload(newest=False)
         if self._index.state() is state and self._packs.blobs.lagging and fault.pack not in self._lost:
@@ -271,6 +276,8 @@ class CheckedSource(PackSource):
 
 
 class _ChainView:
+    """A `FormView` that fetches a page together with its delta bases, and keeps the last such chain."""
+
     def __init__(self, source: PackSource) -> None:
         self._source = source
         self._chain: dict[PageId, Buffer] = {}

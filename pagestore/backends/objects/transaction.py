@@ -34,7 +34,7 @@ _COMMITS_BETWEEN_LOOKS = 32
 
 
 class ObjectTransaction:
-    """Also the `Index` of its own source."""
+    """A `Transaction`. It is also the `Index` of its own source, which so finds the pages that were put."""
 
     def __init__(self, heads: Heads, packs: Packs, head: Head) -> None:
         self._heads = heads
@@ -56,7 +56,7 @@ class ObjectTransaction:
 
     @property
     def source(self) -> PackSource:
-        # It refers to the transaction, and a cycle would keep the buffered forms until Python's collector runs.
+        # Held weakly, since the source refers to this transaction, and a cycle would keep its forms in memory.
         source = self._source() if self._source else None
         if source is None:
             source = PackSource(self._packs, self)
@@ -106,7 +106,7 @@ class ObjectTransaction:
                 self._proof = writer.add_form(b"?")
                 writer.finish()
             if receipt and receipt.generation == generation:
-                # It takes its forms for the stored ones, which duplicates and refitted forms are not.
+                # The contributor assumes that its forms were stored, so tell it of those that were not.
                 news, is_complete = [entry.id for entry in receipt.entries if self._stored(entry.id) != entry], False
             else:
                 news, is_complete = reached(PackSource(self._packs, FixedIndex(self._stored)), roots), True
@@ -216,7 +216,7 @@ class ObjectTransaction:
             self._buffered_bytes += len(form)
 
     def _sort_spare(self) -> None:
-        """A duplicate may have been garbage, which a compaction has dropped since."""
+        """Decide again about the duplicates. A compaction may have dropped their stored copies as garbage."""
         if self._dependencies.pin or self._checked_against is not self._dependencies.catalog:
             self._checked_against = self._dependencies.catalog
             spare, self._spare = self._spare, {}
@@ -239,6 +239,7 @@ class ObjectTransaction:
             self._add(IndexEntry(page_id, form, edition=self._own[page_id].edition))
 
     def _hold(self) -> PackWriter:
+        """Pin what the commit needs, if that is not done yet, and return the writer of its packs."""
         self._heads.check_writable()
         pin = self._dependencies.hold()
         self._writer = self._writer or PackWriter(self._packs, pin.family)
@@ -308,7 +309,10 @@ class ObjectTransaction:
         return emptied(self._dependencies.version.record)
 
     def _swap(self, record: HeadRecord) -> Version | None:
-        """The committed version, or None if only maintenance got in the way and the dependencies has moved on."""
+        """Swap the head, and return the committed version.
+
+        None means that only maintenance got in the way, and that the commit can be tried on the head's new version.
+        """
         unanswered: PagestoreError | None = None
         try:
             version, resent = self._heads.swap(self._dependencies.version, record)

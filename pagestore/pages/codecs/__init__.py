@@ -1,4 +1,8 @@
-"""The table of codecs. To add one, write a module with its encoder and its decoder, and give it a row here."""
+"""The table of codecs. To add one, write a module with its encoder and its decoder, and give it a row here.
+
+A codec that needs no base and has `encode` in its row is tried on pages of numbers under `compression="small"`. When
+to make a delta, and on which base, is decided in `pages.chains`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -16,9 +20,11 @@ class Codec(NamedTuple):
     # Takes the payload, the header's width and size, the bases' bodies, and memory of that size to decode into.
     # It may overwrite a base that is a memoryview. It raises `ValueError`, `IndexError` or `struct.error`.
     decode: Callable[[Buffer, int, int, Sequence[Buffer], Octets | None], Buffer]
-    # For each number of bases that it allows, how far above them a form must rank. The dearer a read, the further.
+    # For each number of bases that it allows, how far above them a form must rank: further if it is slow to read.
     rank_steps: Mapping[int, int] = {0: 0}
-    most_bytes: int = MAX_BODY_BYTES
+    most_bytes: int = MAX_BODY_BYTES  # the largest body that it takes
+    # Takes a body and the width of its numbers, and returns the payload in pieces.
+    encode: Callable[[Buffer, int], list[Buffer]] | None = None
 
 
 CODECS = {
@@ -34,5 +40,5 @@ CODECS = {
         {0: 0} | dict.fromkeys(range(1, predicted.MOST_BASES + 1), 4),
         predicted.MOST_BYTES,
     ),
-    PCO: Codec("pco", pco.decode, most_bytes=pco.MOST_BYTES),
+    PCO: Codec("pco", pco.decode, most_bytes=pco.MOST_BYTES, encode=pco.encode),
 }
