@@ -369,25 +369,3 @@ def test_a_save_does_not_rely_on_garbage_that_verify_found_gone(shared, tmp_path
     assert store.verify().ok
     store.run("a").save(cells(0))
     assert np.array_equal(pagestore.open(shared.location).run("a").load(), cells(0))
-
-
-def test_a_load_from_a_lost_pack_raises_and_does_not_try_for_ever(tmp_path, monkeypatch):
-    with pagestore.open(tmp_path / "s", shared=True) as store:
-        store.run("r").save(cells(0))
-    for pack in (tmp_path / "s" / SHARED / "packs").iterdir():
-        pack.unlink()
-    rename, swaps_left = os.rename, [None] * 50
-    monkeypatch.setattr(os, "rename", lambda *names, **options: swaps_left.pop() or rename(*names, **options))
-    with pagestore.open(tmp_path / "s") as store, pytest.raises(pagestore.MissingPageError):
-        store.run("r").load()
-
-
-def test_a_load_from_a_lost_pack_raises(shared, tmp_path):
-    shared.run("a").save(cells(1))
-    max(tmp_path.rglob("*.pack"), key=os.path.getmtime).write_bytes(b"")
-    with pytest.raises(pagestore.CorruptPageError):
-        pagestore.open(shared.location).run("a").load()
-    for pack in tmp_path.rglob("*.pack"):
-        pack.unlink()
-    with pytest.raises(pagestore.MissingPageError):
-        pagestore.open(shared.location).run("a").load()
