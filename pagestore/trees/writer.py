@@ -27,7 +27,7 @@ _QUEUE_BYTES = 16 << 20
 _WORTH_A_THREAD = 24 << 10  # for the average page; on smaller ones threads just take turns at the GIL
 
 
-class _Job(NamedTuple):
+class _WaitingPage(NamedTuple):
     """A new page that waits to be encoded, together with others, on several threads."""
 
     id: PageId
@@ -43,7 +43,7 @@ class DraftWriter:
 
     def __init__(self, transaction: Transaction, baseline: Baseline | None = None) -> None:
         self.sink = PageSink(transaction, baseline or Baseline({}))
-        self._queue: list[_Job] = []
+        self._queue: list[_WaitingPage] = []
         self._second_base: PageId | None = None  # for the leaf that is being written
         self._queue_bytes = 0
 
@@ -136,7 +136,9 @@ class DraftWriter:
         if not self.sink.needs(new_id):
             self.sink.baseline.keep(new_id, page.body)
         elif large:
-            self._queue.append(_Job(new_id, page, width, previous, position, None if page.links else self._second_base))
+            self._queue.append(
+                _WaitingPage(new_id, page, width, previous, position, None if page.links else self._second_base)
+            )
             self._queue_bytes += len(page.body)
             if self._queue_bytes > _QUEUE_BYTES:
                 self._drain()
@@ -162,7 +164,7 @@ class DraftWriter:
             self._supersede(job.previous, job.id, job.page)
         self._queue, self._queue_bytes = [], 0
 
-    def _put(self, job: _Job) -> None:
+    def _put(self, job: _WaitingPage) -> None:
         if job.width and self.sink.baseline.is_small:
             dense = DensePage(self.sink, job.previous)
             dense.put(job.id, job.page, job.width, (1, 0), self._delta(job))
@@ -170,7 +172,7 @@ class DraftWriter:
         else:
             self.sink.put(job.id, job.page, job.width, self._delta(job))
 
-    def _delta(self, job: _Job) -> bytes | None:
+    def _delta(self, job: _WaitingPage) -> bytes | None:
         """A page whose cuts have moved has parts of two old ones, and needs both as its bases."""
         sink = self.sink
         if job.second_base:

@@ -18,7 +18,7 @@ from pagestore.pages.page import Buffer
 _CHECKSUM_BYTES = 16
 
 
-class _Record(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+class _StoredHead(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
     revision: int
     value: bytes | None
     roots: tuple[bytes, ...]
@@ -27,7 +27,7 @@ class _Record(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=Fa
     format: Literal[1, 2] = 1
 
 
-_decoder = msgspec.msgpack.Decoder(_Record)
+_decoder = msgspec.msgpack.Decoder(_StoredHead)
 
 
 def read_head(table: KeyValueTable, name: str) -> Head:

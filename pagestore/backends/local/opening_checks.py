@@ -29,7 +29,7 @@ class _Meta(NamedTuple):
     write: int  # the number of the write that made it
 
 
-class _Node:
+class _BTreePage:
     """A page of a B-tree. Raises `ValueError` unless all its entries start inside it."""
 
     def __init__(self, descriptor: int, number: int, page_bytes: int) -> None:
@@ -89,7 +89,7 @@ def can_look_up(descriptor: int, write: int, key: bytes) -> bool:
         meta = _metas(descriptor)[write % 2]
         number = meta.root
         for _ in range(_MOST_LEVELS if (meta.flags, meta.free_flags & _TREE_FLAGS) == (0, _INTEGER_KEYS) else 0):
-            node = _Node(descriptor, number, meta.page_bytes)
+            node = _BTreePage(descriptor, number, meta.page_bytes)
             if node.kind == _LEAF:
                 return True
             number = node.child(node.offsets[bisect_right(node.offsets, key, lo=1, key=node.key) - 1])
@@ -104,7 +104,7 @@ def _metas(descriptor: int) -> tuple[_Meta, _Meta]:
 def _last_free_key(descriptor: int, meta: _Meta) -> int:
     number = meta.free_root
     for _ in range(_MOST_LEVELS):
-        node = _Node(descriptor, number, meta.page_bytes)
+        node = _BTreePage(descriptor, number, meta.page_bytes)
         if node.kind == _LEAF:
             return int(struct.unpack("=Q", node.key(node.offsets[-1]))[0])
         number = node.child(node.offsets[-1])

@@ -172,6 +172,6 @@ class _WithWaiting(Overlay):
         super().__init__(waiting, table)
         self._damaged = damaged
 
-    def _new_form(self, page_id: PageId) -> bytes | None:
-        form = self._forms.get(page_id)
-        return None if form is None or is_sound(page_id, self._under.header, self._damaged) else form
+    def new_form(self, page_id: PageId) -> bytes | None:
+        form = self.forms.get(page_id)
+        return None if form is None or is_sound(page_id, self.under.header, self._damaged) else form

@@ -369,3 +369,14 @@ def test_a_save_does_not_rely_on_garbage_that_verify_found_gone(shared, tmp_path
     assert store.verify().ok
     store.run("a").save(cells(0))
     assert np.array_equal(pagestore.open(shared.location).run("a").load(), cells(0))
+
+
+def test_a_load_from_a_lost_pack_raises_and_does_not_try_for_ever(tmp_path, monkeypatch):
+    with pagestore.open(tmp_path / "s", shared=True) as store:
+        store.run("r").save(cells(0))
+    for pack in (tmp_path / "s" / SHARED / "packs").iterdir():
+        pack.unlink()
+    rename, swaps_left = os.rename, [None] * 50
+    monkeypatch.setattr(os, "rename", lambda *names, **options: swaps_left.pop() or rename(*names, **options))
+    with pagestore.open(tmp_path / "s") as store, pytest.raises(pagestore.MissingPageError):
+        store.run("r").load()
