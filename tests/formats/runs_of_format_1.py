@@ -1,7 +1,7 @@
-"""More runs as format 1 stored them: shared objects, pickles, a Mesa model and a recording.
+"""More runs as format 1 stored them: shared objects, pickles, a Mesa model, a recording and bad ranks.
 
-The packed files in `format_1_runs` were written by `write_all` under the last release of format 1. Never write them
-again, and never change what these functions give.
+The stores and packed files in `format_1_runs` were written by `write_all` under the last release of format 1. Never
+write them again, and never change what these functions give.
 """
 
 import dataclasses
@@ -10,9 +10,11 @@ from collections import OrderedDict, defaultdict, deque
 from types import SimpleNamespace
 
 import numpy as np
+from blake3 import blake3
 
 import pagestore
 from pagestore.engines import Driver
+from tests.backends.s3 import fake
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,23 +70,48 @@ def schelling():
     return Schelling(width=6, height=6, seed=1)
 
 
-def write_all(folder):
+def repeating(step):
+    """An array, and a copy of it that is refreshed now and then. Format 1 gave some of its deltas too low a rank."""
+    cells = np.frombuffer(blake3(b"cells").digest(4200), "u1").astype("<i8")
+    best = cells.copy()
+    cells[: step + 1] += 1
+    best[: step // 3 * 3] += 1
+    return {"best": best, "u": cells}
+
+
+def write(store):
     from pagestore.engines import mesa
 
-    with pagestore.open("memory://") as store:
-        store.run("shared").save(shared())
-        store.run("pickled").save(pickled(), allow_pickle=True)
-        model = mesa.attach(store.run("mesa"), schelling(), allow_pickle=True)
-        for _ in range(3):
-            model.step()
-        Driver(init, step, every_steps=2).record(store.run("recorded"), 6)
-        store.run("recorded").prune(keep_every=4)
-        small = store.run("small")
-        for total in range(3):
-            with small.commit() as commit:
-                commit.append(1)
-                commit.save({"total": total})
-        small.append(1)
-        small.prune(keep_every=10)
+    store.run("shared").save(shared())
+    store.run("pickled").save(pickled(), allow_pickle=True)
+    model = mesa.attach(store.run("mesa"), schelling(), allow_pickle=True)
+    for _ in range(3):
+        model.step()
+    Driver(init, step, every_steps=2).record(store.run("recorded"), 6)
+    store.run("recorded").prune(keep_every=4)
+    small = store.run("small")
+    for total in range(3):
+        with small.commit() as commit:
+            commit.append(1)
+            commit.save({"total": total})
+    small.append(1)
+    small.prune(keep_every=10)
+    for at in range(20):
+        store.run("ranks").save(repeating(at))
+
+
+def write_all(folder):
+    """The runs in a local store, in a bucket and, where there is none yet, in a packed file each."""
+    with pagestore.open(folder / "local") as store:
+        write(store)
         for name in store.runs():
-            store.pack(name, f"{folder}/{name}.pack")
+            if not (folder / f"{name}.pack").exists():
+                store.pack(name, folder / f"{name}.pack")
+    for lock in (folder / "local").glob("*lock"):
+        lock.unlink()
+    bucket = fake.FakeBucket()
+    with pagestore.open(fake.LOCATION, client=fake.FakeClient(bucket)) as store:
+        write(store)
+    for key, body in bucket.objects.items():
+        (path := folder / "s3" / key.partition("/")[2]).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(body)

@@ -1,15 +1,12 @@
 """Stores that format 1 wrote keep opening, whole."""
 
 import json
-import os
-import shutil
 from pathlib import Path
 
 import pytest
 
 import pagestore
 from pagestore.pages import codecs
-from tests import servers
 from tests.damage import reached_pages
 from tests.formats import history
 from tests.values.exact import assert_same
@@ -19,19 +16,8 @@ IDS = {int(step): ids for step, ids in json.loads((FOLDER / "ids.json").read_tex
 
 
 @pytest.fixture(params=["local", "s3", "packed"])
-def stored(request, new_location):
-    location = new_location("moto" if request.param == "s3" else "lmdb")
-    if request.param == "local":
-        shutil.copytree(FOLDER / "local", location)
-    elif request.param == "s3":
-        client = servers.s3_client(os.environ["AWS_ENDPOINT_URL"])
-        for path in filter(Path.is_file, (FOLDER / "s3").rglob("*")):
-            key = f"{location.rpartition('/')[2]}/{path.relative_to(FOLDER / 's3')}"
-            client.put_object(Bucket=servers.BUCKET, Key=key, Body=path.read_bytes())
-    with pagestore.open(location, create=request.param == "packed") as store:
-        if request.param == "packed":
-            store.unpack(FOLDER / "main.pack")
-        yield store, request.param != "packed"
+def stored(request, open_copy):
+    return open_copy(FOLDER / request.param.replace("packed", "main.pack")), request.param != "packed"
 
 
 def test_all_that_was_stored_comes_back(stored):

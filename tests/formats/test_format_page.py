@@ -1,108 +1,123 @@
-"""A reader written from docs/format.md alone, with none of pagestore's code, reads the checked-in store."""
+"""The reader that is written from the format pages, with none of pagestore's code, reads the checked-in stores."""
 
 import json
+import random
+import re
 import struct
-from itertools import accumulate
 from pathlib import Path
 
-import lmdb
-import msgspec
+import numpy as np
 import pytest
-import zstandard
-from blake3 import blake3
+from msgspec.msgpack import decode as unpack
 
-from tests.formats.reader.predicted import from_lanes
+from pagestore import state_hash
+from tests.formats import format_2_history as history
+from tests.formats.reader import layouts
+from tests.formats.reader.pages import Pages
+from tests.formats.reader.runs import Run, Timeline
 
-FOLDER = Path(__file__).parent / "format_1"
-unpack = msgspec.msgpack.decode
-
-
-@pytest.fixture(scope="module")
-def table():
-    path = str(FOLDER / "local/pages.lmdb")
-    with lmdb.open(path, subdir=False, readonly=True, lock=False) as environment, environment.begin() as transaction:
-        return dict(transaction.cursor())
-
-
-def number(data):
-    return int.from_bytes(data, "little")
+HERE = Path(__file__).parent
+DOCS = HERE.parents[1] / "docs"
+HASHES = json.loads((history.FOLDER / "hashes.json").read_text())
+STORES = {"local": layouts.local, "s3": layouts.bucket, "shared": layouts.shared}
+LAYOUTS = STORES | {"main.pack": layouts.packed}
 
 
-def pieces(data, size):
-    return [data[at : at + size] for at in range(0, len(data), size)]
+@pytest.fixture(scope="module", params=STORES)
+def heads(request):
+    return STORES[request.param](history.FOLDER / request.param)[1]
 
 
-def form_of(table, page_id):
-    place = table[b"p" + page_id]
-    slab = table[b"z" + place[:6]]
-    start, stop = struct.unpack_from("<II", slab, 4 + 4 * number(place[6:]))
-    return table[b"b" + page_id] if slab[start] == 0xFF else slab[start:stop]
+def runs_in(heads):
+    return {name.removeprefix("run/"): Run(head) for name, head in heads.items() if name.startswith("run/")}
 
 
-def from_patch(payload, width, size, base):
-    packed, gap_size, count = struct.unpack_from("<BBI", payload)
-    data = zstandard.decompress(payload[6:]) if packed else payload[6:]
-    body = bytearray(base[: min(len(base), size) // width * width])
-    places, data = data[: count * (gap_size or 8)], data[count * (gap_size or 8) :]
-    if gap_size:
-        runs = [(position, 1) for position in accumulate(map(number, pieces(places, gap_size)))]
-    else:
-        runs = struct.iter_unpack("<II", places)
-    for position, length in runs:
-        body[position * width : (position + length) * width], data = data[: length * width], data[length * width :]
-    return bytes(body) + data
+def test_the_reader_imports_nothing_of_pagestore():
+    imports = re.findall(r"(?m)^\s*(?:from|import) (\S+)", "".join(map(Path.read_text, HERE.glob("reader/*.py"))))
+    assert imports and not [name for name in imports if re.match(r"pagestore|tools|tests(?!\.formats\.reader)", name)]
 
 
-def read(table, page_id):
-    form = form_of(table, page_id)
-    codec, width, _, base_count, domain_length, _, _, size, link_count = struct.unpack_from("<BBBBBHIII", form)
-    end = 19 + 32 * (base_count + link_count)
-    ids, domain, end = pieces(form[19:end], 32), form[end : end + domain_length], end + domain_length
-    assert form[end : end + 8] == blake3(page_id + form[:end]).digest(8)
-    payload, links = form[end + 8 :], ids[base_count:]
-    base = b"".join(read(table, each)[0] for each in ids[:base_count])
-    dictionary = zstandard.ZstdCompressionDict(base, zstandard.DICT_TYPE_RAWCONTENT)
-    body = [
-        lambda: payload,
-        lambda: zstandard.decompress(payload),
-        lambda: from_lanes(payload, width, size),
-        lambda: from_patch(payload, width, size, base),
-        lambda: zstandard.ZstdDecompressor(dictionary).decompress(payload),
-    ][codec]()
-    canonical = domain + b"\0" + (b"" if domain else struct.pack("<I", link_count) + b"".join(links)) + body
-    assert blake3(canonical).digest() == page_id
-    return body, links
+@pytest.mark.parametrize("layout", ["local", "s3", "main.pack"])
+def test_a_run_of_format_1(layout):
+    version, heads = LAYOUTS[layout](HERE / "format_1" / layout)
+    run = Run(heads["run/main"])
+    assert (version, run.timeline.step, run.timeline.time) == (1, 19, 9.0)
+    assert len(run.pages.read_all(run.roots())) > 200
+    ids = {str(step): [each.id.hex(), each.state.hex()] for step, each in run.checkpoints().items()}
+    assert ids == json.loads((HERE / "format_1/ids.json").read_text())
+    assert [event for _, _, event in run.chain(run.timeline.journal)] == [{"event": step} for step in range(1, 20)]
 
 
-def leaves(table, log):
-    def under(entry, height):
-        if height == 0:
-            return [entry]
-        body, links = read(table, entry[0])
-        rows = unpack(body)[1]
-        return [leaf for link, row in zip(links, rows, strict=True) for leaf in under([link, *row], height - 1)]
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_runs_history(layout):
+    version, heads = LAYOUTS[layout](history.FOLDER / layout)
+    run, steps = Run(heads["run/main"]), range(1, history.STEPS)
+    timeline, newest = run.timeline, run.checkpoints()[steps[-1]]
+    assert (version, run.value(timeline.params), run.value(newest.meta)) == (2, {"dt": 0.5}, {"step": newest.step})
+    assert state_hash(run.value(newest.state)) == state_hash(history.state(newest.step))
+    assert [event["event"] for _, _, event in run.chain(timeline.journal)] == [*steps, history.STEPS]
+    decided = run.chain(timeline.decisions)
+    assert [record[1:] for record in decided] == [pair for step in steps for pair in history.decisions(step).items()]
+    assert all(position in run.positions_of(key) for position, key, _ in decided)
+    uid, below, others = unpack(heads["outbox/main"].value)
+    pending = [effect for at, _, effect in run.chain(timeline.effects) if at >= below and at not in others]
+    assert (uid, pending) == (timeline.uid, ["pending"])
+    environment, archives = run.context(timeline.context)
+    assert (environment["engine"], archives["cold"]) == ("fixture", [1, 2, 3])
+    assert [run.pages.read(leaf)[0] for leaf in run.pages.read(archives["pages"])[1]] == [b"leaf"]
+    assert len(run.entries(timeline.witnesses)) >= len(steps)
 
-    return [leaf for height, level in list(enumerate(log[0]))[::-1] for entry in level for leaf in under(entry, height)]
+
+def test_every_state_and_so_every_node_and_codec(heads):
+    codecs, nodes = set(), set()
+    for name, run in runs_in(heads).items():
+        assert run.roots() == set(heads[f"run/{name}"].roots)
+        run.pages.read_all(run.roots())
+        for step, stored_hash in run.state_hashes().items():
+            state = run.value(run.checkpoints()[step].state)
+            if stored_hash is None:
+                assert np.array_equal(state.pop("u"), history.GRID + step)
+                assert state == {"step": step, "own": [[0, step], [1, step]]}
+            else:
+                assert state_hash(state) == stored_hash == HASHES[name][str(step)]
+        codecs, nodes = codecs | run.pages.codecs_met, nodes | run.pages.nodes_met
+    assert codecs >= {(0, 0), (1, 0), (2, 0), (3, 1), (4, 1), (4, 2), (5, 0), (5, 1), (6, 0)}
+    assert max(bases for codec, bases in codecs if codec == 5) > 1
+    assert nodes == {*range(10), *range(13, 24), 30}
 
 
-def test_every_page_matches_its_id(table):
-    assert table[b"format"] == b"pagestore 1"
-    assert len([read(table, key[1:]) for key in table if key.startswith(b"p")]) > 200
+def test_every_field_of_a_timeline_is_in_the_manual_and_in_use(heads):
+    table = (DOCS / "format.md").read_text().partition("A **timeline**")[2].partition("###")[0]
+    listed = [name for row in re.findall(r"(?m)^\| ([a-z].*?) \|", table) for name in row.replace(" ", "_").split(",_")]
+    assert listed == list(Timeline._fields)
+
+    def is_used(value):
+        return any(map(is_used, value)) if isinstance(value, list) else bool(value)
+
+    timelines = [run.timeline for run in runs_in(heads).values()]
+    assert [field for field in listed if not any(is_used(getattr(each, field)) for each in timelines)] == []
 
 
-def test_a_runs_checkpoints_and_journal(table):
-    stored = table[b"hrun/main"]
-    assert stored[:16] == blake3(b"run/main\0" + stored[16:]).digest(16)
-    _, step, time, checkpoints, (journal, end), *_ = unpack(unpack(stored[16:])[1])
-    assert (step, time) == (19, 9.0)
-    ids = {}
-    for page_id, *_ in leaves(table, checkpoints):
-        body, links = read(table, page_id)
-        ids[str(unpack(body)[0])] = [page_id.hex(), links[0].hex()]
-    assert ids == json.loads((FOLDER / "ids.json").read_text())
-    position = [0, b""]
-    for page_id, *_ in leaves(table, journal):
-        kind, before, count, *_ = unpack(read(table, page_id)[0])[3]
-        assert (kind, before) == ("event", position)
-        position = [before[0] + count, page_id]
-    assert position == end
+def test_surroundings_and_claims(heads):
+    first, second, group = (Run(heads[f"run/{name}"]) for name in ("first", "second", "group"))
+    kept, stream = first.value(first.checkpoints()[2].surroundings), random.Random(1)
+    stream.random(), stream.random()
+    key, position, _ = kept["generators"]["random"]
+    assert (*struct.unpack("<624I", key), position) == stream.getstate()[1]
+    place = f"{history.__name__}:Settings", "launches"
+    assert (kept["attributes"], second.value(second.timeline.surroundings)["attributes"]) == ({place: 2}, {place: 7})
+    uid, _, heir, _, start, *_ = unpack(heads["claims/first"].value)["random"]
+    assert (uid, heir, start[:2]) == (first.timeline.uid, "second", [key, position])
+    assert group.value(group.checkpoints()[1].surroundings)["by_rank"]["notes"]["ranks"] == 2
+
+
+def test_a_tag_a_correction_and_what_can_be_undone(heads):
+    assert list(Run(heads["tag/early"]).checkpoints()) == [2]
+    run = Run(heads["run/changed é"])
+    assert run.value(run.checkpoint(run.checkpoints()[2].corrected).state) == {"step": 2}
+    for name, action, newest in [("changed é", "rewind", {"step": 3}), ("deleted", "deletion", "gone")]:
+        head = heads[f"undo/{name}"]
+        stored_action, _, before, roots, *_ = unpack(head.value)[-1]
+        old = Run(head, before)
+        assert (stored_action, old.value(old.checkpoints()[old.timeline.step].state)) == (action, newest)
+        assert Pages(head.form_of).read_all(head.roots) >= set(roots)

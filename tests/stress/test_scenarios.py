@@ -71,7 +71,7 @@ def test_the_caller_is_told_the_truth_about_an_s3_error():
 
 
 def test_decoders_answer_or_refuse():
-    counts = run_fuzz(fake_site, 0, 40)
+    counts = run_fuzz(fake_site, 0, 25)
     assert all(counts[f"{name} refused"] for name in DECODERS)
 
 

@@ -40,6 +40,7 @@ from pagestore.trees.reading import fill_arrays
 from pagestore.trees.tree import read_leaves
 from tools.stress import specimen
 from tools.stress.children import Report, children
+from tools.stress.fuzz_format_2 import Format2Decoders
 from tools.stress.mutations import mutated_bytes, mutated_record
 from tools.stress.sites import NewSite, fake_site, reached_headers
 from tools.stress.states import apply
@@ -257,21 +258,21 @@ def _endless_log(leaf: Entry) -> tuple[Log, list[Page]]:
     return Log([[leaf], *[[]] * 11, [entry]]), nodes
 
 
-DECODERS = tuple(name for name in vars(Decoders) if not name.startswith("_"))
+DECODERS = tuple(name for kind in (Decoders, Format2Decoders) for name in vars(kind) if not name.startswith("_"))
 
 
 def _out_of_time(*_: object) -> None:
     raise _OutOfTime
 
 
-def _fuzz(report: Report, decoders: Decoders, name: str, cases: range) -> None:
+def _fuzz(report: Report, decode: Callable[[Random], None], name: str, cases: range) -> None:
     cap = psutil.Process().memory_info().vms + MEMORY_CAP_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     signal.signal(signal.SIGPROF, _out_of_time)
     for case in cases:
         signal.setitimer(signal.ITIMER_PROF, PROCESSOR_SECONDS_PER_CASE)
         try:
-            getattr(decoders, name)(Random(case))
+            decode(Random(case))
             report(("answered", None))
         except PagestoreError:
             report(("refused", None))
@@ -286,9 +287,10 @@ def run_fuzz(new_site: NewSite, seed: int, count: int, names: tuple[str, ...] = 
     """`count` cases for each decoder. It goes on after a fault, and then lists one case of each kind."""
     counts, faults = Counter[str](), {}
     with tempfile.TemporaryDirectory(prefix="pagestore-stress-") as folder, children() as start:
-        decoders = Decoders(Path(folder))
+        kinds = Decoders(Path(folder)), Format2Decoders(Path(folder))
         for name in names:
-            for outcome, fault in start(_fuzz, decoders, name, range(seed * count, (seed + 1) * count)).finish():
+            (decode,) = (getattr(kind, name) for kind in kinds if hasattr(kind, name))
+            for outcome, fault in start(_fuzz, decode, name, range(seed * count, (seed + 1) * count)).finish():
                 counts[f"{name} {outcome}"] += 1
                 if fault:
                     faults.setdefault(outcome, fault)

@@ -29,9 +29,9 @@ def mutated_bytes(chance: Random, data: bytes) -> bytes:
     return bytes(changed)
 
 
-def mutated_record(chance: Random, packed: bytes) -> bytes:
+def mutated_record(chance: Random, packed: bytes, may_be_invalid: bool = True) -> bytes:
     """Mostly valid MessagePack of nearly the right shape, which gets past a decoder's first checks."""
-    if chance.random() < 0.1:
+    if chance.random() < 0.1 and may_be_invalid:
         return mutated_bytes(chance, packed)
     holder = [msgspec.msgpack.decode(packed)]
     places, waiting = [], [holder]
@@ -40,7 +40,7 @@ def mutated_record(chance: Random, packed: bytes) -> bytes:
             places.append((container, key))
             if isinstance(container[key], list | dict):
                 waiting.append(container[key])
-    container, key = chance.choice(places)
+    container, key = chance.choice(places if may_be_invalid else places[1:])
     alike = [other[at] for other, at in places if type(other[at]) is type(container[key])]
     container[key] = msgspec.msgpack.decode(msgspec.msgpack.encode(_replacement(chance, container[key], alike)))
     return msgspec.msgpack.encode(holder[0])
@@ -54,8 +54,17 @@ def _replacement(chance: Random, value: Any, alike: list[Any]) -> Any:
     match value:
         case int():
             return chance.choice([max(value - 1, -1), min(value + 1, _EDGES[-1]), -1, *_EDGES])
+        case bytes() if _is_a_packed_list(value) and chance.random() < 0.8:
+            return mutated_record(chance, value)
         case bytes():
             return chance.choice([b"", value[:-1], mutated_bytes(chance, value)])
         case list():
             return chance.choice([[], value[1:], value[:-1], value[::-1], value * 2, [[], *value]])
     return chance.choice(_STRANGERS)
+
+
+def _is_a_packed_list(data: bytes) -> bool:
+    try:
+        return isinstance(msgspec.msgpack.decode(data), list)
+    except (ValueError, TypeError, msgspec.DecodeError):
+        return False
