@@ -1,7 +1,9 @@
 """The surroundings of a state, in the form in which they are stored."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
+
+import msgspec
 
 from pagestore.errors import FormatError
 from pagestore.surroundings.attributes import ABSENT, METHOD_KINDS, Place
@@ -11,6 +13,10 @@ from pagestore.values.trust import FULL_TRUST, Trust
 from pagestore.values.write.capture import capture
 
 STATE = "state"  # the key of the state, in surroundings that share objects with it
+
+_Key = Annotated[bytes, msgspec.Meta(min_length=624 * 4, max_length=624 * 4)]
+_Position = Annotated[int, msgspec.Meta(ge=0, le=624)]
+_TWISTERS = {"random": tuple[_Key, _Position, float | None], "numpy.random": tuple[_Key, _Position, tuple[int, float]]}
 
 
 class Kept(NamedTuple):
@@ -41,10 +47,21 @@ class Surroundings:
         try:
             kinds = stored.pop("methods", {})
             found = cls(**stored)
+            found._require_its_shape()
             methods = {place: METHOD_KINDS[kind](found.attributes[place]) for place, kind in kinds.items()}
             return replace(found, attributes=found.attributes | methods)
-        except (TypeError, AttributeError, KeyError):
+        except (TypeError, AttributeError, LookupError, msgspec.ValidationError):
             raise FormatError("a checkpoint's surroundings are not in a form that this release reads") from None
+
+    def _require_its_shape(self) -> None:
+        """NumPy does not check a generator's position, and would read memory that lies beyond the key."""
+        msgspec.convert(
+            (self.attributes, self.first_values, self.deleted, self.ranks),
+            tuple[dict[Place, Any], dict[Place, Any], list[Place], int],
+        )
+        for name, state in self.generators.items():
+            is_twister = name == "random" or (name == "numpy.random" and not isinstance(state[0], dict))
+            msgspec.convert(state, _TWISTERS[name] if is_twister else State)
 
     def kept(self, trust: Trust = FULL_TRUST, allow_pickle: bool = False) -> Kept | None:
         """None if there is nothing to keep."""

@@ -194,7 +194,7 @@ class ArrayWriter:
 
     def _has_moved(self) -> bool:
         """Whether rows may have been inserted, deleted or rolled since the last save."""
-        if sum(leaf.size for leaf in self._old) != self._draft.array.nbytes:
+        if len(self._old) != self._count or sum(leaf.size for leaf in self._old) != self._draft.array.nbytes:
             return True
         for index in {self._count // 2, max(self._count - 2, 0)}:
             live = array_page(self._draft, index)

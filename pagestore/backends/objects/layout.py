@@ -25,7 +25,7 @@ _FAMILY = r"[0-9]{10}-[0-9a-f]{16}"
 _PACK_KEY = re.compile(rf"{PACKS}({_FAMILY}-[0-9]+)\.pack")
 _HEAD_KEY = re.compile(rf"{HEADS}(?!\._)([A-Za-z0-9_.~=-]{{0,{_READABLE_CHARACTERS}}})\.[0-9a-f]{{32}}\.head")
 
-Count: TypeAlias = Annotated[int, Meta(ge=0)]
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]  # MessagePack then has room for the next one.
 Size: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_PART_BYTES)]
 Id: TypeAlias = Annotated[bytes, Meta(min_length=ID_BYTES, max_length=ID_BYTES)]
 Family: TypeAlias = Annotated[str, Meta(pattern=rf"^{_FAMILY}\Z")]

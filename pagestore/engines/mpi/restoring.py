@@ -9,6 +9,7 @@ from pagestore.engines.mpi.blocks import Route
 from pagestore.engines.mpi.group_notes import NOTES, at_route
 from pagestore.engines.mpi.outline import StateOutline
 from pagestore.engines.mpi.planning import ReadPlan
+from pagestore.errors import FormatError
 from pagestore.pages.backend import FormSource
 from pagestore.pages.page import Octets, Page, PageId
 from pagestore.pages.reader import PageReader
@@ -64,8 +65,12 @@ class Restorer:
 
         `differ_by_rank` names the generators that the ranks have set up differently.
         """
-        own = stored.pop("by_rank", {})
-        kept, streams = Surroundings.of(stored | (own.get("classes") or {})), own.get("generators") or {}
+        try:
+            own = stored.pop("by_rank", {})
+            mine, streams = stored | (own.get("classes") or {}), own.get("generators") or {}
+        except (AttributeError, TypeError):
+            raise FormatError("a group's surroundings are not in a form that this release reads") from None
+        kept, streams = Surroundings.of(mine), Surroundings.of({"generators": streams}).generators
         if not is_reseeded:
             return replace(kept, generators=streams or kept.generators)
         # Reseeding has made one stream for all. Ranks that had streams of their own must not come to share it.
