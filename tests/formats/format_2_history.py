@@ -89,6 +89,8 @@ def values():
         "containers": [(1, "a"), (2, "b"), {3}, frozenset({(1, 2)}), {1: 2, (1,): [3]}, collections.deque([1], 2)],
         "records": [{"id": n, "share": Fraction(n, 3)} for n in range(3)],
         "classes": [Point(1.0, 2.0), Colour.RED, *[Team("red")] * 2, stack, hooked, Reduced(2), ring],
+        "built in order": [hooked, Reduced(ring), collections.deque([ring]), (ring,)] * 2,
+        "objects as keys": [{agent: agent.name for agent in ring}, set(ring)],
         "numpy": [np.float32(1.5), grid, grid[1:, ::-2], np.asfortranarray(grid + 1), np.zeros(2, "i1,>f8"), frozen],
         "long": ["a line of text\n" * 3000, b"bytes" * 7000, set(range(600)), np.arange(5000, dtype=">i8")],
         "own page": {f"key {n}": "x" * 30 for n in range(300)},

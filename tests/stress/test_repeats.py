@@ -42,7 +42,7 @@ def test_a_state_may_repeat_itself(subject, course):
 
 @pytest.mark.parametrize(("backend", "array"), [("lmdb", "tide"), ("memory", "town")])
 def test_predicted_fields_and_object_graphs_may_repeat_themselves(subject, array):
-    repeat_itself(subject, "a", Course("best so far", array), Random(0), saves=8)
+    repeat_itself(subject, "a", Course("time levels" if array == "tide" else "best so far", array), Random(0), saves=12)
     assert subject.counts["predicted forms" if array == "tide" else "dictionary forms"]
 
 

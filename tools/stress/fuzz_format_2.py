@@ -28,8 +28,20 @@ from tools.stress.sites import Site, fake_site
 
 _RESUMED = ("first", "first fork", "second", "left", "right", "driven", "driven fork", "changed é", "group")
 _PATHS = {
-    "values": [("numpy", 2, 0), ("classes", 7, 0, "friends"), ("records", slice(None), "id"), ("long", 3, slice(9))],
-    "crowd": [("agents", 5, "friends", 0, "name"), ("agents", slice(None), "name"), ("by name", 9)],
+    "values": [
+        ("built in order", 2, 0),
+        ("numpy", 1, [0, 2]),
+        ("numpy", 2, 0),
+        ("classes", 7, 0, "friends"),
+        ("records", slice(None), "id"),
+        ("long", 3, slice(9)),
+    ],
+    "crowd": [
+        ("agents", 5, "friends", 0, "name"),
+        ("agents", slice(None), "name"),
+        ("by name", 9),
+        ("by name", "none"),
+    ],
     "group": [("u", slice(2, 5), 1), ("own", 1), ("own", slice(None), 0)],
 }
 

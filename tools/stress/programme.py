@@ -44,7 +44,7 @@ FULL = [
     *_on_each_backend("crowd", 120, 120, 120),
     *_on_each_backend("repeats", 320, 192, 128),
     *_on_each_backend("overlaps", 500, 250, 112),
-    Item("fuzz", "memory", 1000),
+    Item("fuzz", "memory", 2000),
     *_on_each_backend("threads", 60, 60, 60),
     *_on_each_backend("groups", 40, 40, 40),
     *_on_each_backend("pages", None, None, None),
