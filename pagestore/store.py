@@ -51,20 +51,21 @@ def open(
         location: A folder, "s3://bucket/prefix", "memory://", or a `pagestore.blobs.BlobStore`.
         create: With False, a store that does not exist is an error.
         readonly: Refuse every change. Reading needs no write permission.
-        shared: Whether a new store in a folder is one that many hosts can use at once. By default it is so only on a
-            network filesystem. A store that exists is opened as what it is.
+        shared: Whether a new store in a folder is one that many hosts can use at once. By default it is so on any
+            filesystem that is not known to be local. A store that exists is opened as what it is.
         trust: The packages whose code a load may call, such as `["starsim"]`.
         compression: "small" spends time on the size of arrays in which most numbers change. Any handle reads both.
         cache_bytes: Bounds the copies of last-saved pages that make the next save fast. The default is an eighth of
             the job's memory, up to 2 GiB.
         background_queue: How many background saves of a run may be under way.
-        single_host: Allow a local store on a network filesystem, on the caller's word that no other host opens it.
+        single_host: Treat any filesystem as a local one, on the caller's word that no other host opens the store.
         client: A boto3 S3 client to use in place of the default one.
 
     Raises:
         NotFoundError: There is no store, and `create` is False or `readonly` is True.
         FormatError: The location holds something else, or a store of a later release.
         BackendError: The disk or the service failed or refused, or cannot keep a store safely.
+        UsageError: An option is out of range, or the location is ambiguous, such as "laptop:/data".
     """
     if background_queue < 1 or (cache_bytes is not None and cache_bytes < 0):
         raise UsageError("background_queue must be at least 1, and cache_bytes at least 0")
@@ -193,10 +194,12 @@ class Store:
 
         Args:
             dry_run: Only count.
-            compact: Also rewrite what is left, so that the space goes back to the filesystem.
+            compact: Also rewrite what is left to take less room. Only this shrinks a local store's file.
 
         Raises:
-            DamageError: A page that is needed cannot be read. No page was deleted.
+            DamageError: A page that is needed is missing, or its header is bad. No page was deleted.
+            FormatError: A head or the data file is damaged. No page was deleted.
+            BackendError: There is no room to work in, or `compact` needs a local store that another process has open.
         """
         if dry_run:
             return self._backend.collect(dry_run=True, compact=compact, progress=progress, ignoring=UNDO)
@@ -213,7 +216,9 @@ class Store:
         repair_from: "Store | PackedFile | str | os.PathLike[str] | None" = None,
         progress: Progress = no_progress,
     ) -> "VerifyReport":
-        """Rehash every page that is reached. Damage is not raised, but returned in a report with `ok` and `faults`.
+        """Rehash every page that a run or a tag reaches, and return a report with `ok` and `faults`.
+
+        Damage is not raised. In a writable store it is also noted, so that later saves store those pages anew.
 
         Args:
             run: Check only this run.
@@ -221,7 +226,7 @@ class Store:
             repair_from: Another store, its location, or a packed file, from which bad pages are stored again.
 
         Raises:
-            NotFoundError: There is no such `run`.
+            NotFoundError: There is no such `run`, or nothing at `repair_from`.
         """
         from pagestore.maintenance.verify import verify
 
@@ -247,6 +252,10 @@ class Store:
             dry_run: Only report.
             keep_events: Do not rewind a run that loses its newest checkpoint, if its journal leads further.
             confirm: Is shown the report first. Nothing changes unless it returns True.
+
+        Raises:
+            ConflictError: A run has changed since the report was made.
+            FormatError: The data file itself is malformed.
         """
         from pagestore.maintenance.salvage import salvage
 
@@ -267,7 +276,8 @@ class Store:
 
         Raises:
             NotFoundError: One of `runs` does not exist.
-            ConflictError: A run or tag of that name in `target` has gone another way.
+            ConflictError: A run or tag of that name in `target` has gone another way. The rest was copied.
+            DamageError: A page cannot be read.
         """
         from pagestore.maintenance.copy import copy_runs
 
@@ -292,7 +302,8 @@ class Store:
 
         Raises:
             NotFoundError: There is no such run.
-            UsageError: The file exists, and `overwrite` is False.
+            UsageError: The file exists and `overwrite` is False, or the checkpoint is one that a correction replaced.
+            LimitError: The run has more pages than a packed file can hold.
         """
         from pagestore.maintenance.packing import pack
 
@@ -316,9 +327,11 @@ class Store:
 
         Args:
             name: The name to give the run, in place of its own.
-            max_bytes: The most that its pages may hold together, once they are decompressed.
+            max_bytes: The most that its pages may hold together, once they are decompressed; by default 1 TiB. An open
+                `PackedFile` has been held to its own limit.
 
         Raises:
+            NotFoundError: There is no such file.
             FormatError: The file is not a packed file, or is damaged. Nothing was added.
             LimitError: It is too large.
             ConflictError: The name is taken. No run is ever replaced.

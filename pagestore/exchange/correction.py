@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pagestore.checkpoint import Checkpoint, as_stored
-from pagestore.errors import NotFoundError, ReplayError, UsageError
+from pagestore.errors import NotFoundError, UsageError
 from pagestore.exchange.files import read_tree, reading
 from pagestore.exchange.nested_lists import from_cells
 from pagestore.exchange.notation import Reader, tag_of, unescaped
 from pagestore.exchange.text import MAX_DEPTH, too_deep
-from pagestore.history.journal import require_no_events_after
+from pagestore.history.journal import SAVE_THE_NEWEST_FIRST, require_no_events_after
 from pagestore.history.writing.open_commit import OpenCommit
 from pagestore.run import Run, open_run_of, view_of
 from pagestore.support.user_files import FileName
@@ -103,13 +103,7 @@ def edit(
         ReplayError: The run has events after its newest checkpoint.
     """
     newest, root = run.checkpoint(), as_path(path)
-    try:
-        require_no_events_after(view_of(run), as_stored(newest).entry)
-    except ReplayError:
-        raise ReplayError(
-            f"run {run.name!r} has events after its checkpoint at step {newest.step}, which a correction would leave "
-            "out; save a checkpoint, or rewind to that step, first"
-        ) from None
+    require_no_events_after(view_of(run), as_stored(newest).entry, cure=SAVE_THE_NEWEST_FIRST)
     with reading(patch) as (stream, kind), stand_ins():
         tree = read_tree(stream, kind, max_bytes)
         wanted = list(_leaves(tree, (), Reader() if kind in ("toml", "json") else None))

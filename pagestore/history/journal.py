@@ -16,6 +16,7 @@ from pagestore.values.fingerprints import Fingerprint
 
 KIND = "event"
 DRIVER_EVENT = "pagestore.step"  # the only key of an event that the driver wrote
+SAVE_THE_NEWEST_FIRST = "a change would leave them out, so first save run.load(apply=...) as a checkpoint, or rewind"
 
 Reducer = Callable[[Any, Any], Any]
 
@@ -62,7 +63,7 @@ def first_whole_step(view: View) -> int | float:
     return min((cut.step for cut in cuts if cut and cut.start == start), default=timeline.step or 0) + 1
 
 
-def require_no_events_after(view: View, checkpoint: Entry, time: float | None = None) -> None:
+def require_no_events_after(view: View, checkpoint: Entry, time: float | None = None, cure: str = "") -> None:
     """Committed work is never dropped silently."""
     end = view.timeline.journal.end.size
     if time is not None and end > checkpoint.start:
@@ -71,7 +72,7 @@ def require_no_events_after(view: View, checkpoint: Entry, time: float | None = 
     if end > checkpoint.start:
         raise ReplayError(
             f"run {view.name!r} has {end - checkpoint.start} events after its checkpoint at step {checkpoint.step}; "
-            f"pass apply= to replay them, or load(step={checkpoint.step}) to leave them out"
+            + (cure or f"pass apply= to replay them, or load(step={checkpoint.step}) to leave them out")
         )
 
 

@@ -1,10 +1,11 @@
-"""How many commits of records the steps of a job with `apply` take, which shows when its newest step is not whole.
+"""How the steps of a job with `apply` go, which shows when its newest event is not the end of a step.
 
-Such a job is resumed after its newest event, as if that ended a step. Two kinds of loop do not fit: one that makes
-several commits a step and was killed between them, and one that counts from zero, and so takes that step again. They
-are resumed from the checkpoint instead, and repeat the steps after it.
+Such a job is resumed after its newest event, as if that ended a step. Some loops do not fit: one that makes several
+commits a step and was killed between them, one that draws or counts after a step's last commit, and one that counts
+from zero, and so takes that step again. They are resumed from the checkpoint instead, and repeat the steps after it.
 """
 
+from collections.abc import Iterable
 from typing import Self
 
 from msgspec.structs import replace
@@ -19,6 +20,11 @@ class Rhythm(Record):
     most: int = 0
     # True once the job was seen to take its newest step again, and False once it failed to repeat its records.
     repeats: bool | None = None
+    # The generators and class attributes that were seen to change after a step's last commit of records.
+    moves_late: list[str] = []  # noqa: RUF012
+
+    def noting_late(self, names: Iterable[str]) -> Self:
+        return replace(self, moves_late=sorted({*self.moves_late, *names}))
 
     def after_a_commit(self, step: int) -> Self:
         if step == self.step:

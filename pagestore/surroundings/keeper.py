@@ -47,6 +47,8 @@ class Keeper:
         self._unsaved: set[Place] = set()
         self._checkpointed: States = {}
         self.checkpointed_values: dict[Place, Any] = {}  # a glance at each changed attribute, as of the checkpoint
+        self.moved_after_records: set[str] = set()  # between the last commit of records and the last checkpoint
+        self._at_records: dict[str, Any] | None = None  # marks of the process at that commit
         self._last: tuple[States, int, Kept | None] = {}, 0, None
 
     @property
@@ -91,6 +93,10 @@ class Keeper:
         self._checkpointed, self.checkpointed_values = kept.generators, self._glances_at_changes()
         self.note_how_it_leaves_classes()
 
+    def require_no_fault(self) -> None:
+        if self.fault:
+            raise ReplayError(self.fault)
+
     def take_back_draws(self) -> None:
         """Call it before the run is resumed again in this process, perhaps at a step before it used a generator."""
         self.streams.take_back(self._checkpointed)
@@ -134,6 +140,9 @@ class Keeper:
         self._look(state)
         streams = self._checkpointed = self.kept_generators()
         self.checkpointed_values = self._glances_at_changes()
+        earlier, self._at_records = self._at_records, None
+        marks = {} if earlier is None else self._marks(streams)
+        self.moved_after_records = {name for name, mark in marks.items() if mark != (earlier or {}).get(name)}
         self.streams.note_kept(streams)
         if not (self.watch.changed or self._carried.attributes or self._carried.deleted):
             return self._streams_alone(streams)
@@ -148,6 +157,7 @@ class Keeper:
         self._look(ABSENT)
         values = {place: value for place, value in self.watch.values().items() if is_plain(value)}
         streams = self.kept_generators()
+        self._at_records = self._marks(streams)
         return Surroundings(streams, values).kept() if values else self._streams_alone(streams)
 
     def _start(self) -> None:
@@ -156,8 +166,7 @@ class Keeper:
         self.streams.start()
 
     def _look(self, state: Any) -> None:
-        if self.fault:
-            raise ReplayError(self.fault)
+        self.require_no_fault()
         if state is not ABSENT:
             self.watch.add_those_shared_with(state)
         self.note_how_it_leaves_classes()
@@ -169,6 +178,9 @@ class Keeper:
 
     def _glances_at_changes(self) -> dict[Place, Any]:
         return {place: glance(self.watch.value(place)) for place in self.watch.changed}
+
+    def _marks(self, streams: States) -> dict[str, Any]:
+        return streams | {".".join(place): mark for place, mark in self._glances_at_changes().items()}
 
     def _streams_alone(self, streams: States) -> Kept | None:
         if (streams, lockstep.ranks) != self._last[:2]:

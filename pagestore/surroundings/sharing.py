@@ -18,12 +18,21 @@ _keepers: OrderedDict[bytes, Keeper] = OrderedDict()  # of the runs that this pr
 _lock = threading.RLock()
 
 
-class _Resumed(NamedTuple):
+class Point(NamedTuple):
+    """Where a run has been resumed."""
+
     name: str
     uid: bytes
-    beside: dict[bytes, bool]  # of this run, and of those that were resumed just before it
+    step: int
+    saved_at: float  # by the clock, of its checkpoint
+    is_applied: bool  # whether events after that checkpoint were applied
+    has_replayed: bool  # whether doing so changed generators or class attributes
+    beside: dict[bytes, bool]  # see `Timeline`
+
+
+class _Resumed(NamedTuple):
+    point: Point  # If it went on from a sibling's later save, this has that one's time, and its `beside` too.
     keeper: Keeper
-    saved_at: float
     streams: States  # as they were set
     own_streams: States  # as they were before
     counters: dict[Place, Any]  # the class attributes that were set, and are numbers or the like
@@ -81,28 +90,43 @@ def note_uid(keeper: Keeper, uid: bytes) -> None:
         _thread.saves[-1].uid = uid
 
 
-def note_resume(
-    name: str, uid: bytes, beside: dict[bytes, bool], keeper: Keeper, saved_at: float, own_streams: States
-) -> None:
+def note_resume(point: Point, keeper: Keeper, own_streams: States) -> None:
     """A run that is resumed second must not wind back the surroundings of one that goes on beside it."""
     last, streams = _thread.resumed, keeper.kept_generators()
     _thread.saves = ()
-    if last and last.name != name and saved_at < last.saved_at:
+    if last and (first := last.point).name != point.name:
         # None unless the two are known to have been stepped in one loop.
-        in_turn = last.beside.get(uid, beside.get(last.uid))
-        if in_turn:  # All that has changed since the older checkpoint is the work of the other runs' turns.
+        in_turn = first.beside.get(point.uid, point.beside.get(first.uid))
+        is_between_turns = in_turn or (in_turn is False and first.step == point.step)
+        is_older = point.saved_at < first.saved_at
+        is_ahead = first.is_applied and first.step > point.step  # Events have no clock to tell by.
+        takes_over = is_older and is_between_turns and not point.is_applied
+        if takes_over:  # All that has changed since the older checkpoint is the work of the other runs' turns.
             keeper.catch_up(Surroundings(last.streams, last.counters))
-            streams, saved_at, beside = streams | last.streams, last.saved_at, beside | last.beside
-        if _glance_at(last.keeper) != last.attributes or any(last.streams.get(k, s) != s for k, s in streams.items()):
-            last.keeper.fault = (
-                f"resuming run {name!r} set the global random generators or class attributes back to its older "
-                f"checkpoint, so run {last.name!r} would repeat itself. Resume last the run that saves most often, "
-                f"or saved last, which is {last.name!r}"
-            )
+            streams = streams | last.streams
+            point = point._replace(saved_at=first.saved_at, beside=point.beside | first.beside)
+        may_wind_back = takes_over or is_ahead or (is_older and not is_between_turns)
+        # An `apply` that draws or counts has done so without the turns of its sibling in between.
+        has_missed_turns = point.has_replayed and first.has_replayed
+        if has_missed_turns or (may_wind_back and _has_changed_since(last, streams)):
+            last.keeper.fault = _wound_back(first, point)
             keeper.fault = None if in_turn is None else last.keeper.fault
     own_streams = last.own_streams if last else own_streams
     counters = {place: value for place, value in keeper.watch.values().items() if is_counter(value)}
-    _thread.resumed = _Resumed(name, uid, beside, keeper, saved_at, streams, own_streams, counters, _glance_at(keeper))
+    _thread.resumed = _Resumed(point, keeper, streams, own_streams, counters, _glance_at(keeper))
+
+
+def _has_changed_since(last: _Resumed, streams: States) -> bool:
+    other_streams = any(last.streams.get(name, state) != state for name, state in streams.items())
+    return other_streams or _glance_at(last.keeper) != last.attributes
+
+
+def _wound_back(newer: Point, older: Point) -> str:
+    return (
+        f"resuming run {older.name!r} set the global random generators or class attributes back to its step "
+        f"{older.step}, so run {newer.name!r} would repeat itself. If both use them, rewind both to a step at which "
+        f"each has a checkpoint. If not, resume last the run that saves most often, which is {newer.name!r}"
+    )
 
 
 def take_streams_from(parent: str, fork: str) -> States | None:
@@ -111,7 +135,9 @@ def take_streams_from(parent: str, fork: str) -> States | None:
     Every job of a sweep resumes the parent and loads its fork, and all of them would then draw the same numbers.
     """
     last = _thread.resumed
-    if not (last and last.name == parent and last.streams and last.streams.items() <= generators.read_all().items()):
+    if not (
+        last and last.point.name == parent and last.streams and last.streams.items() <= generators.read_all().items()
+    ):
         return None
     last.keeper.fault = (
         f"loading the new fork {fork!r} gave it global random streams of its own, so run {parent!r} no longer has "

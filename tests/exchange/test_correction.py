@@ -79,7 +79,7 @@ def test_replay_has_the_correction_and_never_sees_its_event(store, patch):
 
 def test_events_that_the_newest_checkpoint_lacks_are_not_lost(run, patch):
     run.append("later")
-    with pytest.raises(pagestore.ReplayError, match=r"has events after .* save a checkpoint, or rewind"):
+    with pytest.raises(pagestore.ReplayError, match=r"has 1 events after .* as a checkpoint, or rewind"):
         exchange.edit(run, patch("params.dt = 0.2"))
 
 

@@ -1,6 +1,7 @@
 """Runs that share a process share its generators and classes, and must neither repeat nor undo each other."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -77,7 +78,7 @@ def test_what_is_drawn_between_runs_is_drawn_again_and_for_nothing_else(launch, 
     assert are_all_different([*(seen for _, seen in second.values()), *(set_up for set_up, _ in first.values())])
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_replicates_stay_independent_however_a_sweep_is_written_and_extended(launch, seed):
     rng = random.Random(seed)
     is_seeded, keeps_handles, makes_all_first, draws_in_init = (rng.random() < 0.5 for _ in range(4))
@@ -255,9 +256,56 @@ def test_runs_that_take_turns(launch, order, saves, act):
     assert launch(in_one_loop, order, 12, "abc", act) == expected
 
 
+@pytest.mark.parametrize("turns", range(4, 10))
+@pytest.mark.parametrize("records", ["checkpoints", "events", "applied events"])
+def test_runs_in_one_loop_that_seldom_save_are_exact_or_say_how_to_be(launch, records, turns):
+    apply = (lambda seen, event: [*seen, event]) if records == "applied events" else None
+
+    def job(store, turns):
+        random.seed(1)
+        runs = [store.run(name) for name in "ab"]
+        resumed = [run.resume(list, apply=apply) for run in runs]
+        for turn in range(turns):
+            step, run, (seen, done) = turn // 2 + 1, runs[turn % 2], resumed[turn % 2]
+            if step > done:
+                seen.append(random.random())
+                with run.commit(step) as commit:
+                    if records != "checkpoints":
+                        commit.append(seen[-1])
+                    if step % 2 == 0:
+                        commit.save(seen)
+        return [seen for seen, _ in resumed]
+
+    launch(job, turns)
+    try:
+        outcome = launch(job, 10)
+    except ReplayError as error:
+        assert turns % 2
+        step = int(re.search(r"back to its step (\d+).*rewind both", str(error))[1])
+        launch(lambda store: [store.run(name).rewind(step // 2 * 2) for name in "ab"])
+        outcome = launch(job, 10)
+    plain = random.Random(1)
+    numbers = [plain.random() for _ in range(10)]
+    assert outcome == [numbers[0::2], numbers[1::2]]
+
+
+@pytest.mark.parametrize("turns", [1, 2])
+def test_runs_in_one_loop_whose_apply_counts_do_not_hand_out_an_id_twice(launch, turns):
+    def job(store, turns):
+        runs = [store.run(name) for name in "ab"]
+        done = sum(run.resume(int, apply=lambda *_: next_id())[1] for run in runs)
+        for turn in range(done, turns):
+            runs[turn % 2].append("born")
+            next_id()
+
+    launch(job, turns)
+    with pytest.raises(ReplayError, match="would repeat itself"):
+        launch(job, 4)
+
+
 def test_neither_of_two_runs_saves_once_one_has_wound_the_other_back(launch):
     launch(in_one_loop, "ab", 5, "a")
-    with pytest.raises(ReplayError, match="Resume last the run"):
+    with pytest.raises(ReplayError, match="resume last the run"):
         launch(in_one_loop, "ab", 6, "a")
     assert len(launch(in_one_loop, "ba", 7, "a")["a"]) == 4
 

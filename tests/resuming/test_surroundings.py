@@ -222,7 +222,7 @@ def test_a_second_run_does_not_silently_wind_back_the_first(local_store):
         run.save({})
     for run in main, summary:
         run.resume(dict)
-    with pytest.raises(pagestore.ReplayError, match="Resume last the run that saves most often"):
+    with pytest.raises(pagestore.ReplayError, match="resume last the run that saves most often"):
         main.save({})
 
 

@@ -17,6 +17,7 @@ class CrashError(Exception):
 
 class Order:
     all = []  # noqa: RUF012
+    count = 0
 
 
 def events(run):
@@ -119,14 +120,14 @@ def test_mesa_goes_on_after_events_that_follow_its_saves(launch):
 
 @pytest.mark.parametrize("until", [1, 2])
 @pytest.mark.parametrize("outside", ["random", "Order.all"])
-def test_what_events_cannot_lead_to_is_an_error_and_the_steps_can_be_taken_again(launch, outside, until):
+def test_steps_are_taken_again_if_their_events_do_not_lead_to_the_surroundings(launch, outside, until):
     def apply(seen, event):
         return [*seen, random.random()] if outside == "random" else [*seen, event]
 
-    def job(store, name, until, resume_with=apply):
+    def job(store, name, until):
         random.seed(1)
         run = store.run(name)
-        seen, done = run.resume(list, apply=resume_with)
+        seen, done = run.resume(list, apply=apply)
         for step in range(done + 1, until + 1):
             random.random() if outside == "random" else Order.all.append([])
             run.append(len(Order.all), step)
@@ -134,9 +135,7 @@ def test_what_events_cannot_lead_to_is_an_error_and_the_steps_can_be_taken_again
         return seen
 
     launch(job, "r", until)
-    with pytest.raises(ReplayError, match=r"(apply changes random|outside apply.*Order.all).*without apply="):
-        launch(job, "r", 4)
-    assert launch(job, "r", 4, None) == launch(job, "straight", 4)
+    assert launch(job, "r", 4) == launch(job, "straight", 4)
 
 
 def ledger(store, name, loop, crash=None, amount=lambda: 10):
@@ -203,3 +202,43 @@ def test_a_save_that_would_take_the_step_of_an_event_commits_nothing(local_store
     with pytest.raises(ReplayError, match="give both calls their step="):
         again.save(2)
     assert [checkpoint.step for checkpoint in local_store.run("r").checkpoints()] == [0, 1]
+
+
+def count_an_order():
+    Order.count += 1
+    return Order.count
+
+
+@pytest.mark.parametrize("until", range(2, 7))
+@pytest.mark.parametrize("is_emitted", [True, False])
+@pytest.mark.parametrize("act", [count_an_order, random.random])
+def test_what_a_step_does_after_its_event_is_not_done_twice(launch, act, is_emitted, until):
+    def job(store, name, until):
+        random.seed(1)
+        run = store.run(name)
+        total, done = run.resume(int, apply=operator.add)
+        for step in range(done + 1, until + 1):
+            run.append(step, step)
+            total, value = total + step, act()
+            if is_emitted:
+                with run.commit(step) as commit:
+                    commit.emit(value)
+            if step % 3 == 0:
+                run.save(total, step)
+        return total, act(), [effect.effect for effect in run.outbox.pending()]
+
+    launch(job, "r", until)
+    assert launch(job, "r", 8) == launch(job, "straight", 8)
+
+
+def test_surroundings_that_are_not_known_are_an_error_if_the_job_cannot_repeat_its_steps(launch):
+    def job(store, event):
+        run = store.run("r")
+        _, done = run.resume(list, apply=lambda seen, _: [*seen, random.random()])
+        random.random()
+        run.append(event, done + 1)
+
+    launch(job, "first")
+    for problem in "launch the job again", "apply changes random.*without apply=":
+        with pytest.raises(ReplayError, match=problem):
+            launch(job, "second")

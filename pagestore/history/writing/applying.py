@@ -18,11 +18,16 @@ _WAYS_ON = (
 )
 
 
+class UnknownSurroundingsError(ReplayError):
+    """The events lead to a state, but not to how the process stood at the end of its step."""
+
+
 class Applying:
     """The job's `apply`, watched.
 
-    The surroundings were recorded as the newest event was appended, which may be before it was applied or after. So
-    the record sets only what `apply` leaves alone, and of the rest it must be a value that `apply` passes through.
+    The surroundings were recorded at the last commit of the newest event's step, which may be before the event was
+    applied or after. So the record sets only what `apply` leaves alone, and of the rest it must be a value that
+    `apply` passes through.
     """
 
     def __init__(self, view: View, keeper: Keeper, apply: Reducer, step: int) -> None:
@@ -42,7 +47,11 @@ class Applying:
         self._position += 1
         return self._apply(state, event)
 
-    def finish(self, recorded: Surroundings) -> None:
+    def finish(self, recorded: Surroundings, moves_late: list[str]) -> bool:
+        """Set the rest of the process, and return whether `apply` has changed any of it.
+
+        `moves_late` names what the job is known to change after a step's last commit.
+        """
         timeline, last = self._view.timeline, self._now()
         passed = [*self._passed, last]
         moved = {name for each in passed for name in each if each[name] != self._first.get(name)}
@@ -51,7 +60,7 @@ class Applying:
             # After a single event, the job's own draws may have led just as far as those of `apply`.
             is_doubtful = name in recorded.generators and self._position - self._start == 1
             if all(values[name] != each.get(name) for each in (self._passed if is_doubtful else passed)):
-                raise ReplayError(
+                raise UnknownSurroundingsError(
                     f"in run {self._view.name!r}, apply changes {name}, and the rest of the job may too, so the events "
                     f"do not say where it stood. {_WAYS_ON}"
                 )
@@ -59,9 +68,10 @@ class Applying:
         needed = timeline.moved_with_events if is_cut else timeline.moved_since_checkpoint or []
         changed = {name for name in self._keeper.names_of_what_moved() if name not in last}
         unknown = set(needed) - values.keys() - moved - changed
+        unknown |= set(moves_late) - moved - changed
         if lost := sorted(name for name in unknown if timeline.parts_at != self._step or ":" in name):
             why = "was forked or rewound between two checkpoints" if is_cut else "changes objects outside apply"
-            raise ReplayError(
+            raise UnknownSurroundingsError(
                 f"run {self._view.name!r} {why}, so it is not known where {lost[0]} stood at step {self._step}. "
                 + _WAYS_ON
             )
@@ -71,6 +81,7 @@ class Applying:
                 {place: value for place, value in recorded.attributes.items() if ".".join(place) not in moved},
             )
         )
+        return bool(moved)
 
     def _now(self) -> dict[str, Any]:
         self._keeper.watch.look()

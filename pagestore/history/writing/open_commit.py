@@ -83,6 +83,7 @@ class OpenCommit:
                 f"run {view.name!r} is already at time {reached.time}, past {self.time}; rewind or fork it"
             )
         if redo:
+            author.keeper.require_no_fault()  # That would be the cause of any record that differs.
             require_as_expected(view, redo, self.step)
         self._repetition = Repetition(view, redo, self.step) if redo else None
         if self.step > (before.step or 0):

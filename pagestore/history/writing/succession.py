@@ -41,6 +41,7 @@ class Trail:
 class _OfThisThread(threading.local):
     def __init__(self) -> None:
         self.trails: dict[str, Trail] = {}
+        self.newest_run = ""  # the last that it started or resumed
         # The runs that it has started or resumed, with the process's id, since a forked child inherits all this.
         self.runs: WeakKeyDictionary[Backend, set[tuple[int, str]]] = WeakKeyDictionary()
 
@@ -66,6 +67,7 @@ class Succession:
 
     def _reset(self, step: int, checkpointed: States, own: States) -> None:
         self.borrowed: dict[str, Stand] = {}  # see `Timeline`
+        self.drew_between: set[bytes] = set()  # the uids of the runs that have drawn between two of its commits
         self._step = step  # at which the run was started or resumed
         self._checkpointed = checkpointed
         self._own = own  # the process's streams, before it was set for this run
@@ -110,7 +112,12 @@ class Succession:
         """The run's first draws make the position that they began at its own, and any other run there loses it."""
         for name, now in generators.read_all().items() if self._seen else ():
             trail = _thread.trails.get(name)
-            if name not in self._has_drawn and now not in (self._seen.get(name, now), trail and trail.state):
+            if now in (self._seen.get(name, now), trail and trail.state):
+                continue
+            if name in self._has_drawn:
+                if trail and trail.stand.run != self._name:
+                    self.drew_between.add(trail.stand.uid)
+            else:
                 if trail:
                     self._claim_by_drawing(view, name, trail, now)
                 self._has_drawn.add(name)
@@ -139,6 +146,7 @@ class Succession:
 
     def _begin(self, view: View, step: int, checkpointed: States, own: States) -> None:
         _thread.runs.setdefault(view.backend, set()).add((os.getpid(), self._name))
+        _thread.newest_run = self._name
         self._reset(step, checkpointed, own)
 
     def _start_from(self, view: View, name: str, trail: Trail) -> None:
@@ -200,6 +208,8 @@ class Succession:
 
     def _leave_lost_positions(self, view: View, streams: KeptStreams, step: int) -> None:
         """Except where the program is about to draw its next run's set-up again, which must come out the same."""
+        if _thread.newest_run != self._name:  # It is stepped beside other runs, whose turn it is to draw from there.
+            return
         for name, claim in list(self._lost.items()):
             if not self._is_at_a_lost_position(name, self._seen[name]):
                 continue

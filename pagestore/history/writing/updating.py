@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pagestore.errors import NotFoundError, UsageError
-from pagestore.history.journal import require_no_events_after
+from pagestore.history.journal import SAVE_THE_NEWEST_FIRST, require_no_events_after
 from pagestore.history.manifest import Manifest
 from pagestore.history.timeline import FORMAT_2, SURROUNDED, flags_of, state_of
 from pagestore.history.view import View
@@ -34,7 +34,7 @@ class Update:
     ) -> None:
         if (newest := view.timeline.checkpoints.newest) is None:
             raise NotFoundError(f"run {view.name!r} has no checkpoint to update; save a whole state first")
-        require_no_events_after(view, newest)
+        require_no_events_after(view, newest, cure=SAVE_THE_NEWEST_FIRST)
         if not isinstance(changes, Mapping | None) or isinstance(delete, str | bytes):
             raise UsageError("update takes a dict from path to value, and in delete= a list of paths")
         self._view, self._author, self._transaction, self._newest = view, author, transaction, newest
