@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import pkgutil
 import re
 import subprocess
 import sys
@@ -32,3 +33,20 @@ def test_links_lead_to_files():
 def test_the_engine_pages_example(durable_location):
     output = subprocess.check_output([sys.executable, ROOT / "docs/examples/engine_pages.py", durable_location])
     assert output.splitlines() == [b"restored the same map: True", b"verified: True"]
+
+
+def test_links_lead_to_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([\w/.-]*)#([\w-]+)\)", page.read_text())]
+    assert links
+    assert [link for link in links if link[2] not in anchors(link[0].parent / (link[1] or link[0].name))] == []
+
+
+def test_the_tour_names_code_that_exists():
+    stops = re.findall(r"^\| `(\S+\.py)`: `([\w.]+)`", (ROOT / "docs/development.md").read_text(), re.MULTILINE)
+    assert len(stops) > 10
+    for file, name in stops:
+        assert pkgutil.resolve_name(f"pagestore.{file.removesuffix('.py').replace('/', '.')}:{name}")

@@ -18,7 +18,7 @@ _keepers: OrderedDict[bytes, Keeper] = OrderedDict()  # of the runs that this pr
 _lock = threading.RLock()
 
 
-class Point(NamedTuple):
+class ResumePoint(NamedTuple):
     """Where a run has been resumed."""
 
     name: str
@@ -31,7 +31,7 @@ class Point(NamedTuple):
 
 
 class _Resumed(NamedTuple):
-    point: Point  # If it went on from a sibling's later save, this has that one's time, and its `beside` too.
+    point: ResumePoint  # If it went on from a sibling's later save, this has that one's time, and its `beside` too.
     keeper: Keeper
     streams: States  # as they were set
     own_streams: States  # as they were before
@@ -90,7 +90,7 @@ def note_uid(keeper: Keeper, uid: bytes) -> None:
         _thread.saves[-1].uid = uid
 
 
-def note_resume(point: Point, keeper: Keeper, own_streams: States) -> None:
+def note_resume(point: ResumePoint, keeper: Keeper, own_streams: States) -> None:
     """A run that is resumed second must not wind back the surroundings of one that goes on beside it."""
     last, streams = _thread.resumed, keeper.kept_generators()
     _thread.saves = ()
@@ -121,7 +121,7 @@ def _has_changed_since(last: _Resumed, streams: States) -> bool:
     return other_streams or _glance_at(last.keeper) != last.attributes
 
 
-def _wound_back(newer: Point, older: Point) -> str:
+def _wound_back(newer: ResumePoint, older: ResumePoint) -> str:
     return (
         f"resuming run {older.name!r} set the global random generators or class attributes back to its step "
         f"{older.step}, so run {newer.name!r} would repeat itself. If both use them, rewind both to a step at which "

@@ -46,7 +46,7 @@ class _Marking(NamedTuple):
 
 
 class Collector:
-    """One collection. docs/objects.md says why each step is safe."""
+    """One collection. docs/blob-stores.md says why each step is safe."""
 
     def __init__(self, heads: Heads, progress: Progress) -> None:
         self._heads = heads

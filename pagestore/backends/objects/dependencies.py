@@ -1,7 +1,7 @@
 """What an open commit relies on: its own head, the heads that it has adopted, and the pin that keeps their packs.
 
 A commit names only packs of the version that it replaces, packs that it uploaded under that version's stamp, and packs
-of another head that was seen with a stamp at least as high. docs/objects.md says why that is enough.
+of another head that was seen with a stamp at least as high. docs/blob-stores.md says why that is enough.
 """
 
 from msgspec.structs import replace

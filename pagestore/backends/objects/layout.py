@@ -113,7 +113,7 @@ class Pin(_Record, frozen=True):
 
 
 class HeadRecord(_Record, frozen=True):
-    """A head as it is stored. docs/objects.md explains `pending`, `stamp` and `held`."""
+    """A head as it is stored. docs/blob-stores.md explains `pending`, `stamp` and `held`."""
 
     name: str
     nonce: bytes = b""  # so that no two versions have one ETag

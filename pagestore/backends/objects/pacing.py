@@ -1,4 +1,4 @@
-"""When a store of objects is due for an automatic collection.
+"""When a blob store is due for an automatic collection.
 
 A head counts what was written to it since it was last stamped, so a writer that is not due makes no request. All else
 here is a hint, on which no page's safety depends.

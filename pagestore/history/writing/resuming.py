@@ -51,7 +51,7 @@ def resumed(
     author.succession.resume(known, keeper.streams, keeper.kept_generators(), own_streams, trails)
     if timeline.parts_at != step:
         applied = step > base.step, resumption.has_replayed
-        point = sharing.Point(known.name, timeline.uid, step, base.created, *applied, timeline.beside)
+        point = sharing.ResumePoint(known.name, timeline.uid, step, base.created, *applied, timeline.beside)
         sharing.note_resume(point, keeper, own_streams)
     sharing.note_keeper(timeline.uid, keeper)
     author.note_progress(known)

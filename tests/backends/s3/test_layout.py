@@ -1,4 +1,4 @@
-"""A reader written from docs/objects.md alone, which holds the stored layout to what the page says."""
+"""A reader written from docs/blob-stores.md alone, which holds the stored layout to what the page says."""
 
 import re
 import struct
