@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pagestore.errors import UsageError
 from pagestore.history.decisions import Decisions
@@ -153,6 +153,12 @@ class Checkpoint:
 
     def __hash__(self) -> int:
         return hash(self._stored.entry.id)
+
+    def __copy__(self) -> "Checkpoint":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("a Checkpoint cannot be sent to another process; send its step, and call run.checkpoint(step)")
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self._stored.view.name!r} step {self.step} {self.id[:12]}>"

@@ -166,7 +166,7 @@ class Run:
 
         Args:
             changes: A dict from path to value. They are set in order.
-            delete: Paths that are then deleted, in order.
+            delete: A list of paths that are then deleted, in order.
 
         Raises:
             NotFoundError: The run has no checkpoint, or a path leads nowhere.
@@ -279,7 +279,7 @@ class Run:
             allow_pickle: Trust everything in the store, including code that was saved by value.
 
         Raises:
-            NotFoundError: The run has no commit, or none of these checkpoints has the path.
+            NotFoundError: The run has no commit, or the range has checkpoints and none of them has the path.
         """
         view = self._open.view
         if view.timeline.step is None:

@@ -144,7 +144,7 @@ class Store:
         return Run(self, OpenRun(self._open, self._open.view_at(head), environment))
 
     def runs(self) -> list[str]:
-        """The names of the runs that have a commit, sorted."""
+        """The names of the runs that have a commit, sorted. A damaged head is a `FormatError`, and never left out."""
         self._open.wait_for_saves()
         return [head.name.removeprefix(RUN) for head in self._backend.heads(RUN)]
 
@@ -159,7 +159,7 @@ class Store:
             raise self._no_such("run", name)
 
     def undo(self, name: str) -> Run:
-        """Reverse the run's last prune, rewind, deletion or overwrite, and return a handle on what came back.
+        """Reverse the run's last prune, rewind, correction, migration, deletion or overwrite. Returns what came back.
 
         If the run has gone on since, it stays as it is, and the old history gets a name such as
         "baseline-before-prune", which is the handle's `name`. Raises `NotFoundError` if there is nothing to undo: it
@@ -278,6 +278,7 @@ class Store:
             NotFoundError: One of `runs` does not exist.
             ConflictError: A run or tag of that name in `target` has gone another way. The rest was copied.
             DamageError: A page cannot be read.
+            FormatError: The head of a run is damaged. The rest was copied.
         """
         from pagestore.maintenance.copy import copy_runs
 
@@ -290,25 +291,26 @@ class Store:
     @naming_lack_of_memory
     def pack(
         self,
-        what: str | Checkpoint,
+        what: str | Run | Checkpoint,
         file: str | os.PathLike[str],
         *,
         overwrite: bool = False,
         progress: Progress = no_progress,
     ) -> "PackReport":
-        """Write the run of this name, or one checkpoint, as one checksummed file that `unpack` reads.
+        """Write a run, which may be given by name, or one checkpoint, as one checksummed file that `unpack` reads.
 
         The file appears whole or not at all. Returns a report of what it holds.
 
         Raises:
-            NotFoundError: There is no such run.
+            NotFoundError: There is no such run, or no folder for the file.
             UsageError: The file exists and `overwrite` is False, or the checkpoint is one that a correction replaced.
             LimitError: The run has more pages than a packed file can hold.
         """
         from pagestore.maintenance.packing import pack
 
         if not isinstance(what, Checkpoint):
-            return pack(view_of(self.run(what, create=False)), file, None, overwrite=overwrite, progress=progress)
+            run = what.store.run(what.name, create=False) if isinstance(what, Run) else self.run(what, create=False)
+            return pack(view_of(run), file, None, overwrite=overwrite, progress=progress)
         stored = as_stored(what)
         if not stored.view.read(lambda view: view.timeline.holds(view.reader, stored.entry)):
             raise UsageError("a state before a correction can only be read; export it, or undo the correction")

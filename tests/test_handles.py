@@ -1,5 +1,6 @@
 """What a handle takes, shows and holds on to."""
 
+import pickle
 import re
 import tracemalloc
 from datetime import timedelta
@@ -137,3 +138,12 @@ def test_the_reference_names_every_member(local_store):
     for handle in (local_store, run, commit, commit.checkpoint):
         named = set(re.findall(r"`(\w+)", sections[type(handle).__name__]))
         assert {name for name in dir(handle) if not name.startswith("_")} <= named
+
+
+def test_a_checkpoint_says_why_it_does_not_pickle_and_a_run_can_be_packed(local_store, tmp_path):
+    run = local_store.run("r")
+    with pytest.raises(pagestore.UsageError, match="send its step"):
+        pickle.dumps(run.save(1))
+    local_store.pack(run, tmp_path / "r.pack")
+    local_store.unpack(tmp_path / "r.pack", "again")
+    assert local_store.run("again").load() == 1

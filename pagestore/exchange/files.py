@@ -34,7 +34,7 @@ def export(checkpoint: Checkpoint, file: FileName, *, path: Any = (), overwrite:
         The `state_hash` that importing the file gives.
 
     Raises:
-        NotFoundError: The state has no such path.
+        NotFoundError: The state has no such path, or there is no folder for the file.
         UnsupportedValueError: The format cannot hold the value exactly, or the value has pickled code.
         LimitError: The value is too large, or nested too deeply, for text.
         UsageError: The extension is none of those, or the file exists.

@@ -1,4 +1,4 @@
-"""Opens format 1's shared table, views and pickle as the columns of today.
+"""Reads the nodes that only format 1 wrote: its table of shared objects, its array views and its pickled values.
 
 Importing this module, which `pagestore` does, adds them to the reader's table of columns.
 """

@@ -170,3 +170,11 @@ def test_update_reads_only_keys_and_the_pages_that_change(run, reads):
     reads.clear()
     run.update({("agents", 17_000): "changed"})
     assert 0 < sum(reads.values()) < 1_000_000
+
+
+def test_one_path_to_delete_is_not_taken_for_several_keys(local_store):
+    run = local_store.run("r")
+    run.save({"agents": {"bob": 1}, "bob": 2})
+    with pytest.raises(UsageError, match="one path or several keys"):
+        run.update(delete=("agents", "bob"))
+    assert run.update(delete=(("agents", "bob"), "bob")).load() == {"agents": {}}

@@ -114,7 +114,6 @@ def run_outages(new_site: NewSite, seed: int, count: int | None) -> Counter[str]
         cases += [(name, at, fault, ends) for at in range(requests) for fault in _FAULTS]
     with (
         mock.patch("pagestore.support.backoff.sleep"),
-        mock.patch("pagestore.backends.objects.heads._PAUSES", (0,)),
     ):
         for name, at, fault, ends in random.Random(seed).sample(cases, min(count or len(cases), len(cases))):
             try:

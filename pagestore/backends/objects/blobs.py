@@ -94,7 +94,8 @@ class BlobStore(Protocol):
 class LaggingBlobStore(BlobStore, Protocol):
     """A blob store whose `get` and `objects` may be out of date, as those of a shared folder are.
 
-    Its `put_if` is still exact, and so is the None of `get_range`. These calls stand in wherever safety needs more.
+    Two answers must still be true: whether a `put_if` succeeded, and a None from `get_range`. Wherever an old answer
+    from `get` or `objects` could lose data, the commit or the collector uses the calls below instead.
     """
 
     def get_newest(self, key: str) -> Stored | None:
@@ -104,7 +105,11 @@ class LaggingBlobStore(BlobStore, Protocol):
         """The keys under `heads/` that begin with `start`, as far as they can be seen, and those of lost heads."""
 
     def enrol(self, key: str) -> int:
-        """Put a head on the roster, and return an epoch that is at least that of any `roll_call` that misses it."""
+        """Put a new head on the roster, which is the list of heads that collectors go by, and return an epoch.
+
+        If some collector's `roll_call` leaves this head out, the result is at least that collector's epoch. So the
+        head's packs are named too late for that collector to delete them.
+        """
 
     def roll_call(self, epoch: int) -> Iterable[str]:
         """The keys of all heads on the roster."""

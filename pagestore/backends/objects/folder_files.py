@@ -146,8 +146,8 @@ class Staleness:
         if self.has_lasted():
             raise BackendError(
                 f"for {STALE_SECONDS} seconds this host has not seen {self._files.root}/{self._name} as it must be on "
-                "the server. If an older copy has replaced the store, open it again; if not, mount it with shorter "
-                "cache times"
+                "the server. If it was deleted, run `pagestore salvage`. If an older copy has replaced the store, open "
+                "it again. Otherwise mount it with shorter cache times"
             )
         if self._backoff.pauses > 2 and not self._files.readonly:
             # A client drops what it has cached of a directory when it changes that directory itself.

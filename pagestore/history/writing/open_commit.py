@@ -204,7 +204,10 @@ class OpenCommit:
             return EnginePages(self._writer.sink)
 
     def save_snapshot(self, snapshot: Snapshot, *, partial: bool = False) -> None:
-        """The second half of `save`. `partial` says that the draft reuses stored parts unread."""
+        """Store a state that has been captured, and make this commit its checkpoint.
+
+        `partial` is for an update, whose draft names the unchanged pages by id alone, so the cache does not get them.
+        """
         self.require_free_step()
         newest, (captured, kept, meta) = self._view.timeline.checkpoints.newest, snapshot
         if newest and self._is_taken_again:
@@ -228,7 +231,7 @@ class OpenCommit:
         return self._author.retaking and self._repetition is not None and not self._corrected
 
     def _repeat_checkpoint(self, newest: Entry, captured: Capture) -> None:
-        """The checkpoint stands for the save."""
+        """The job saves a step that has a checkpoint already. That stays, provided that the state is the same."""
         assert self._repetition is not None
         if self.step != newest.step:
             raise self._repetition.refusal(f"it has a new checkpoint at step {self.step}")

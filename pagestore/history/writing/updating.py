@@ -37,6 +37,10 @@ class Update:
         require_no_events_after(view, newest, cure=SAVE_THE_NEWEST_FIRST)
         if not isinstance(changes, Mapping | None) or isinstance(delete, str | bytes):
             raise UsageError("update takes a dict from path to value, and in delete= a list of paths")
+        if isinstance(delete, tuple) and len(delete) > 1 and not any(isinstance(each, tuple | list) for each in delete):
+            raise UsageError(
+                f"delete={delete!r} could be one path or several keys; write [{delete!r}] or {list(delete)!r}"
+            )
         self._view, self._author, self._transaction, self._newest = view, author, transaction, newest
         self._assignments = [(as_path(path), value) for path, value in (changes or {}).items()]
         self._deletions = [as_path(path) for path in delete]

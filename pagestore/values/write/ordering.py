@@ -34,7 +34,10 @@ def natural_order(members: Collection[Any]) -> list[Any] | None:
 
 
 class SetOrder:
-    """Sorts any members. An object that the state also holds elsewhere goes by that place, and others by content."""
+    """Puts the members of a set in an order that does not depend on their addresses or on the hash seed.
+
+    A member that the state also holds outside the set is sorted by its number there. Any other is sorted by content.
+    """
 
     def __init__(self, classifier: Classifier, number_of: Callable[[Any], int]) -> None:
         self._classifier = classifier
