@@ -217,6 +217,12 @@ class Transaction(Protocol):
     def adopt(self, other: Head) -> None:
         """Let the commit name whatever `other` reaches. Raises `RetryError`, now or at commit, if that is gone."""
 
+    def catch_up(self) -> None:
+        """Make `source` show the forms that are stored now, if a compaction has replaced them since the head was read.
+
+        It may cost what `secure` does, which then costs no more.
+        """
+
     def secure(self) -> None:
         """Pin the bases of all that was put, so that no collection can make the commit raise `RetryError`."""
 

@@ -27,6 +27,7 @@ class PageSink:
         self.reader = PageReader(transaction.source, NOTHING_KEPT)
         self.old: dict[PageId, Header] = {}  # sound pages that the head reaches
         self.only_bases: set[PageId] = set()  # those of them that compaction may free, as no link reaches them
+        self.has_one_attempt = False  # whether the commit cannot be built again, should such a base be gone
         self._put: set[PageId] = set()
 
     def trust(self, page_ids: Iterable[PageId], *, linked: bool = True) -> None:
@@ -50,6 +51,8 @@ class PageSink:
     def trust_as_bases(self, page_ids: Iterable[PageId]) -> None:
         """Note pages that the head keeps because others are deltas on them."""
         if unknown := [page_id for page_id in page_ids if page_id not in self.old]:
+            if self.has_one_attempt:
+                self.transaction.catch_up()
             self.only_bases.update(unknown)
             self.trust(unknown, linked=False)
 

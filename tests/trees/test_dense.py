@@ -336,3 +336,21 @@ def test_a_save_leaves_nothing_for_the_cycle_collector(local_store):
         held = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
     assert held < 3 << 20
+
+
+@pytest.mark.parametrize(("compression", "saves"), [("fast", 16), ("small", 4)])
+def test_a_commit_block_goes_on_after_another_handle_has_compacted_its_bases_away(new_location, compression, saves):
+    location, noise = new_location("folder"), np.random.default_rng(0).random(20_000)
+    with pagestore.open(location, compression=compression) as store, pagestore.open(location) as other:
+        run, field = store.run("a"), noise.copy()
+        for step in range(saves + 3):
+            if step == saves:
+                run.prune(keep_last=1)
+                other.gc(compact=True)
+            if compression == "small":
+                field = np.sin(noise * 6 - step / 50)
+            else:
+                field[step] = step
+            with run.commit() as commit:
+                commit.save(field)
+        assert np.array_equal(other.run("a").load(), field)

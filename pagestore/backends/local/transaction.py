@@ -89,6 +89,9 @@ class LocalTransaction:
     def adopt(self, other: Head) -> None:
         self._adopted.append(other)
 
+    def catch_up(self) -> None:
+        """Its source always reads the table as it is."""
+
     def secure(self) -> None:
         if self._waiting:
             self._flush(self._take_waiting())

@@ -92,6 +92,10 @@ class ObjectTransaction:
             if self._dependencies.pin:
                 self._hold()
 
+    def catch_up(self) -> None:
+        with self._lock:
+            self._hold()
+
     def secure(self) -> None:
         with self._lock:
             self._hold()

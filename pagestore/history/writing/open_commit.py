@@ -113,8 +113,8 @@ class OpenCommit:
 
     def save(self, state: Any, *, meta: Any = None, allow_pickle: bool = False) -> None:
         self.require_free_step()
-        self.save_snapshot(self._author.snapshot(self._view, state, meta, allow_pickle))
-        self._secure()
+        with self._securing():
+            self.save_snapshot(self._author.snapshot(self._view, state, meta, allow_pickle))
 
     def update(
         self,
@@ -128,8 +128,8 @@ class OpenCommit:
 
         self.require_free_step()
         update = Update(self._view, self._author, self.transaction, changes, delete, allow_pickle)
-        self.save_snapshot(update.snapshot(self._baseline, meta, is_correction=bool(self._corrected)), partial=True)
-        self._secure()
+        with self._securing():
+            self.save_snapshot(update.snapshot(self._baseline, meta, is_correction=bool(self._corrected)), partial=True)
 
     def mark_discontinuity(self) -> None:
         self._discontinuity = True
@@ -171,8 +171,8 @@ class OpenCommit:
                     keep_all_below(self.pages, root.page)
             else:
                 replaces = old.page if old and old.is_value and old == self._view.context.archives.get(name) else None
-                root = ArchiveRoot(self._writer.write(draft, replaces), is_value=True)
-                self._secure()
+                with self._securing():
+                    root = ArchiveRoot(self._writer.write(draft, replaces), is_value=True)
         self._context = CommitContext(self._context.environment, self._context.archives | {name: root})
 
     def release(self, name: str) -> None:
@@ -316,8 +316,12 @@ class OpenCommit:
             self._unusable = f"this commit cannot go on, because an earlier call in it failed: {error}"
             raise
 
-    def _secure(self) -> None:
+    @contextmanager
+    def _securing(self) -> Iterator[None]:
         """The caller may change its values after this call, so the commit must never have to be redone."""
+        with self._writing():
+            self._writer.sink.has_one_attempt = True
+        yield
         if self._writer.sink.only_bases:
             with self._writing():
                 self.transaction.secure()
