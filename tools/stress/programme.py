@@ -35,15 +35,15 @@ def _on_each_backend(scenario: str, *counts: int | None) -> list[Item]:
 
 # The longest come first, so that no core is idle at the end.
 FULL = [
-    Item("kills", "lmdb", 4200),
-    Item("kills", "lmdb", 4200),
-    Item("kills", "folder", 1200),
-    Item("kills", "minio", 400),
     *_on_each_backend("model", 200, 200, 200),
     *_on_each_backend("solver", 300_000, 20_000, 20_000),
     *_on_each_backend("overlaps", 1000, 1000, 1000),
     *_on_each_backend("repeats", 640, 640, 640),
     Item("fuzz", "memory", 5000),
+    # Each round checks every step that is kept, so many short runs cost much less than a long one.
+    Item("kills", "minio", 400),
+    *[Item("kills", "folder", 600)] * 2,
+    *[Item("kills", "lmdb", 600)] * 14,
     *_on_each_backend("crowd", 300, 300, 300),
     *_on_each_backend("threads", 120, 120, 120),
     *_on_each_backend("groups", 40, 40, 40),
