@@ -76,7 +76,8 @@ def undo(backend: Backend, name: str) -> str:
                 f"run {name!r} has no prune, rewind, correction, deletion or overwrite to undo. Only the last one can "
                 "be undone, once, and only until someone runs gc"
             )
-        if run.head.value == change.before:  # An undo got this far, and was then interrupted.
+        # An undo got this far and was then interrupted, or a copy from a backup has brought it all back.
+        if run.timeline.has_history_of(Timeline.from_bytes(change.before)):
             return run, change, 0
         before, now, own_effects = _before(change, kept, backend), run.timeline, 0
         if _fingerprint(None if run.head.value is None else now) == change.after:

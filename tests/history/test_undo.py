@@ -183,3 +183,16 @@ def test_a_deleted_run_keeps_the_effects_that_its_backup_lacks(store):
     store.delete_run("r")
     backup.copy_to(store)
     assert (pending(store.undo("r")), pending(store.run("r"))) == ([2, 3], [0, 1])
+
+
+def test_a_prune_that_a_backup_has_made_good_is_undone_in_place(local_store):
+    run = local_store.run("a")
+    for step in range(4):
+        run.save(step)
+    run.prune(keep_last=3)
+    with pagestore.open("memory://") as backup:
+        local_store.copy_to(backup)
+        run.prune(keep_last=1)
+        backup.copy_to(local_store)
+    assert [checkpoint.step for checkpoint in local_store.undo("a").checkpoints()] == [1, 2, 3]
+    assert local_store.runs() == ["a"]
