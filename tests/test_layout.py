@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import pagestore
+from pagestore.support import signals
 
 SOURCE = Path(pagestore.__file__).parent
 MODULES = {str(path.relative_to(SOURCE)): ast.parse(path.read_text()) for path in sorted(SOURCE.rglob("*.py"))}
@@ -76,3 +77,17 @@ def undocumented(thing, name):
 def test_every_public_name_has_a_docstring(suffix):
     module = importlib.import_module("pagestore" + suffix)
     assert [missing for name in module.__all__ for missing in undocumented(getattr(module, name), name)] == []
+
+
+def test_the_guard_for_signal_handlers_names_code_that_exists():
+    """It knows modules and functions by name, so a move or a rename would switch it off without a sound."""
+    methods = {
+        f"{node.name}.{member.name}"
+        for tree in MODULES.values()
+        for node in tree.body
+        if isinstance(node, ast.ClassDef)
+        for member in node.body
+        if isinstance(member, ast.FunctionDef)
+    }
+    modules = {"pagestore." + path.removesuffix(".py").replace("/", ".") for path in MODULES}
+    assert (signals._HOLDERS - modules) | (signals._HOLDING_CALLS - methods) == set()

@@ -13,7 +13,6 @@ from pagestore.errors import UsageError
 _HOLDERS = frozenset(
     f"pagestore.{name}"
     for name in (
-        "background",
         "backends.local.collector",
         "backends.local.opening",
         "backends.local.transaction",
@@ -22,6 +21,7 @@ _HOLDERS = frozenset(
         "backends.objects.s3",
         "backends.objects.source",
         "backends.objects.transaction",
+        "history.writing.background",
         "trees.cache",
     )
 )
