@@ -16,6 +16,7 @@ from pagestore.cli.options import (
     path_option,
     shared_option,
     store_argument,
+    time_option,
 )
 from pagestore.cli.output import emit_json, say
 from pagestore.cli.points import find_point, find_run
@@ -52,7 +53,7 @@ module_option = click.option(
 @click.argument("point")
 @click.argument("file")
 @path_option
-@click.option("--time", type=float, help="The last checkpoint at or before this simulated time.")
+@time_option
 @overwrite_option
 @module_option
 @json_option

@@ -29,6 +29,7 @@ shared_option = click.option(
     callback=lambda context, _, value: context.meta.update({_SHARED: value or None}),
     help="Make a new store a shared folder, which many hosts can use at once.",
 )
+time_option = click.option("--time", type=float, help="The last checkpoint at or before this simulated time.")
 path_option = click.option(
     "--path",
     metavar="PATH",

@@ -7,7 +7,7 @@ import click
 from pagestore import Difference, Environment, compare
 from pagestore.checkpoint import as_stored
 from pagestore.cli.listing import facts_of
-from pagestore.cli.options import json_option, open_store, path_option, store_argument
+from pagestore.cli.options import json_option, open_store, path_option, store_argument, time_option
 from pagestore.cli.output import emit_json, local_time, say, sim_time
 from pagestore.cli.points import find_point
 from pagestore.cli.space import footprint_facts, footprint_line
@@ -21,7 +21,7 @@ from pagestore.values.read.needs import Needs
 @click.command()
 @store_argument
 @click.argument("point")
-@click.option("--time", type=float, help="The last checkpoint at or before this simulated time.")
+@time_option
 @path_option
 @click.option("--depth", type=click.IntRange(0, 64), default=2, show_default=True, help="Levels to open.")
 @click.option("--items", type=click.IntRange(1, 2**62), default=20, show_default=True, help="Parts to list at the top.")

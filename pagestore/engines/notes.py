@@ -14,6 +14,7 @@ from pagestore.values.fingerprints import Fingerprint
 
 _DIGITS = 32
 _SIGNS = {"format 1": "", "format 2": "+", "both": "=", "neither": "?"}
+_FORMS: dict[str, Any] = {sign: form for form, sign in _SIGNS.items()}
 
 
 class Note(NamedTuple):
@@ -69,8 +70,7 @@ def digest(value: Any, name: str = "value") -> str:
 
 def may_be_equal(digest: str, other: str) -> bool:
     """False only if the two digests prove that their values differ."""
-    forms: dict[str, Any] = {sign: form for form, sign in _SIGNS.items()}
-    ours, theirs = (Fingerprint(each[:_DIGITS], forms.get(each[_DIGITS:], "format 1")) for each in (digest, other))
+    ours, theirs = (Fingerprint(each[:_DIGITS], _FORMS.get(each[_DIGITS:], "format 1")) for each in (digest, other))
     return ours.equals(theirs) is not False
 
 

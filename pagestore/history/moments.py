@@ -54,10 +54,8 @@ def require_no_unrecorded_steps(view: View, step: int, time: float) -> None:
 
 def require_none_pruned(view: View, checkpoint: Entry, time: float) -> None:
     """The checkpoint is the last kept one by that time. It stands for the time only if no later one was pruned."""
-    log, reader = view.timeline.checkpoints, view.reader
-    later = (
-        entry for entry in log.entries(reader, lambda e: e.step <= checkpoint.step) if entry.step > checkpoint.step
-    )
+    reader = view.reader
+    later = in_steps(view.timeline.checkpoints, reader, checkpoint.step + 1, None)
     if checkpoint.time == time or (following := next(later, None)) is None:
         return
     manifest = Manifest.read(reader, following.id)

@@ -90,7 +90,7 @@ def _unlike(old: Cells, new: Cells) -> Iterator[tuple[int, int]]:
 
     step = max(PAGE_BYTES // old.dtype.itemsize, 1)
     ranges = [(start, min(start + step, old.size)) for start in range(0, old.size, step)]
-    ranges = [cells for cells in ranges if not pieces(old, cells) or pieces(old, cells) != pieces(new, cells)]
+    ranges = [cells for cells in ranges if not (held := pieces(old, cells)) or held != pieces(new, cells)]
     for at in range(0, len(ranges), _READ_AHEAD):
         batch = ranges[at : at + _READ_AHEAD]
         for array in (old, new) if len(batch) > 1 else ():
